@@ -1,0 +1,84 @@
+"""Binding `whole_p` to a function of whole batches, for `whole_batch` and the batched hook."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.mapping import Axis
+from jaxcau.jaxprs.tracing import Aval, FlatFunction, is_tracer, trace, types_of
+from jaxcau.primitives.operators import BatchFunction
+from jaxcau.primitives.whole import whole_p
+
+
+class ClosureError(ValueError):
+    """A function that runs after the current trace has ended holds one of its values."""
+
+
+def trace_at_size(
+    name: str, function: FlatFunction, avals: Sequence[Aval], batched: Sequence[bool], size: int
+) -> tuple[Jaxpr, list[Any]]:
+    """Trace `function` with a leading axis of `size` on the `batched` operands."""
+    axis = Axis(None, size)
+    pairs = zip(avals, batched, strict=True)
+    jaxpr, captured = trace(function, [axis.add_to(a) if flag else a for a, flag in pairs], name)
+    if any(map(is_tracer, captured)):
+        raise ClosureError(
+            f"{name} closes over a traced value. It runs once the batch is known, when that value "
+            "is gone. Pass the value as an argument, or keep it in a field."
+        )
+    return jaxpr, captured
+
+
+def example_type(name: str, aval: Aval, size: int, is_per_example: bool) -> Aval:
+    """One example's type, from that of an output for a batch of `size`."""
+    if not is_per_example:
+        return aval
+    if aval.shape[:1] != (size,):
+        raise ValueError(
+            f"{name} returned shape {aval.shape} for a batch of {size}, but a per-example output "
+            "has the batch size as its leading axis. With whole_batch, mark a shared output by "
+            "out_axes=None."
+        )
+    return core.mapped_aval(size, 0, aval)
+
+
+def bind_batch_function(
+    name: str,
+    function: Callable[..., Sequence[Any]],
+    operands: Sequence[Any],
+    *,
+    per_example_in: Sequence[bool],
+    per_example_out: Sequence[bool],
+    out_avals: Sequence[Aval],
+    effects: Any,
+    advice: str,
+    unbatched: FlatFunction | None = None,
+) -> list[Any]:
+    """Apply `function` to the whole batch, and hold it to the types promised for one example."""
+
+    def checked(size: Any, batch: Sequence[Any]) -> Sequence[Any]:
+        outputs = function(*batch)
+        for aval, own, promised in zip(types_of(outputs), per_example_out, out_avals, strict=True):
+            expected = (size, *promised.shape) if own else promised.shape
+            if aval.shape != expected or aval.dtype != promised.dtype:
+                raise ValueError(
+                    f"{name} returned {_describe(aval.dtype, aval.shape)} for a batch size of "
+                    f"{size}, where {_describe(promised.dtype, expected)} was expected. {advice}"
+                )
+        return outputs
+
+    operator = BatchFunction(
+        name, checked, tuple(per_example_in), tuple(per_example_out), unbatched
+    )
+    return whole_p.bind(
+        *operands, operator=operator, out_avals=tuple(out_avals), out_effects=frozenset(effects)
+    )
+
+
+def _describe(dtype: Any, shape: Any) -> str:
+    name = dtype if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) else np.dtype(dtype).name
+    return f"{name}{list(shape)}"

@@ -1,0 +1,110 @@
+"""`_call_and_update_batched`, as a function of the whole batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxcau.batch_functions import ClosureError, bind_batch_function, example_type, trace_at_size
+from jaxcau.calls import Skeleton
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import select, split_at
+from jaxcau.jaxprs.tracing import run, types_of
+from jaxcau.leaves import SHARED, Use, paths_of, uses_of
+from jaxcau.updates import Changes
+
+HOOK = "_call_and_update"
+BATCHED_HOOK = "_call_and_update_batched"
+
+Invoke = Callable[..., tuple[Any, Changes]]
+
+
+class _FlatHook:
+    """A hook on flat operands. It returns the output's arrays, and then all the layer's leaves."""
+
+    def __init__(self, invoke: Invoke, hook: str, arguments: Skeleton) -> None:
+        self.invoke, self.hook, self.arguments = invoke, hook, arguments
+        self.result: Skeleton
+        self.changed: set[int] = set()
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        tree = self.arguments.fill(operands)
+        output, changes = self.invoke(self.hook, *tree)
+        outputs, self.result = Skeleton.of(output)
+        self.changed = set(changes)
+        return [
+            *outputs,
+            *(changes.get(i, leaf) for i, leaf in enumerate(jax.tree.leaves(tree[0]))),
+        ]
+
+
+def run_batched_hook(
+    invoke: Invoke, tree: tuple[Any, ...], *, has_plain_hook: bool
+) -> tuple[Any, Changes]:
+    """Call the layer `tree[0]`, whose batched hook runs once the batch is known."""
+    layer = tree[0]
+    name = f"{type(layer).__name__}.{BATCHED_HOOK}"
+    operands, arguments = Skeleton.of(tree)
+    avals, uses, paths = types_of(operands), uses_of(layer), paths_of(layer)
+    batched = [use not in SHARED for use in select(uses_of(tree), arguments.is_data)]
+
+    # One example's types come from the plain hook, or else from a batch of one.
+    first = _FlatHook(invoke, HOOK if has_plain_hook else BATCHED_HOOK, arguments)
+    first_batched = [flag and not has_plain_hook for flag in batched]
+    jaxpr, captured = trace_at_size(name, first, avals, first_batched, 1)
+    num_outputs = sum(first.result.is_data)
+    per_example = [True] * num_outputs + [use is Use.CARRY for use in uses]
+    out_avals = [
+        example_type(name, aval, 1, flag and not has_plain_hook)
+        for aval, flag in zip(jaxpr.out_avals, per_example, strict=True)
+    ]
+
+    trial = _FlatHook(invoke, BATCHED_HOOK, arguments)
+    trial_jaxpr = _try_batch_of_two(name, trial, avals, batched)
+    changed = first.changed | trial.changed
+    if trial_jaxpr is None:
+        changed |= {i for i, use in enumerate(uses) if use in (Use.STATE, Use.CARRY)}
+    returned = [True] * num_outputs + [i in changed for i in range(len(uses))]
+
+    def on_batch(*batch: Any) -> list[Any]:
+        hook = _FlatHook(invoke, BATCHED_HOOK, arguments)
+        results = hook(*batch)
+        if hook.result != first.result:
+            raise ValueError(
+                f"{name} returned {hook.result.structure}, but for one example the layer returns "
+                f"{first.result.structure}. The outputs must differ only in their leading axis."
+            )
+        for position in hook.changed - changed:
+            raise ValueError(
+                f"{name} updates the field {paths[position]} at some batch sizes only. Update it "
+                "at all of them."
+            )
+        return select(results, returned)
+
+    results = bind_batch_function(
+        name,
+        on_batch,
+        operands,
+        per_example_in=batched,
+        per_example_out=select(per_example, returned),
+        out_avals=select(out_avals, returned),
+        effects=jaxpr.effects | (set() if trial_jaxpr is None else trial_jaxpr.effects),
+        advice="Each output must have the batch size, and then the shape of one example's output.",
+        unbatched=(lambda *xs: select(run(jaxpr, *captured, *xs), returned))
+        if has_plain_hook
+        else None,
+    )
+    outputs, leaves = split_at(results, num_outputs)
+    return first.result.fill(outputs), dict(zip(sorted(changed), leaves, strict=True))
+
+
+def _try_batch_of_two(
+    name: str, hook: _FlatHook, avals: Sequence[Any], batched: Sequence[bool]
+) -> Jaxpr | None:
+    """A trace that shows which leaves the hook changes. It need not work at this size."""
+    try:
+        return trace_at_size(name, hook, avals, batched, 2)[0]
+    except ClosureError:
+        raise
+    except Exception:  # A real fault shows again when the hook runs on its batch.
+        return None

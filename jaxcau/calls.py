@@ -1,0 +1,144 @@
+"""Turning a Python function of pytrees into one equation of `layer_cau_p`."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+import jaxcau.rules  # noqa: F401  (registers them)
+from jaxcau.jaxprs.caching import LruCache, tracing_context
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import reject, select, substitute
+from jaxcau.jaxprs.tracing import Aval, is_tracer, trace, types_of
+from jaxcau.layout import structure_key
+from jaxcau.primitives.axes import strictness
+from jaxcau.primitives.call import layer_cau_p, share_work
+from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.probe import call_path, with_probe
+from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED, Tags, tag
+from jaxcau.statics import is_data, static_key
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its data: the structure, and the static leaves."""
+
+    structure: Any
+    is_data: tuple[bool, ...]
+    leaves: tuple[Any, ...]
+    """None in place of the data."""
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple[list[Any], "Skeleton"]:
+        """The data in `tree`, and the rest."""
+        leaves, structure = jax.tree.flatten(tree)
+        flags = tuple(map(is_data, leaves))
+        holes = tuple(substitute(leaves, flags, [None] * len(leaves)))
+        return select(leaves, flags), cls(structure, flags, holes)
+
+    def fill(self, data: Sequence[Any]) -> Any:
+        return self.structure.unflatten(substitute(self.leaves, self.is_data, data))
+
+    def key(self) -> Hashable:
+        statics = tuple(map(static_key, reject(self.leaves, self.is_data)))
+        return structure_key(self.structure), self.is_data, statics
+
+
+@dataclasses.dataclass(frozen=True)
+class Tagging:
+    """For each leaf of a call's arguments, whether it goes into each tag."""
+
+    inputs: Sequence[bool]
+    layer: Sequence[bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    body: Jaxpr
+    captured: Sequence[Callable[[], Any]]
+    result: Skeleton
+    tagging: Tagging
+
+
+_traces: LruCache[_Traced] = LruCache(2048)
+
+
+def call(
+    name: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    tagging: Callable[[tuple[Any, ...]], Tagging],
+    *,
+    identity: Hashable | None,
+    is_innermost: Callable[[], bool] = lambda: True,
+) -> Any:
+    """`function(*args)`, as a call that finds its batch through the leaves that `tagging` picks.
+
+    Calls with an equal `identity`, structure and types share one trace; None shares nothing. The
+    trace of an innermost call is also batched, differentiated and compiled only once.
+    """
+    operands, skeleton = Skeleton.of(args)
+    avals = types_of(operands)
+    key = _cache_key(identity, skeleton, avals)
+    traced = _traces.get(key)
+    captured = [reference() for reference in traced.captured] if traced else []
+    if traced is None or any(value is None for value in captured):
+        body, captured, result = _trace(name, function, skeleton, avals)
+        tags = tagging(args)
+        tags = Tagging(select(tags.inputs, skeleton.is_data), select(tags.layer, skeleton.is_data))
+        traced = _Traced(body, list(map(_reference, captured)), result, tags)
+        if key is not None and not any(map(is_tracer, captured)):
+            _traces.put(key, traced)
+            if is_innermost():
+                share_work(body, name)
+    return traced.result.fill(_bind(name, traced, captured, operands))
+
+
+def _trace(
+    name: str, function: Callable[..., Any], skeleton: Skeleton, avals: Sequence[Aval]
+) -> tuple[Jaxpr, list[Any], Skeleton]:
+    results = []
+    path = None if call_path.value is None else (*call_path.value, name)
+
+    def flat_function(*data: Any) -> list[Any]:
+        with jax.named_scope(name), call_path(path):
+            outputs, result = Skeleton.of(function(*skeleton.fill(data)))
+        results.append(result)
+        return outputs
+
+    body, captured = trace(flat_function, avals, name)
+    if path is not None:
+        body = with_probe(body, path, contents_of(body).pools)
+    return body, captured, results[0]
+
+
+def _bind(name: str, traced: _Traced, captured: list[Any], operands: list[Any]) -> list[Any]:
+    pools = contents_of(traced.body).pools
+    tags = Tags(
+        inputs=tag(select(operands, traced.tagging.inputs)),
+        layer=tag(select(operands, traced.tagging.layer)),
+        branch=BRANCH_WITNESS if pools else NEVER_MAPPED,
+    )
+    strict = pools and strictness.value
+    return layer_cau_p.bind(
+        *tags, *captured, *operands, body=traced.body, name=name, declined=False, strict=strict
+    )
+
+
+def _cache_key(identity: Hashable | None, skeleton: Skeleton, avals: Hashable) -> Hashable | None:
+    if identity is None or call_path.value is not None:
+        return None
+    try:
+        key = tracing_context(), identity, skeleton.key(), avals
+        hash(key)
+    except TypeError:  # An unhashable argument may change before the next call.
+        return None
+    return key
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    """The cache must not be what keeps a device array alive."""
+    is_device_array = isinstance(value, jax.Array | jax.Ref) and not is_tracer(value)
+    return weakref.ref(value) if is_device_array else lambda: value

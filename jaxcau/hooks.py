@@ -1,0 +1,91 @@
+"""Running a layer's hook inside its call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxcau import calls, layout, updates
+from jaxcau.batched_hook import BATCHED_HOOK, HOOK, run_batched_hook
+from jaxcau.keys import check_key
+from jaxcau.leaves import SHARED, Use, uses_of
+from jaxcau.primitives.index import key_for_example
+from jaxcau.statics import is_key
+from jaxcau.updates import Changes
+
+
+def call_layer(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Changes, bool]:
+    """The output, the changed leaves, and whether any of those is state or carry."""
+    cls = type(layer)
+    hooks = tuple(getattr(cls, name) for name in (HOOK, BATCHED_HOOK) if defines(cls, name))
+    if not hooks:
+        raise NotImplementedError(
+            f"{cls.__name__} cannot be called: define {HOOK}(self, ...), returning (output, layer)."
+        )
+    has_rng = "rng" in kwargs
+    rng = kwargs.pop("rng", None)
+    if rng is not None:
+        check_key(rng, f"rng of {cls.__name__}")
+    keys = {"rng": rng} if has_rng and any(takes(hook, "rng") for hook in hooks) else {}
+    # A dict forgets the order of the keywords when it is flattened, and a hook may rely on it.
+    tree = layer, args, tuple(kwargs.items()), keys
+
+    def holds_no_layers() -> bool:
+        parts = jax.tree.leaves((layout.flatten(layer)[0], tree[1:]), is_leaf=layout.is_node)
+        return not any(map(layout.is_node, parts))
+
+    return calls.call(
+        cls.__name__, _run_hooks, tree, _tagging, identity=hooks, is_innermost=holds_no_layers
+    )
+
+
+def defines(cls: type, hook: str) -> bool:
+    return not getattr(getattr(cls, hook), "is_placeholder", False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _signature(hook: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(hook)
+
+
+def takes(hook: Callable[..., Any], keyword: str) -> bool:
+    parameters = _signature(hook).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _tagging(tree: tuple[Any, ...]) -> calls.Tagging:
+    *data, keys = tree
+    pairs = zip(jax.tree.leaves(data), uses_of(data), strict=True)
+    flags = [(use not in SHARED and not is_key(leaf), use in SHARED) for leaf, use in pairs]
+    flags += [(False, False)] * len(jax.tree.leaves(keys))
+    return calls.Tagging([is_input for is_input, _ in flags], [shared for _, shared in flags])
+
+
+def _run_hooks(*tree: Any) -> tuple[Any, Changes, bool]:
+    leaves, structure = jax.tree.flatten(tree)
+    uses = uses_of(tree)
+    layer, args, keywords, keys = structure.unflatten(updates.detach_state(leaves, uses))
+    tree = layer, args, keywords, jax.tree.map(key_for_example, keys)
+    cls = type(layer)
+    if defines(cls, BATCHED_HOOK):
+        output, changes = run_batched_hook(_invoke, tree, has_plain_hook=defines(cls, HOOK))
+    else:
+        output, changes = _invoke(HOOK, *tree)
+    changes_state = any(uses[position] in (Use.STATE, Use.CARRY) for position in changes)
+    return output, updates.guard(layer, changes), changes_state
+
+
+def _invoke(name: str, layer: Any, args: Any, keywords: Any, keys: Any) -> tuple[Any, Changes]:
+    hook = getattr(type(layer), name)
+    kwargs = dict(keywords) | (keys if takes(hook, "rng") else {})
+    try:
+        _signature(hook).bind(layer, *args, **kwargs)
+    except TypeError as error:
+        expected = ", ".join(list(_signature(hook).parameters)[1:])
+        raise TypeError(
+            f"{type(layer).__name__} was called wrongly: {error}. Its {name} takes ({expected})."
+        ) from None
+    output, changes = updates.unpack(layer, name, hook(layer, *args, **kwargs))
+    return output, updates.keep_types(layer, name, changes)

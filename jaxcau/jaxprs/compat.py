@@ -1,0 +1,63 @@
+"""Every difference between the supported JAX versions."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend import core
+from jax.interpreters import mlir
+
+# Two classes in JAX 0.10, one from 0.11. Drop the alias with 0.10.
+Jaxpr = core.ClosedJaxpr
+
+
+def close(jaxpr: Any) -> Jaxpr:
+    """A jaxpr in either form, as a closed one."""
+    return jaxpr if hasattr(jaxpr, "consts") else Jaxpr(jaxpr, ())
+
+
+def bare(jaxpr: Any) -> core.Jaxpr:
+    """The variables and equations of a jaxpr in either form."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | Jaxpr)
+
+
+def constants_as_inputs(jaxpr: core.Jaxpr) -> Jaxpr:
+    """Close a freshly traced jaxpr. JAX 0.11 has moved the constants already."""
+    if jaxpr.constvars:
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return close(jaxpr)
+
+
+def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn], effects: Any) -> Any:
+    """A copy of `jaxpr` with other equations, open or closed as `jaxpr` is."""
+    copy = bare(jaxpr).replace(eqns=list(eqns), effects=effects)
+    return copy if bare(jaxpr) is jaxpr else Jaxpr(copy, jaxpr.consts)
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and of carries. Drop the first branch with JAX 0.10."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def dce_rule(rule: Callable[[list[bool], core.JaxprEqn], Any]) -> Callable[..., Any]:
+    """Adapt a `(used_outputs, eqn)` rule. JAX 0.12 passes the live inputs between the two."""
+    return lambda used_outputs, *rest: rule(used_outputs, rest[-1])
+
+
+def register_lowering(primitive: core.Primitive, implementation: Callable[..., Any]) -> None:
+    """Lower `primitive` by tracing `implementation`."""
+    options: dict[str, Any] = {}
+    # From JAX 0.12, `jax_partitioning` asks each primitive for this rule.
+    if "shard_map_collective_rule" in inspect.signature(mlir.register_lowering).parameters:
+        options["shard_map_collective_rule"] = lambda *_, **__: None
+    rule = mlir.lower_fun(implementation, multiple_results=primitive.multiple_results)
+    mlir.register_lowering(primitive, rule, **options)
+    # A primitive whose jaxpr holds hijax operations is expanded through this hook instead.
+    primitive.to_lojax = implementation  # type: ignore[method-assign]

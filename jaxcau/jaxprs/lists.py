@@ -1,0 +1,36 @@
+"""Selecting from and reassembling flat lists of operands."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def select(items: Iterable[T], flags: Iterable[object]) -> list[T]:
+    """The items whose flag is true."""
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def reject(items: Iterable[T], flags: Iterable[object]) -> list[T]:
+    """The items whose flag is false."""
+    return [item for item, flag in zip(items, flags, strict=True) if not flag]
+
+
+def substitute(items: Iterable[Any], flags: Iterable[object], new: Iterable[Any]) -> list[Any]:
+    """`items`, with the flagged ones replaced in order by `new`."""
+    replacements = iter(new)
+    return [next(replacements) if flag else item for item, flag in zip(items, flags, strict=True)]
+
+
+def scatter(flags: Sequence[object], new: Iterable[Any]) -> list[Any]:
+    """`new` at the flagged places and None at the others."""
+    return substitute([None] * len(flags), flags, new)
+
+
+def split_at(items: Sequence[T], *lengths: int) -> list[list[T]]:
+    """Consecutive pieces of the given lengths, and then the rest."""
+    pieces, start = [], 0
+    for length in lengths:
+        pieces.append(list(items[start : start + length]))
+        start += length
+    return [*pieces, list(items[start:])]

@@ -1,0 +1,69 @@
+"""Keeping the sharding and the varying axes in an array's type."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxcau.jaxprs.tracing import Aval, types_of
+
+
+def spec_of(aval: Aval) -> list[Any]:
+    """For each axis, the Explicit mesh axes that it is sharded over, or None."""
+    spec = list(aval.sharding.spec)
+    return spec + [None] * (aval.ndim - len(spec))
+
+
+def mesh_of(values: Sequence[Any]) -> Any:
+    """The active abstract mesh, or else the one in the type of a value, or else None."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in values)]
+    return next((mesh for mesh in meshes if not mesh.empty), None)
+
+
+def with_spec(x: Any, spec: list[Any], mesh: Any = None) -> Any:
+    """`x`, resharded if its type has another spec."""
+    if jax.P(*spec_of(jax.typeof(x))) == jax.P(*spec):
+        return x
+    mesh = mesh_of([x]) if mesh is None or mesh.empty else mesh
+    return jax.reshard(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def shard_axis(x: Any, axis: int, mesh_axes: Any, mesh: Any = None) -> Any:
+    """`x` with one axis sharded over Explicit `mesh_axes`, or replicated for None."""
+    spec = spec_of(jax.typeof(x))
+    spec[axis] = mesh_axes
+    return with_spec(x, spec, mesh)
+
+
+def vary(x: Any, manual_axes: frozenset[Any]) -> Any:
+    """`x`, varying over at least `manual_axes`."""
+    missing = manual_axes - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def varying_axes(avals: Sequence[Aval]) -> frozenset[Any]:
+    return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
+
+
+def cast_like(x: Any, aval: Aval) -> Any:
+    """`x` with the sharding of `aval`, and varying over at least its manual axes."""
+    return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
+
+
+def broadcast_together(arrays: Sequence[Any]) -> list[Any]:
+    """Arrays of equal rank, with one shape, one sharding and the same varying axes."""
+    avals = types_of(arrays)
+    shape = jnp.broadcast_shapes(*(aval.shape for aval in avals))
+    spec = [next(filter(None, entries), None) for entries in zip(*map(spec_of, avals), strict=True)]
+    mesh = mesh_of(arrays)
+    sharding = jax.NamedSharding(mesh, jax.P(*spec)) if any(spec) else None
+    varying = varying_axes(avals)
+
+    def spread(x: Any) -> Any:
+        return lax.broadcast_in_dim(x, shape, tuple(range(len(shape))), out_sharding=sharding)
+
+    return [
+        vary(with_spec(x, spec, mesh) if x.shape == shape else spread(x), varying) for x in arrays
+    ]

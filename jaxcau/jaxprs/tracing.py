@@ -1,0 +1,86 @@
+"""From Python functions to jaxprs, and back."""
+
+import contextlib
+import pathlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, linear_util, source_info_util
+from jax.interpreters import partial_eval as pe
+
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
+
+Aval = Any
+FlatFunction = Callable[..., Sequence[Any]]
+
+# Errors and profiles should point at the user's line, not at ours.
+source_info_util.register_exclusion(str(pathlib.Path(__file__).parent.parent) + "/")
+
+
+def trace(function: FlatFunction, avals: Sequence[Aval], name: str) -> tuple[Jaxpr, list[Any]]:
+    """Trace a function of flat arrays to `(jaxpr, captured)`.
+
+    The arrays that it closes over are `captured`, and are the jaxpr's leading inputs.
+    """
+    debug_info = core.DebugInfo("jaxcau", name, None, None)
+    wrapped = linear_util.wrap_init(lambda *args: list(function(*args)), debug_info=debug_info)
+    jaxpr, _, captured = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
+    return compat.constants_as_inputs(jaxpr), list(captured)
+
+
+def run(jaxpr: Any, *args: Any) -> list[Any]:
+    """Evaluate a jaxpr under the current transformations."""
+    return list(core.jaxpr_as_fun(compat.close(jaxpr))(*args))
+
+
+def types_of(values: Sequence[Any]) -> tuple[Aval, ...]:
+    return tuple(map(jax.typeof, values))
+
+
+def is_tracer(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+@contextlib.contextmanager
+def source_of(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Attribute what is bound inside to the line and the named scopes of `eqn`."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        yield
+
+
+def bind_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Apply the primitive of `eqn`, with its parameters, to other operands."""
+    with source_of(eqn), eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
+    """The jaxprs among the parameters of `eqn`."""
+    for param in eqn.params.values():
+        yield from filter(compat.is_jaxpr, param if isinstance(param, tuple) else (param,))
+
+
+def all_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """The equations of `jaxpr` at every depth, in program order."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from all_equations(inner)
+
+
+def names_axis(effects: Any, axis_name: Any) -> bool:
+    """Whether code with these effects has a collective over `axis_name`."""
+    return any(is_axis_effect(effect) and effect.name == axis_name for effect in effects)
+
+
+def is_axis_effect(effect: Any) -> bool:
+    return type(effect).__name__ == "NamedAxisEffect"
+
+
+def has_side_effects(effects: Any) -> bool:
+    """Whether running code with these effects twice could be noticed."""
+    return not all(map(is_axis_effect, effects))

@@ -1,0 +1,46 @@
+"""A random key for each example."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcau import calls
+from jaxcau.pooling import batch_index
+from jaxcau.primitives.index import key_for_example
+from jaxcau.statics import is_array, is_key
+
+
+def check_key(key: Any, name: str) -> None:
+    is_legacy = is_array(key) and key.dtype == np.uint32 and key.ndim == 1
+    if not (is_legacy or (is_key(key) and key.ndim == 0)):
+        found = jax.typeof(key).str_short() if is_array(key) else type(key).__name__
+        raise TypeError(
+            f"{name} must be one key, such as jax.random.key(0), but is {found}. To give each "
+            "example a key of your choice, map over the keys with vmap."
+        )
+
+
+def example_key(key: jax.Array, x: Any, *, axis_name: Hashable | None = None) -> jax.Array:
+    """The key of the example that `x` belongs to: what a layer makes of its `rng=`.
+
+    If the batch shares `key`, example `i` gets `jax.random.fold_in(key, i)`. A key that is mapped
+    along with `x`, or that has no batch, is returned as it is.
+
+    With `axis_name`, inside `shard_map` or `pmap`, the example's index across those devices is
+    always folded in, so the keys are those that one device would give.
+    """
+    check_key(key, "The key of example_key")
+    if axis_name is not None:
+        return jax.random.fold_in(key, batch_index(x, axis_name=axis_name))
+    return calls.call("example_key", _fold, (key, jax.tree.leaves(x)), _tagging, identity=_fold)
+
+
+def _fold(key: jax.Array, _: Any) -> jax.Array:
+    return key_for_example(key)
+
+
+def _tagging(args: tuple[Any, ...]) -> calls.Tagging:
+    count = len(args[1])
+    return calls.Tagging(inputs=[False] + [True] * count, layer=[False] * (count + 1))

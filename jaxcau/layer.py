@@ -1,0 +1,226 @@
+"""`Layer`: a frozen dataclass and a pytree, whose calls find their batch."""
+
+import abc
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from jaxcau import fields, hooks, layout, trees, updates
+from jaxcau.fields import Kind
+from jaxcau.layout import FieldLayout, Layout
+from jaxcau.printing import describe
+from jaxcau.statics import is_array, is_number
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class DroppedUpdateWarning(UserWarning):
+    """`layer(...)` threw away a change of state or carry."""
+
+
+def _placeholder(hook: F) -> F:
+    hook.is_placeholder = True  # type: ignore[attr-defined]
+    return hook
+
+
+class _LayerType(abc.ABCMeta):
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        # Fields can be assigned until the outermost __init__ has returned.
+        layer = super().__call__(*args, **kwargs)
+        _seal(layer)
+        return layer
+
+
+@dataclass_transform(
+    eq_default=False,
+    field_specifiers=(fields.state, fields.carry, fields.static, dataclasses.field),
+)
+class Layer(layout.Node, metaclass=_LayerType):
+    """A stateful function of one example.
+
+    Declare fields as in a dataclass, and define `_call_and_update`. A plain field is a parameter;
+    see `state`, `carry` and `static` for the others.
+
+    >>> import jax, jax.numpy as jnp, jaxcau
+    >>> class Center(jaxcau.Layer):
+    ...     mean: jax.Array = jaxcau.state(default=0.0)
+    ...
+    ...     def _call_and_update(self, x):
+    ...         mean = jaxcau.batch_mean(x)
+    ...         return x - mean, self.replace(mean=mean)
+    >>> ys, layer = jax.vmap(Center().call_and_update, out_axes=(0, None))(jnp.array([1.0, 3.0]))
+    >>> ys.tolist(), float(layer.mean)
+    ([-1.0, 1.0], 2.0)
+    """
+
+    _has_own_init: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in inspect.get_annotations(cls):
+            if hasattr(Layer, name):
+                raise TypeError(
+                    f"{cls.__name__} cannot have a field named {name!r}, which would hide "
+                    f"Layer.{name}. Choose another name."
+                )
+            if is_array(default := cls.__dict__.get(name)):
+                setattr(cls, name, fields.declare(Kind.PARAMETER, default=default))
+        cls._has_own_init = cls._has_own_init or "__init__" in cls.__dict__
+        # With an __init__ of its own, a class may declare its fields in any order.
+        own = cls._has_own_init
+        dataclasses.dataclass(cls, init=not own, kw_only=own, repr=False, eq=False)
+        layout.register(cls)
+
+    # Hooks
+
+    @_placeholder
+    def _call_and_update(self, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+        """Return `(output, updated layer)` for one example. Name `rng` to get the example's key."""
+        raise NotImplementedError
+
+    @_placeholder
+    def _call_and_update_batched(self, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+        """Optional: used in place of `_call_and_update` when the call has a batch.
+
+        Every array argument and carry field has one leading batch axis, and `rng` is a batch of
+        keys. Return batched outputs and one updated layer.
+        """
+        raise NotImplementedError
+
+    # Calls
+
+    def call_and_update(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+        """`(output, updated layer)`. Leaves that the hook left alone are the same objects."""
+        output, changes, _ = hooks.call_layer(self, args, kwargs)
+        return output, updates.apply(self, changes)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The output alone."""
+        return hooks.call_layer(self, args, kwargs)[0]
+
+    def update(self, /, *args: Any, **kwargs: Any) -> Self:
+        """The updated layer alone."""
+        return self.call_and_update(*args, **kwargs)[1]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The output, with a warning if a change of state or carry is lost."""
+        output, _, changes_state = hooks.call_layer(self, args, kwargs)
+        if changes_state:
+            warnings.warn(
+                f"Calling {type(self).__name__} like a function drops an update of its state. Use "
+                "call_and_update to keep it, call to drop it on purpose, or eval() first.",
+                DroppedUpdateWarning,
+                stacklevel=2,
+            )
+        return output
+
+    # Copies
+
+    def replace(self, /, **changes: Any) -> Self:
+        """A copy with other values in the given fields."""
+        cls, old = type(self), self._layout
+        values = {field.name: getattr(self, field.name) for field in old.fields}
+        for name in changes.keys() - values.keys():
+            raise TypeError(f"{cls.__name__} has no field {name!r}. It has: {', '.join(values)}.")
+        new = list(old.fields)
+        for position, field in enumerate(old.fields):
+            if field.name in changes:
+                new[position], values[field.name] = _resettle(self, field, changes[field.name])
+        is_same = all(a is b or a.key() == b.key() for a, b in zip(new, old.fields, strict=True))
+        copy = object.__new__(cls)
+        copy.__dict__.update(values)
+        copy.__dict__["_layout"] = old if is_same else Layout(new, old.training, old.frozen)
+        return copy
+
+    @property
+    def training(self) -> bool:
+        """Whether the layer is in training mode. A frozen layer never is."""
+        mode = self.__dict__.get("_layout")
+        return mode is None or (mode.training and not mode.frozen)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._layout.frozen
+
+    def train(self) -> Self:
+        """A copy with this layer and all below it in training mode, unless they are frozen."""
+        return trees.set_mode(self, training=True)
+
+    def eval(self) -> Self:
+        """A copy with this layer and all below it in evaluation mode."""
+        return trees.set_mode(self, training=False)
+
+    def freeze(self) -> Self:
+        """A copy that stays in evaluation mode, and whose parameters `split` does not count."""
+        return trees.set_mode(self, frozen=True)
+
+    def unfreeze(self) -> Self:
+        """A copy with this layer and all below it unfrozen, in the mode that was last set."""
+        return trees.set_mode(self, frozen=False)
+
+    # Python protocols
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_layout" in self.__dict__:
+            raise dataclasses.FrozenInstanceError(
+                f"Cannot assign to {type(self).__name__}.{name}: a layer is immutable. Use "
+                f"layer.replace({name}=...), and in a hook return the result."
+            )
+        object.__setattr__(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"Cannot delete {type(self).__name__}.{name}: a layer is immutable."
+        )
+
+    def __repr__(self) -> str:
+        return describe(self) if "_layout" in self.__dict__ else object.__repr__(self)
+
+
+def _seal(layer: Any) -> None:
+    """Check and settle the fields that `__init__` assigned."""
+    owner, assigned = type(layer).__name__, layer.__dict__
+    declared = dataclasses.fields(layer) if dataclasses.is_dataclass(layer) else ()
+    for name in assigned.keys() - {field.name for field in declared}:
+        raise TypeError(
+            f"{owner}.__init__ assigned {name!r}, which is not a field. Declare it in the class "
+            f"body with a type: `{name}: ...`."
+        )
+    settled = []
+    for field in declared:
+        value = assigned[field.name] if field.name in assigned else _default(owner, field)
+        field_layout, assigned[field.name] = layout.settle(
+            owner, field.name, fields.kind_of(field), value
+        )
+        settled.append(field_layout)
+    assigned["_layout"] = Layout(settled, training=True, frozen=False)
+
+
+def _default(owner: str, field: dataclasses.Field[Any]) -> Any:
+    if field.default is not dataclasses.MISSING:
+        return field.default
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    raise TypeError(
+        f"{owner}.__init__ did not assign the field {field.name!r}, which has no default."
+    )
+
+
+def _resettle(layer: Layer, field: FieldLayout, value: Any) -> tuple[FieldLayout, Any]:
+    """The layout and the stored value of a field that `replace` sets."""
+    old = getattr(layer, field.name)
+    if field.had_leaves and _is_label(old) and _is_label(value):
+        # A tree of axes or a mask, in which integers and bools stand for the arrays.
+        return field, value
+    if field.kind in (Kind.STATE, Kind.CARRY) and is_number(value) and is_array(old):
+        value = jnp.asarray(value, jnp.result_type(old.dtype, value))
+    return layout.settle(type(layer).__name__, field.name, field.kind, value)
+
+
+def _is_label(tree: Any) -> bool:
+    return all(isinstance(leaf, int | str) for leaf in jax.tree.leaves(tree))

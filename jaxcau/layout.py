@@ -1,0 +1,191 @@
+"""A layer as a pytree: which parts of its fields are leaves, and which are structure.
+
+That is settled when a field is set, and kept in a `Layout`. So a tree with the layer's structure
+can hold anything at its leaves: axes, masks, None.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxcau.fields import Kind
+from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.statics import is_array, is_number, static_key
+
+
+class Node:
+    """An object whose attributes a `Layout` describes. `Layer` is the only subclass."""
+
+    _layout: "Layout"
+
+
+def is_node(value: Any) -> bool:
+    return isinstance(value, Node)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FieldLayout:
+    name: str
+    kind: Kind
+    structure: Any = None
+    """For a field with any static part: its structure, down to the layers in it."""
+    is_static: tuple[bool, ...] = ()
+    statics: tuple[Any, ...] = ()
+    floats: frozenset[str] = frozenset()
+    """The paths that held Python floats. They are not trained, even once jit made them arrays."""
+
+    had_leaves: bool = False
+
+    @property
+    def is_constant(self) -> bool:
+        """The whole field is one static value, so it is not a child of the pytree."""
+        return self.is_static == (True,) and self.structure.num_nodes == 1
+
+    def key(self) -> Hashable:
+        statics = tuple(map(static_key, self.statics))
+        return self.name, self.kind, self.structure, self.is_static, statics, self.floats
+
+    def fill(self, value: Any, statics: Iterable[Any]) -> Any:
+        """`value`, with `statics` in the static places."""
+        parts = self.structure.flatten_up_to(value)
+        return self.structure.unflatten(substitute(parts, self.is_static, statics))
+
+
+def settle(owner: str, name: str, kind: Kind, value: Any) -> tuple[FieldLayout, Any]:
+    """Decide the layout of a field. Returns it, and the value to store."""
+    if kind in (Kind.STATE, Kind.CARRY):
+        value = jax.tree.map(_number_to_array, value, is_leaf=is_node)
+    is_whole = (lambda _: True) if kind is Kind.STATIC else is_node
+    with_paths, structure = jax.tree.flatten_with_path(value, is_leaf=is_whole)
+    parts = [part for _, part in with_paths]
+    is_static = tuple(kind is Kind.STATIC or not _stays_dynamic(part) for part in parts)
+    floats = frozenset(
+        jax.tree_util.keystr(path)
+        for path, part in with_paths
+        if kind is Kind.PARAMETER and type(part) in (float, complex)
+    )
+    if not any(is_static):
+        return FieldLayout(name, kind, floats=floats, had_leaves=any(map(_is_leaf, parts))), value
+    layout = FieldLayout(name, kind, structure, is_static, tuple(select(parts, is_static)), floats)
+    try:
+        layout.key()
+    except TypeError as error:
+        raise TypeError(
+            f"{owner}.{name} is static, so it must be hashable ({error}). Keep arrays in a field "
+            "that is not static(), and use tuples, frozen dataclasses or pytrees for the rest."
+        ) from None
+    return layout, value
+
+
+def _number_to_array(value: Any) -> Any:
+    # Not weakly typed, or the first update would change its type.
+    return jnp.asarray(value, jnp.result_type(value)) if is_number(value) else value
+
+
+def _stays_dynamic(part: Any) -> bool:
+    return is_node(part) or _is_leaf(part)
+
+
+def _is_leaf(part: Any) -> bool:
+    return is_array(part) or type(part) in (float, complex)
+
+
+class LayoutKey:
+    """A layout's identity, hashed once, with no strong reference to its functions."""
+
+    __slots__ = ("_hash", "_parts")
+
+    def __init__(self, parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LayoutKey) and self._parts == other._parts
+
+
+class Layout:
+    """The auxiliary data of a layer's pytree node. Built once, so that flattening is quick."""
+
+    def __init__(self, fields: Sequence[FieldLayout], training: bool, frozen: bool) -> None:
+        self.fields, self.training, self.frozen = tuple(fields), training, frozen
+        self.key = LayoutKey((tuple(field.key() for field in fields), training, frozen))
+        self.children = [field for field in fields if not field.is_constant]
+        self._names = [field.name for field in self.children]
+        self._keys = list(map(jax.tree_util.GetAttrKey, self._names))
+        self._mixed = [(i, field) for i, field in enumerate(self.children) if field.is_static]
+        self._constants = {field.name: field.statics[0] for field in fields if field.is_constant}
+        self._constants["_layout"] = self
+        # With two spare names, the getter always returns a tuple.
+        self._read = operator.attrgetter(*self._names, "_layout", "_layout")
+        self._modes: dict[tuple[bool, bool], Layout] = {(training, frozen): self}
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self.key == other.key
+
+    def __reduce__(self) -> Any:
+        return Layout, (self.fields, self.training, self.frozen)
+
+    def __repr__(self) -> str:
+        def describe(field: FieldLayout) -> str:
+            floats = " (Python float)" if field.floats else ""
+            statics = "=" + ",".join(map(repr, field.statics)) if field.statics else ""
+            return field.name + statics + floats
+
+        mode = ["training" if self.training else "eval"] + ["frozen"] * self.frozen
+        return f"({', '.join(map(describe, self.fields))}; {', '.join(mode)})"
+
+    def with_mode(self, training: bool, frozen: bool) -> "Layout":
+        if (training, frozen) not in self._modes:
+            other = Layout(self.fields, training, frozen)
+            other._modes = self._modes
+            self._modes[training, frozen] = other
+        return self._modes[training, frozen]
+
+    def build(self, cls: type, children: Iterable[Any]) -> Any:
+        node: Any = object.__new__(cls)
+        attributes = node.__dict__
+        attributes.update(self._constants)
+        attributes.update(zip(self._names, children))  # noqa: B905  (a hot path)
+        for _, field in self._mixed:
+            attributes[field.name] = field.fill(attributes[field.name], field.statics)
+        return node
+
+
+def flatten(node: Node) -> tuple[Sequence[Any], Layout]:
+    """The children of `node`, with None in place of the static parts, and its layout."""
+    layout = node._layout
+    children: Any = layout._read(node)[:-2]
+    if layout._mixed:
+        children = list(children)
+        for i, field in layout._mixed:
+            children[i] = field.fill(children[i], [None] * len(field.statics))
+    return children, layout
+
+
+def register(cls: type[Node]) -> None:
+    def flatten_with_keys(node: Node) -> tuple[list[Any], Layout]:
+        children, layout = flatten(node)
+        return list(zip(layout._keys, children, strict=True)), layout
+
+    jax.tree_util.register_pytree_with_keys(
+        cls, flatten_with_keys, lambda layout, children: layout.build(cls, children), flatten
+    )
+
+
+def structure_key(structure: Any) -> Hashable:
+    """Stands for a tree structure in a cache, without keeping its functions alive."""
+    data = structure.node_data()
+    if data is None:
+        return None
+    cls, aux = data
+    aux = aux.key if isinstance(aux, Layout) else tuple(aux) if isinstance(aux, list) else aux
+    return cls, aux, *map(structure_key, structure.children())

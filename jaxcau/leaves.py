@@ -1,0 +1,53 @@
+"""What each leaf of a tree of layers is: a parameter, state, a carry or an input."""
+
+import enum
+from typing import Any
+
+import jax
+
+from jaxcau import layout
+from jaxcau.fields import Kind
+
+
+class Use(enum.Enum):
+    TRAINED = enum.auto()
+    FIXED = enum.auto()
+    """A parameter of a frozen layer, or one that was given as a Python float."""
+    STATE = enum.auto()
+    CARRY = enum.auto()
+    OUTSIDE = enum.auto()
+    """Not in any layer."""
+
+
+SHARED = frozenset({Use.TRAINED, Use.FIXED, Use.STATE})
+
+
+def uses_of(tree: Any) -> list[Use]:
+    """The use of each leaf of `tree`, in the order of `jax.tree.leaves`."""
+    uses: list[Use] = []
+    for part in jax.tree.leaves(tree, is_leaf=layout.is_node):
+        _collect(part, Use.OUTSIDE, uses)
+    return uses
+
+
+def _collect(part: Any, use: Use, uses: list[Use]) -> None:
+    if not layout.is_node(part):
+        uses.append(use)
+        return
+    children, own = layout.flatten(part)
+    for field, child in zip(own.children, children, strict=True):
+        # A layer in a state or carry field is state or carry as a whole, except for its own carry.
+        if use is Use.CARRY or field.kind is Kind.CARRY:
+            field_use = Use.CARRY
+        elif use is Use.STATE or field.kind is Kind.STATE:
+            field_use = Use.STATE
+        else:
+            field_use = Use.FIXED if own.frozen else Use.TRAINED
+        for path, inner in jax.tree.leaves_with_path(child, is_leaf=layout.is_node):
+            is_float = field.floats and jax.tree_util.keystr(path) in field.floats
+            _collect(inner, Use.FIXED if is_float and field_use is Use.TRAINED else field_use, uses)
+
+
+def paths_of(tree: Any) -> list[str]:
+    """The path of each leaf, such as `.layers[1].mean`."""
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]

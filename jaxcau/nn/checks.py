@@ -1,0 +1,81 @@
+"""Argument checks that the layers share. Each error names the layer."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+Padding = str | int | Sequence[int | tuple[int, int]]
+
+
+def positive(layer: Any, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(
+            f"{name} of {type(layer).__name__} must be a positive integer, but is {value!r}."
+        )
+    return int(value)
+
+
+def fraction(layer: Any, name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(
+            f"{name} of {type(layer).__name__} must be a number from 0 to 1, but is {value!r}."
+        )
+    return float(value)
+
+
+def features(layer: Any, x: Any, count: int) -> None:
+    if jnp.shape(x)[-1:] != (count,):
+        raise ValueError(
+            f"{type(layer).__name__} expects {count} features on the last axis, but its input has "
+            f"shape {jnp.shape(x)}."
+        )
+
+
+def per_axis(layer: Any, name: str, value: int | Sequence[int], ndim: int) -> tuple[int, ...]:
+    """A positive integer for each spatial axis."""
+    values = tuple(value) if isinstance(value, Sequence) else (value,) * ndim
+    _check_length(layer, name, values, ndim)
+    return tuple(positive(layer, name, entry) for entry in values)
+
+
+def padding(layer: Any, value: Padding, ndim: int) -> str | tuple[tuple[int, int], ...]:
+    """`"SAME"`, `"VALID"`, or `(before, after)` for each spatial axis."""
+    if isinstance(value, str):
+        if value.upper() not in ("SAME", "VALID"):
+            raise ValueError(
+                f'padding of {type(layer).__name__} must be "SAME", "VALID" or sizes, but is '
+                f"{value!r}."
+            )
+        return value.upper()
+    values: Any = tuple(value) if isinstance(value, Sequence) else (value,) * ndim
+    _check_length(layer, "padding", values, ndim)
+    return tuple((v[0], v[1]) if isinstance(v, Sequence) else (v, v) for v in values)
+
+
+def _check_length(layer: Any, name: str, values: Sequence[Any], ndim: int) -> None:
+    if len(values) != ndim:
+        raise ValueError(
+            f"{name} of {type(layer).__name__} needs one entry for each of {ndim} spatial axes, "
+            f"but is {values}."
+        )
+
+
+def mask_for(layer: Any, mask: Any, x: Any) -> Any:
+    """`mask`, which describes the leading axes of `x`, with the rank of `x`."""
+    name, mask = type(layer).__name__, jnp.asarray(mask)
+    if mask.dtype != jnp.bool_:
+        raise TypeError(f"mask of {name} must be boolean, but has dtype {mask.dtype}.")
+    shape = mask.shape + (1,) * (x.ndim - mask.ndim)
+    if len(shape) > x.ndim or any(a not in (1, b) for a, b in zip(shape, x.shape, strict=True)):
+        raise ValueError(
+            f"mask of {name} has shape {mask.shape}, which does not fit the leading axes of its "
+            f"input, of shape {x.shape}."
+        )
+    return mask.reshape(shape)
+
+
+def on_last_axis(values: Any, x: Any) -> Any:
+    """One value for each feature, with the rank of `x`, for `jax_numpy_rank_promotion="raise"`."""
+    return jnp.expand_dims(values, range(x.ndim - 1))

@@ -1,0 +1,1 @@
+"""Each primitive's meaning, parameters and types. Their rules are in `jaxcau.rules`."""

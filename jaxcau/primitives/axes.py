@@ -1,0 +1,83 @@
+"""Which vmap is the batch.
+
+A call decides for each axis, then maps its body under a `Label` that records the answer.
+Everything in the body reads the label, so nested calls inherit the answer.
+"""
+
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+
+
+class Role(enum.Enum):
+    BATCH = enum.auto()
+    INDEPENDENT = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"jaxcau.{self.name}"
+
+    __str__ = __repr__
+
+
+BATCH = Role.BATCH
+"""As an `axis_name`, makes the axis a batch axis of every call under it."""
+
+INDEPENDENT = Role.INDEPENDENT
+"""As an `axis_name`, makes the axis mean what a Python loop means."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    """The `axis_name` of a vmap that jaxcau makes on behalf of one of the user's axes."""
+
+    role: Role | None
+    """None until a call has decided."""
+    user_name: Hashable
+    whole_size: int | None = None
+    """Set when this vmap holds only a part of the axis: a chunk, or one kind of object."""
+
+
+def label_of(axis_name: Hashable) -> Label:
+    if isinstance(axis_name, Label):
+        return axis_name
+    return Label(axis_name if isinstance(axis_name, Role) else None, axis_name)
+
+
+def decide(label: Label, *, inputs_mapped: bool, layer_mapped: bool) -> Label:
+    """A call's answer for an axis. Axes are offered to it from the innermost out."""
+    if label.role is not None:
+        return label
+    role = BATCH if inputs_mapped and not layer_mapped else INDEPENDENT
+    return dataclasses.replace(label, role=role)
+
+
+class PartialBatchError(ValueError):
+    """Pooling met a vmap that holds only a part of its batch."""
+
+
+def is_batch_axis(axis: Any) -> bool:
+    """Whether a pooling primitive should pool over the axis that its batching rule was given.
+
+    Raises if the axis is one chunk or group of the batch, over which pooling would be wrong.
+    """
+    label = label_of(axis.name)
+    if label.role is BATCH and label.whole_size is not None:
+        raise PartialBatchError(
+            "Pooling would see one chunk, or one kind of object, instead of the whole batch. "
+            "This happens when it appears only in a custom derivative rule. Pool outside the "
+            "rule, or use jax.vmap."
+        )
+    return label.role is BATCH
+
+
+# A user context is part of every JAX cache key, so code traced outside `strict` is checked again.
+strictness = jax.make_user_context(False)
+
+
+def strict() -> contextlib.AbstractContextManager[Any]:
+    """A context in which pooling over an axis that is not named `BATCH` raises."""
+    return strictness(True)

@@ -1,0 +1,37 @@
+"""Two identities that enforce what state means: it has no gradient, and it stays shared.
+
+Each takes many arrays at once, so that a large model adds one equation and not one for each leaf.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+detach_p = core.Primitive("detach")
+"""`detach_p.bind(*values)` is `values`, with zero derivative."""
+detach_p.multiple_results = True
+detach_p.def_abstract_eval(lambda *avals: avals)
+
+keep_shared_p = core.Primitive("keep_shared")
+"""`keep_shared_p.bind(*new, *old, errors=)` is `new`.
+
+On a batch axis it raises `errors[i]` if `new[i]` is mapped and `old[i]` is not.
+"""
+keep_shared_p.multiple_results = True
+keep_shared_p.def_abstract_eval(lambda *avals, errors: avals[: len(errors)])
+
+
+class Error(str):
+    """An error message that stays short in a printed jaxpr."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def detach(values: Sequence[Any]) -> list[Any]:
+    return list(detach_p.bind(*values)) if values else []
+
+
+def keep_shared(new: Sequence[Any], old: Sequence[Any], errors: Sequence[str]) -> list[Any]:
+    return list(keep_shared_p.bind(*new, *old, errors=tuple(map(Error, errors)))) if new else []

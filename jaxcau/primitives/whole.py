@@ -1,0 +1,70 @@
+"""`whole_p`: a function that needs every example at once.
+
+    outputs = whole_p.bind(*operands, operator=, out_avals=, out_effects=)
+
+Its shapes are unknown until the batch is, so it holds Python code and not a jaxpr: an `Operator`,
+which each transformation wraps in another and which runs only when nothing is left to apply.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxcau.jaxprs.mapping import Axis
+from jaxcau.jaxprs.tracing import Aval
+
+whole_p = core.Primitive("whole_batch")
+whole_p.multiple_results = True
+
+
+@whole_p.def_effectful_abstract_eval
+def _whole_type(*_: Aval, out_avals: tuple[Aval, ...], out_effects: Any, **__: Any) -> Any:
+    return out_avals, out_effects
+
+
+@dataclasses.dataclass(frozen=True)
+class Level:
+    """A batch axis, and which operands are mapped on it."""
+
+    axis: Axis
+    mapped: tuple[bool, ...]
+
+
+class Operator(abc.ABC):
+    """A function of flat operands that can still take on batch axes."""
+
+    name: str
+
+    @abc.abstractmethod
+    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+        """Apply it over the batch axes `levels`, outermost first.
+
+        Each operand and output has a leading axis for each level that it is mapped on.
+        """
+
+    @abc.abstractmethod
+    def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
+        """Which outputs are mapped on a batch axis, given which operands are."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def broadcast_levels(
+    x: Any, levels: Sequence[Level], has: Sequence[bool], needs: Sequence[bool]
+) -> Any:
+    """Give `x`, which `has` the axes of some levels, those of all the levels that it `needs`."""
+    position = 0
+    for level, present, needed in zip(levels, has, needs, strict=True):
+        if needed and not present:
+            x = level.axis.broadcast(x, position)
+        position += needed
+    return x
+
+
+def levels_of(index: int, levels: Sequence[Level]) -> list[bool]:
+    """The levels on which operand `index` is mapped."""
+    return [level.mapped[index] for level in levels]

@@ -1,0 +1,231 @@
+"""Batching rules: what each primitive does on a batch axis, and on any other.
+
+A rule gets the axis, the operands with that axis in them, and its position in each (None where an
+operand is not mapped). JAX calls it even when no operand is mapped.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxcau.jaxprs.caching import cached_per_jaxpr
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, mapped_outputs, register_batching, vmap_flat
+from jaxcau.jaxprs.rewriting import rename_axis
+from jaxcau.jaxprs.tracing import Aval, names_axis, trace, types_of
+from jaxcau.primitives.axes import BATCH, INDEPENDENT, Label, decide, is_batch_axis, label_of
+from jaxcau.primitives.call import layer_cau_p, run_body
+from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.guards import detach_p, keep_shared_p
+from jaxcau.primitives.index import index_p
+from jaxcau.primitives.operators import Pooled, Repeated
+from jaxcau.primitives.pool import pool, pool_p
+from jaxcau.primitives.probe import probe_p
+from jaxcau.primitives.reductions import Axes, Reduction
+from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
+from jaxcau.primitives.whole import Level, Operator, whole_p
+from jaxcau.rules import misses
+
+Values = Sequence[Any]
+Dims = Sequence[Dim]
+Batched = tuple[Values, Dims]
+
+
+def _is_mapped(dims: Dims) -> list[bool]:
+    return [dim is not None for dim in dims]
+
+
+def _mapped_to_front(axis: Axis, values: Values, dims: Dims) -> list[Any]:
+    return [
+        x if dim is None else axis.to_front(x, dim) for x, dim in zip(values, dims, strict=True)
+    ]
+
+
+# Calls
+
+
+def answer_for_axis(label: Label, mapped: Tags, params: dict[str, Any]) -> tuple[Label, bool]:
+    """A call's label for an axis on which these tags are `mapped`, and its new `declined`."""
+    name, body = params["name"], params["body"]
+    if mapped.branch and label.role is not INDEPENDENT and contents_of(body).pools:
+        raise ValueError(misses.per_example_branch(name))
+    answer = decide(label, inputs_mapped=mapped.inputs, layer_mapped=mapped.layer)
+    misses.check_strict(name, body, answer, params["strict"])
+    declines = label.role is None and mapped.inputs and mapped.layer
+    return answer, params["declined"] or declines
+
+
+def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched:
+    """vmap(call(body)) = vmap(body) on the batch axis, and call(vmap(body)) on any other."""
+    body, name = params["body"], params["name"]
+    tags, operands = split_at(values, NUM_TAGS)
+    tag_dims, operand_dims = split_at(dims, NUM_TAGS)
+    label, declined = answer_for_axis(label_of(axis.name), Tags(*_is_mapped(tag_dims)), params)
+
+    if label.role is BATCH:
+        outputs, mapped = _map_body(body, name, axis, label, operands, operand_dims)
+        return outputs, dims_of(mapped)
+
+    mapped = [False] * len(body.out_avals)
+    if any(_is_mapped(operand_dims)) or names_axis(body.effects, axis.name):
+        body, captured, mapped = _trace_mapped_body(
+            body, name, axis, label, types_of(operands), tuple(operand_dims)
+        )
+        operands = [*captured, *operands]
+    rebound = params | {"body": body, "declined": declined}
+    return layer_cau_p.bind(*tags, *operands, **rebound), dims_of(mapped)
+
+
+def _map_body(
+    body: Jaxpr, name: str, axis: Axis, label: Label, operands: Values, dims: Dims
+) -> tuple[list[Any], list[bool]]:
+    """Evaluate `body` under a vmap that stands for `axis` and is named `label`."""
+    contents = contents_of(body)
+    axis_name: Any = label
+    if names_axis(body.effects, axis.name) and axis.name != label:
+        # An axis has one name. If the body needs both, its collectives learn the label.
+        if contents.reads_labels:
+            body = rename_axis(body, axis.name, label)
+        else:
+            axis_name = axis.name
+    if label.role is BATCH and contents.pools_in_branch:
+        body = misses.guard_predicates(body, name)
+    return vmap_flat(lambda *xs: run_body(body, xs), axis.named(axis_name), operands, dims)
+
+
+@cached_per_jaxpr
+def _trace_mapped_body(
+    body: Jaxpr, name: str, axis: Axis, label: Label, avals: Sequence[Aval], dims: Dims
+) -> tuple[Jaxpr, list[Any], list[bool]]:
+    mapped: list[bool] = []
+
+    def mapped_body(*operands: Any) -> list[Any]:
+        outputs, mapped[:] = _map_body(body, name, axis, label, operands, dims)
+        return outputs
+
+    return *trace(mapped_body, avals, name), mapped
+
+
+def batch_tag(axis: Axis, values: Values, dims: Dims, *, shape: Any) -> tuple[Any, Dim]:
+    if not any(_is_mapped(dims)):
+        return tag_p.bind(*values, shape=shape), None
+    if axis.explicit_mesh_axis is None:
+        return tag_p.bind(*values, shape=(axis.size, *shape)), 0
+    return axis.broadcast(tag_p.bind(*values, shape=shape)), 0
+
+
+# Pooling
+
+
+def align_parts(axis: Axis, parts: Values, dims: Dims) -> list[Any]:
+    """The parts of a reduction with the axis first. Those that broadcast get length one."""
+    if not any(_is_mapped(dims)):
+        parts, dims = [axis.broadcast(parts[0]), *parts[1:]], [0, *dims[1:]]
+    return [
+        jnp.expand_dims(part, 0) if dim is None else axis.to_front(part, dim)
+        for part, dim in zip(parts, dims, strict=True)
+    ]
+
+
+def batch_pool(
+    axis: Axis, parts: Values, dims: Dims, *, reduction: Reduction, axes: Axes, spans: Any
+) -> Batched:
+    """A batch axis joins the axes to reduce. Any other passes through."""
+    pools = label_of(axis.name).user_name not in spans and is_batch_axis(axis)
+    if not pools and not any(_is_mapped(dims)):
+        return pool(reduction, parts, axes, spans), [None] * len(parts)
+    shifted = tuple(position + 1 for position in axes)
+    totals = pool(reduction, align_parts(axis, parts, dims), (0,) * pools + shifted, spans)
+    return totals, [None if pools else 0] * len(totals)
+
+
+def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Any) -> Batched:
+    """Row-major order: entry `i` of a batch axis starts `i * count` after its first."""
+    if any(_is_mapped(dims)) or not is_batch_axis(axis):
+        return index_p.bind(*key, count=count), [None, None]
+    first, _ = index_p.bind(*key, count=count * axis.size)
+    offsets = jnp.arange(axis.size, dtype=np.int32) * jnp.asarray(count, np.int32)
+    return [axis.broadcast(first) + offsets, np.True_], [0, None]
+
+
+def batch_whole(
+    axis: Axis, values: Values, dims: Dims, *, operator: Operator, out_avals: Any, out_effects: Any
+) -> Batched:
+    """Record the axis in the operator, which has no shapes to work with yet."""
+    level = Level(axis.named(None), tuple(_is_mapped(dims)))
+    operands = _mapped_to_front(axis, values, dims)
+    if is_batch_axis(axis):
+        mapped = operator.mapped_outputs(level.mapped)
+        operator = Pooled(operator.name, operator, level)
+    elif any(level.mapped):
+        mapped = _independent_outputs(operator, level, operands, len(out_avals))
+        operator = Repeated(operator.name, operator, level, tuple(mapped))
+    else:
+        mapped = [False] * len(out_avals)
+    out_avals = tuple(
+        level.axis.add_to(aval) if flag else aval
+        for aval, flag in zip(out_avals, mapped, strict=True)
+    )
+    outputs = whole_p.bind(
+        *operands, operator=operator, out_avals=out_avals, out_effects=out_effects
+    )
+    return outputs, dims_of(mapped)
+
+
+def _independent_outputs(
+    operator: Operator, level: Level, operands: Values, count: int
+) -> list[bool]:
+    """Which outputs an independent axis reaches, found on a trial batch of two."""
+    avals = [
+        core.mapped_aval(level.axis.size, 0, aval) if flag else aval
+        for aval, flag in zip(types_of(operands), level.mapped, strict=True)
+    ]
+    axis = Axis(INDEPENDENT, level.axis.size)
+
+    def on_trial(levels: list[Level]) -> list[bool]:
+        return mapped_outputs(lambda *xs: operator.run(xs, levels), axis, avals, level.mapped)
+
+    # The function need not trace at these sizes, and a real fault will show when it runs.
+    with contextlib.suppress(Exception):
+        with_batch = on_trial([Level(Axis(None, 2), (False,) * len(avals))])
+        return [a or b for a, b in zip(with_batch, on_trial([]), strict=True)]
+    return [True] * count
+
+
+# Guards and probes
+
+
+def batch_detach(axis: Axis, values: Values, dims: Dims) -> Batched:
+    return detach_p.bind(*values), dims
+
+
+def batch_keep_shared(axis: Axis, values: Values, dims: Dims, *, errors: Any) -> Batched:
+    """On a batch axis the guard checks, and is done. On any other it waits for one."""
+    new_dims, old_dims = split_at(dims, len(errors))
+    if label_of(axis.name).role is not BATCH:
+        return keep_shared_p.bind(*values, errors=errors), new_dims
+    for error, new_dim, old_dim in zip(errors, new_dims, old_dims, strict=True):
+        if new_dim is not None and old_dim is None:
+            raise ValueError(str(error))
+    return values[: len(errors)], new_dims
+
+
+def batch_probe(axis: Axis, values: Values, dims: Dims, *, axes: Any, **params: Any) -> Batched:
+    label = label_of(axis.name)
+    size = axis.size if label.whole_size is None else label.whole_size
+    return probe_p.bind(axes=((label, size), *axes), **params), []
+
+
+register_batching(probe_p, batch_probe)
+register_batching(layer_cau_p, batch_call)
+register_batching(tag_p, batch_tag)
+register_batching(pool_p, batch_pool)
+register_batching(index_p, batch_index)
+register_batching(whole_p, batch_whole)
+register_batching(detach_p, batch_detach)
+register_batching(keep_shared_p, batch_keep_shared)

@@ -1,0 +1,131 @@
+"""JVP rules. Each returns the outputs, and their tangents as linear operations on the inputs'."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.interpreters import ad
+from jax.interpreters import partial_eval as pe
+
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.caching import cached_per_jaxpr
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import select, split_at, substitute
+from jaxcau.jaxprs.tracing import Aval, is_axis_effect, trace, types_of
+from jaxcau.primitives.call import layer_cau_p, run_body
+from jaxcau.primitives.guards import detach_p, keep_shared_p
+from jaxcau.primitives.operators import PushForward
+from jaxcau.primitives.pool import pool, pool_p, tangent_sums
+from jaxcau.primitives.reductions import SUM, Axes, Reduction
+from jaxcau.primitives.tags import NUM_TAGS, Tags, as_residuals, tag_p
+from jaxcau.primitives.whole import Operator, whole_p
+from jaxcau.rules.zeros import are_nonzero, has_tangent, reached_outputs, with_zeros, zero_tangent
+
+Values = Sequence[Any]
+
+
+class Linearized(NamedTuple):
+    """A body split in two, so that nothing is computed twice."""
+
+    forward: Jaxpr
+    """`(*constants, *operands) -> (*outputs, *new residuals)`."""
+    constants: list[Any]
+    linear: Jaxpr
+    """`(*residuals, *nonzero tangents) -> nonzero output tangents`."""
+    residual_sources: list[int]
+    """Where each residual stands in `(*operands, *new residuals)`."""
+    nonzero_out: list[bool]
+
+
+@cached_per_jaxpr
+def linearize(body: Jaxpr, name: str, avals: Sequence[Aval], nonzero: Sequence[bool]) -> Linearized:
+    found: list[Any] = []
+
+    def forward(*operands: Any) -> list[Any]:
+        varied = select(operands, nonzero)
+        outputs, push = jax.linearize(
+            lambda *xs: run_body(body, substitute(operands, nonzero, xs)), *varied
+        )
+        linear, residuals = trace(push, [a.to_tangent_aval() for a in types_of(varied)], name)
+        nonzero_out = reached_outputs(linear, [False] * len(residuals) + [True] * len(varied))
+        linear = compat.close(pe.dce_jaxpr(compat.bare(linear), nonzero_out, instantiate=True)[0])
+        # An operand that came back as a new residual would be saved by `scan` at every step.
+        places = {id(x): place for place, x in enumerate(operands)}
+        new = [x for x in residuals if id(x) not in places]
+        places |= {id(x): place for place, x in enumerate(new, start=len(operands))}
+        found.extend([linear, [places[id(x)] for x in residuals], nonzero_out])
+        return [*outputs, *new]
+
+    return Linearized(*trace(forward, avals, name), *found)
+
+
+def call_jvp(primals: Values, tangents: Values, *, body: Jaxpr, **params: Any) -> Any:
+    """jvp(call(body)) = call(forward), call(linear). Both take the call's tags."""
+    tags, operands = split_at(primals, NUM_TAGS)
+    nonzero = are_nonzero(tangents[NUM_TAGS:])
+    halves = linearize(body, params["name"], types_of(operands), nonzero)
+
+    results = layer_cau_p.bind(*tags, *halves.constants, *operands, body=halves.forward, **params)
+    outputs, new_residuals = split_at(results, len(body.out_avals))
+    available = [*operands, *new_residuals]
+    out_tangents = layer_cau_p.bind(
+        *as_residuals(Tags(*tags)),
+        *(available[place] for place in halves.residual_sources),
+        *select(tangents[NUM_TAGS:], nonzero),
+        body=halves.linear,
+        **params,
+    )
+    return outputs, with_zeros(outputs, halves.nonzero_out, out_tangents)
+
+
+def tag_jvp(primals: Values, tangents: Values, **params: Any) -> Any:
+    """Tangents do not reach a tag, so the vmap in `jacfwd` is never taken for the batch."""
+    tag = tag_p.bind(*primals, **params)
+    return tag, zero_tangent(tag)
+
+
+def pool_jvp(
+    parts: Values, tangents: Values, *, reduction: Reduction, axes: Axes, spans: Any
+) -> Any:
+    """The tangent of any total is a sum over the examples."""
+    totals = pool(reduction, parts, axes, spans)
+    present = [t if flag else None for t, flag in zip(tangents, are_nonzero(tangents), strict=True)]
+    sums = tangent_sums(reduction, totals, parts, present, axes)
+    return totals, [
+        zero_tangent(total) if term is None else pool(SUM, [term], spans=spans)[0]
+        for total, term in zip(totals, sums, strict=True)
+    ]
+
+
+def whole_jvp(
+    primals: Values, tangents: Values, *, operator: Operator, out_avals: Any, out_effects: Any
+) -> Any:
+    """Residuals have no shapes yet, so the tangent's equation starts from the primals again."""
+    outputs = whole_p.bind(
+        *primals, operator=operator, out_avals=out_avals, out_effects=out_effects
+    )
+    varied, observed = are_nonzero(tangents), tuple(map(has_tangent, out_avals))
+    out_tangents = whole_p.bind(
+        *primals,
+        *select(tangents, varied),
+        operator=PushForward(f"jvp({operator.name})", operator, varied, observed),
+        out_avals=tuple(aval.to_tangent_aval() for aval in select(out_avals, observed)),
+        out_effects=frozenset(filter(is_axis_effect, out_effects)),
+    )
+    return outputs, with_zeros(outputs, observed, out_tangents)
+
+
+def detach_jvp(primals: Values, tangents: Values) -> Any:
+    return detach_p.bind(*primals), list(map(zero_tangent, primals))
+
+
+def keep_shared_jvp(primals: Values, tangents: Values, *, errors: Any) -> Any:
+    return keep_shared_p.bind(*primals, errors=errors), list(tangents[: len(errors)])
+
+
+ad.primitive_jvps[layer_cau_p] = call_jvp
+ad.primitive_jvps[tag_p] = tag_jvp
+ad.primitive_jvps[pool_p] = pool_jvp
+ad.primitive_jvps[whole_p] = whole_jvp
+ad.primitive_jvps[detach_p] = detach_jvp
+ad.primitive_jvps[keep_shared_p] = keep_shared_jvp

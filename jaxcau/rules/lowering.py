@@ -1,0 +1,70 @@
+"""What each primitive computes when no transformation is left: it has met every axis.
+
+One function serves as both the eager implementation and the lowering.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.shardings import cast_like
+from jaxcau.primitives.call import layer_cau_p, run_body
+from jaxcau.primitives.guards import detach_p, keep_shared_p
+from jaxcau.primitives.index import index_p
+from jaxcau.primitives.pool import pool_p, reduce_locally
+from jaxcau.primitives.probe import probe_p
+from jaxcau.primitives.reductions import Axes, Reduction
+from jaxcau.primitives.tags import NUM_TAGS, tag_p
+from jaxcau.primitives.whole import Operator, whole_p
+from jaxcau.rules import misses
+
+
+def run_call(*values: Any, body: Jaxpr, name: str, declined: bool, strict: bool) -> list[Any]:
+    misses.check_has_batch(name, body, declined)
+    return run_body(body, values[NUM_TAGS:])
+
+
+def run_tag(*values: Any, shape: Any) -> Any:
+    is_symbolic = not all(isinstance(size, int) for size in shape)
+    return (jnp if is_symbolic else np).zeros(shape, bool)
+
+
+def run_pool(*parts: Any, reduction: Reduction, axes: Axes, spans: Any) -> list[Any]:
+    return reduce_locally(reduction, parts, axes)
+
+
+def run_index(*key: Any, count: Any) -> list[Any]:
+    return [jnp.int32(0), jnp.asarray(False)]
+
+
+def run_whole(*operands: Any, operator: Operator, out_avals: Any, out_effects: Any) -> list[Any]:
+    return list(map(cast_like, operator.run(operands, []), out_avals))
+
+
+def run_detach(*values: Any) -> Sequence[Any]:
+    return values
+
+
+def run_keep_shared(*values: Any, errors: Any) -> Sequence[Any]:
+    return values[: len(errors)]
+
+
+def implement(primitive: core.Primitive, implementation: Callable[..., Any]) -> None:
+    """Use one function, written with JAX operations, to run `primitive` eagerly and under jit."""
+    primitive.def_impl(implementation)
+    compat.register_lowering(primitive, implementation)
+
+
+implement(layer_cau_p, run_call)
+implement(tag_p, run_tag)
+implement(pool_p, run_pool)
+implement(index_p, run_index)
+implement(whole_p, run_whole)
+implement(probe_p, lambda **_: [])
+implement(detach_p, run_detach)
+implement(keep_shared_p, run_keep_shared)

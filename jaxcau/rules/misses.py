@@ -1,0 +1,68 @@
+"""Errors for the cases in which a call would pool over the wrong examples."""
+
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.rewriting import rewrite
+from jaxcau.primitives.axes import BATCH, Label, strictness
+from jaxcau.primitives.contents import contents_of, contents_of_equation
+from jaxcau.primitives.guards import Error, keep_shared_p
+from jaxcau.primitives.tags import NEVER_MAPPED
+
+
+def per_example_branch(name: str) -> str:
+    return (
+        f"{name} pools inside a cond or while_loop whose predicate is per example, so it cannot "
+        "tell which examples take part. Pool outside it, and leave examples out with where= (or "
+        "mask=). If the mapped axis is not the batch, name it jaxcau.INDEPENDENT; the batch can "
+        "be named jaxcau.BATCH."
+    )
+
+
+def check_has_batch(name: str, body: Jaxpr, declined: bool) -> None:
+    """Raise if a call is about to run on single examples that a vmap meant as its batch."""
+    if declined and contents_of(body).pools:
+        raise ValueError(
+            f"{name} pools, but has no batch: on the vmap axis where its inputs are mapped, its "
+            "parameters or state are mapped too. Pass axis_name=jaxcau.BATCH to that vmap to pool "
+            "over it, or axis_name=jaxcau.INDEPENDENT to keep its entries apart. A per-example "
+            "cond, while_loop or jnp.where around a layer also maps its state: call the layer "
+            "outside it, with mask= or where=."
+        )
+
+
+def check_strict(name: str, body: Jaxpr, label: Label, strict: bool) -> None:
+    is_guess = label.role is BATCH and label.user_name is not BATCH
+    if is_guess and (strict or strictness.value) and contents_of(body).pools:
+        raise ValueError(
+            f"Under jaxcau.strict(), {name} may not pool over a vmap axis that is not named. Pass "
+            "axis_name=jaxcau.BATCH to that vmap, or jaxcau.INDEPENDENT if it is not the batch."
+        )
+
+
+def guard_predicates(jaxpr: Any, name: str) -> Any:
+    """Make each cond and while_loop that pools raise if its predicate is per example."""
+    unmapped = core.Literal(NEVER_MAPPED, jax.typeof(NEVER_MAPPED))
+
+    def guard(predicate: Any, eqn: core.JaxprEqn) -> core.JaxprEqn:
+        params = {"errors": (Error(per_example_branch(name)),)}
+        outvars = [core.DropVar(predicate.aval)]
+        return core.new_jaxpr_eqn(
+            [predicate, unmapped], outvars, keep_shared_p, params, set(), eqn.source_info, eqn.ctx
+        )
+
+    def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        if eqn.primitive.name == "cond":
+            return [guard(eqn.invars[0], eqn), eqn]
+        if eqn.primitive.name == "while":
+            test = eqn.params["cond_jaxpr"]
+            eqns = [*test.eqns, guard(compat.bare(test).outvars[0], eqn)]
+            guarded = compat.with_equations(test, eqns, test.effects)
+            return [eqn.replace(params=eqn.params | {"cond_jaxpr": guarded})]
+        return [eqn]
+
+    return rewrite(jaxpr, edit, concerns=lambda eqn: contents_of_equation(eqn).pools_in_branch)

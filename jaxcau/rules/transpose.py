@@ -1,0 +1,106 @@
+"""Transpose rules. Each returns a cotangent for every operand that the equation is linear in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jaxcau.jaxprs.caching import cached_per_jaxpr
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
+from jaxcau.jaxprs.tracing import Aval, is_axis_effect, trace, types_of
+from jaxcau.primitives.call import layer_cau_p, run_body
+from jaxcau.primitives.operators import PullBack, PushForward
+from jaxcau.primitives.pool import pool_p
+from jaxcau.primitives.reductions import SUM, Reduction
+from jaxcau.primitives.tags import NUM_TAGS, tag, tag_p
+from jaxcau.primitives.whole import Operator, whole_p
+from jaxcau.rules.zeros import are_nonzero
+
+Values = Sequence[Any]
+
+
+def are_linear(operands: Values) -> tuple[bool, ...]:
+    return tuple(map(ad.is_undefined_primal, operands))
+
+
+@cached_per_jaxpr
+def transpose_body(
+    body: Jaxpr, name: str, avals: Sequence[Aval], linear: Sequence[bool], nonzero: Sequence[bool]
+) -> tuple[Jaxpr, list[Any]]:
+    """`(*other operands, *nonzero cotangents) -> cotangents of the linear operands`."""
+
+    def transposed(*args: Any) -> Values:
+        known, cotangents = split_at(args, len(linear) - sum(linear))
+        operands = scatter([not flag for flag in linear], known)
+
+        def linear_function(*xs: Any) -> list[Any]:
+            return select(run_body(body, substitute(operands, linear, xs)), nonzero)
+
+        return jax.linear_transpose(linear_function, *select(body.in_avals, linear))(cotangents)
+
+    return trace(transposed, avals, name)
+
+
+def call_transpose(cotangents: Values, *values: Any, body: Jaxpr, **params: Any) -> Values:
+    """transpose(call(body)) = call(transpose(body)), with the same tags."""
+    tags, operands = split_at(values, NUM_TAGS)
+    linear, nonzero = are_linear(operands), are_nonzero(cotangents)
+    if not any(nonzero):
+        return [None] * len(values)
+    cotangents = select(cotangents, nonzero)
+    # A call that was itself written on linear values has tags made from them. Its cotangents
+    # are all that is left to tell where the examples are.
+    tags = [tag(cotangents) if ad.is_undefined_primal(old) else old for old in tags]
+    args = [*reject(operands, linear), *cotangents]
+    transposed, constants = transpose_body(body, params["name"], types_of(args), linear, nonzero)
+    results = layer_cau_p.bind(*tags, *constants, *args, body=transposed, **params)
+    return [None] * NUM_TAGS + scatter(linear, results)
+
+
+def tag_transpose(cotangent: Any, *values: Any, **_: Any) -> Values:
+    return [None] * len(values)
+
+
+def pool_transpose(cotangents: Values, *parts: Any, reduction: Reduction, **params: Any) -> Values:
+    """Every example receives the sum, so every example's cotangent flows back to each."""
+    if reduction != SUM:
+        raise TypeError(f"Pooling by {reduction} is not linear, so it cannot be transposed.")
+    if not any(are_nonzero(cotangents)):
+        return [None]
+    return pool_p.bind(*cotangents, reduction=SUM, **params)
+
+
+def whole_transpose(
+    cotangents: Values, *operands: Any, operator: Operator, out_avals: Any, out_effects: Any
+) -> Values:
+    """The transpose of a linear function is its pull-back, at any point."""
+    linear, nonzero = are_linear(operands), are_nonzero(cotangents)
+    if not any(nonzero):
+        return [None] * len(operands)
+    name = f"transpose({operator.name})"
+    if isinstance(operator, PushForward) and not any(linear[: len(operator.varied)]):
+        # Going back to the function itself spares forward mode, which a custom_vjp lacks.
+        primals = list(operands[: len(operator.varied)])
+        varied = substitute(operator.varied, operator.varied, linear[len(primals) :])
+        observed = substitute(operator.observed, operator.observed, nonzero)
+        pull_back = PullBack(name, operator.inner, tuple(varied), tuple(observed))
+    else:
+        zeros = [ad.zeros_like_aval(x.aval) for x in select(operands, linear)]
+        primals = substitute(operands, linear, zeros)
+        pull_back = PullBack(name, operator, linear, nonzero)
+    results = whole_p.bind(
+        *primals,
+        *select(cotangents, nonzero),
+        operator=pull_back,
+        out_avals=tuple(x.aval for x in select(operands, linear)),
+        out_effects=frozenset(filter(is_axis_effect, out_effects)),
+    )
+    return scatter(linear, results)
+
+
+ad.primitive_transposes[layer_cau_p] = call_transpose
+ad.primitive_transposes[tag_p] = tag_transpose
+ad.primitive_transposes[pool_p] = pool_transpose
+ad.primitive_transposes[whole_p] = whole_transpose

@@ -1,0 +1,48 @@
+"""Telling data from static values, and comparing static values without keeping them alive."""
+
+import contextlib
+import inspect
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_array(value: Any) -> bool:
+    array_types = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref
+    return isinstance(value, array_types) and not isinstance(value, str | bytes)
+
+
+def is_number(value: Any) -> bool:
+    """A Python number. Members of an `IntEnum` are names, and stay static."""
+    return type(value) in (bool, int, float, complex)
+
+
+def is_data(value: Any) -> bool:
+    """Whether a leaf of a call's arguments or outputs is traced."""
+    return is_array(value) or (is_number(value) and not isinstance(value, bool))
+
+
+def is_key(value: Any) -> bool:
+    """Whether `value` is a typed random key."""
+    return is_array(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def static_key(value: Any) -> Any:
+    """Equal for values that a trace cannot tell apart. Raises `TypeError` if there is none.
+
+    Functions are held weakly, so that a cache does not keep the arrays in their closures.
+    """
+    leaves, structure = jax.tree.flatten(value)
+    if len(leaves) != 1 or leaves[0] is not value:
+        return structure, tuple(map(static_key, leaves))
+    if is_array(value) and not isinstance(value, np.generic):
+        raise TypeError("an array cannot be static")
+    hash(value)
+    with contextlib.suppress(TypeError):  # Not everything has weak references.
+        if inspect.ismethod(value):
+            return weakref.WeakMethod(value)
+        if callable(value) and type(value).__hash__ is object.__hash__:
+            return weakref.ref(value)
+    return type(value), value  # With the type, since 1 == 1.0 == True.
