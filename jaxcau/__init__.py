@@ -1,6 +1,8 @@
 """Write a stateful layer for one example, batch it any way, and get the same answer."""
 
+from jaxcau.explaining import explain
 from jaxcau.fields import carry, state, static
+from jaxcau.interpreters.whole_points import WholeBatchWarning
 from jaxcau.keys import example_key
 from jaxcau.layer import DroppedUpdateWarning, Layer
 from jaxcau.pooling import (
@@ -14,6 +16,11 @@ from jaxcau.pooling import (
 )
 from jaxcau.primitives.axes import BATCH, INDEPENDENT, strict
 from jaxcau.primitives.call import layer_cau_p
+from jaxcau.transforms.apply_chunked import apply_chunked
+from jaxcau.transforms.autobatch import autobatch
+from jaxcau.transforms.batch_apply import BatchApply
+from jaxcau.transforms.object_stack import ObjectStack
+from jaxcau.transforms.vmap_chunked import vmap_chunked
 from jaxcau.trees import axes, map_carry, merge, set_training, split
 from jaxcau.whole_batches import whole_batch
 
@@ -24,8 +31,13 @@ from jaxcau import nn
 __all__ = [
     "BATCH",
     "INDEPENDENT",
+    "BatchApply",
     "DroppedUpdateWarning",
     "Layer",
+    "ObjectStack",
+    "WholeBatchWarning",
+    "apply_chunked",
+    "autobatch",
     "axes",
     "batch_index",
     "batch_max",
@@ -36,6 +48,7 @@ __all__ = [
     "batch_sum",
     "carry",
     "example_key",
+    "explain",
     "layer_cau_p",
     "map_carry",
     "merge",
@@ -45,5 +58,6 @@ __all__ = [
     "state",
     "static",
     "strict",
+    "vmap_chunked",
     "whole_batch",
 ]

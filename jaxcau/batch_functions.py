@@ -7,30 +7,10 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.mapping import Axis
-from jaxcau.jaxprs.tracing import Aval, FlatFunction, is_tracer, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, FlatFunction, types_of
 from jaxcau.primitives.operators import BatchFunction
 from jaxcau.primitives.whole import whole_p
-
-
-class ClosureError(ValueError):
-    """A function that runs after the current trace has ended holds one of its values."""
-
-
-def trace_at_size(
-    name: str, function: FlatFunction, avals: Sequence[Aval], batched: Sequence[bool], size: int
-) -> tuple[Jaxpr, list[Any]]:
-    """Trace `function` with a leading axis of `size` on the `batched` operands."""
-    axis = Axis(None, size)
-    pairs = zip(avals, batched, strict=True)
-    jaxpr, captured = trace(function, [axis.add_to(a) if flag else a for a, flag in pairs], name)
-    if any(map(is_tracer, captured)):
-        raise ClosureError(
-            f"{name} closes over a traced value. It runs once the batch is known, when that value "
-            "is gone. Pass the value as an argument, or keep it in a field."
-        )
-    return jaxpr, captured
+from jaxcau.trials import Trial
 
 
 def example_type(name: str, aval: Aval, size: int, is_per_example: bool) -> Aval:
@@ -56,12 +36,20 @@ def bind_batch_function(
     out_avals: Sequence[Aval],
     effects: Any,
     advice: str,
+    trial: Trial | None,
     unbatched: FlatFunction | None = None,
 ) -> list[Any]:
     """Apply `function` to the whole batch, and hold it to the types promised for one example."""
+    precision = jax.config.jax_default_matmul_precision
 
     def checked(size: Any, batch: Sequence[Any]) -> Sequence[Any]:
-        outputs = function(*batch)
+        with jax.default_matmul_precision(precision):
+            if trial is not None and not trial.is_repeatable():
+                raise ValueError(
+                    f"{name} reads a variable that has changed since it was called. It runs once "
+                    "the batch is known, which under jit is later. Pass the value as an argument."
+                )
+            outputs = function(*batch)
         for aval, own, promised in zip(types_of(outputs), per_example_out, out_avals, strict=True):
             expected = (size, *promised.shape) if own else promised.shape
             if aval.shape != expected or aval.dtype != promised.dtype:

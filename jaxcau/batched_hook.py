@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from jaxcau.batch_functions import ClosureError, bind_batch_function, example_type, trace_at_size
+from jaxcau.batch_functions import bind_batch_function, example_type
 from jaxcau.calls import Skeleton
-from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, split_at
 from jaxcau.jaxprs.tracing import run, types_of
 from jaxcau.leaves import SHARED, Use, paths_of, uses_of
+from jaxcau.trials import ClosureError, Trial, trace_at_size
 from jaxcau.updates import Changes
 
 HOOK = "_call_and_update"
@@ -59,10 +59,10 @@ def run_batched_hook(
         for aval, flag in zip(jaxpr.out_avals, per_example, strict=True)
     ]
 
-    trial = _FlatHook(invoke, BATCHED_HOOK, arguments)
-    trial_jaxpr = _try_batch_of_two(name, trial, avals, batched)
-    changed = first.changed | trial.changed
-    if trial_jaxpr is None:
+    second = _FlatHook(invoke, BATCHED_HOOK, arguments)
+    trial = _try_batch_of_two(name, second, avals, batched)
+    changed = first.changed | second.changed
+    if trial is None:
         changed |= {i for i, use in enumerate(uses) if use in (Use.STATE, Use.CARRY)}
     returned = [True] * num_outputs + [i in changed for i in range(len(uses))]
 
@@ -88,7 +88,8 @@ def run_batched_hook(
         per_example_in=batched,
         per_example_out=select(per_example, returned),
         out_avals=select(out_avals, returned),
-        effects=jaxpr.effects | (set() if trial_jaxpr is None else trial_jaxpr.effects),
+        effects=jaxpr.effects | (set() if trial is None else trial.jaxpr.effects),
+        trial=trial,
         advice="Each output must have the batch size, and then the shape of one example's output.",
         unbatched=(lambda *xs: select(run(jaxpr, *captured, *xs), returned))
         if has_plain_hook
@@ -100,10 +101,10 @@ def run_batched_hook(
 
 def _try_batch_of_two(
     name: str, hook: _FlatHook, avals: Sequence[Any], batched: Sequence[bool]
-) -> Jaxpr | None:
+) -> Trial | None:
     """A trace that shows which leaves the hook changes. It need not work at this size."""
     try:
-        return trace_at_size(name, hook, avals, batched, 2)[0]
+        return Trial.of(name, hook, avals, batched, 2)
     except ClosureError:
         raise
     except Exception:  # A real fault shows again when the hook runs on its batch.

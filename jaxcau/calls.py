@@ -12,7 +12,8 @@ from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, trace, types_of
-from jaxcau.layout import structure_key
+from jaxcau.layout import structure_key, weakly_held
+from jaxcau.origins import Origins, origins_of
 from jaxcau.primitives.axes import strictness
 from jaxcau.primitives.call import layer_cau_p, share_work
 from jaxcau.primitives.contents import contents_of
@@ -54,18 +55,41 @@ class Tagging:
     layer: Sequence[bool]
 
 
+def all_inputs(args: Any) -> Tagging:
+    """The tagging of a call that has no parameters."""
+    count = len(jax.tree.leaves(args))
+    return Tagging(inputs=[True] * count, layer=[False] * count)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Traced:
     body: Jaxpr
     captured: Sequence[Callable[[], Any]]
     result: Skeleton
     tagging: Tagging
+    origins: Origins
 
 
-_traces: LruCache[_Traced] = LruCache(2048)
+class _Slot:
+    """Holds a trace, and all that it refers to, until a function in its key is gone."""
+
+    def __init__(self, traced: _Traced, key: Hashable) -> None:
+        self.traced: _Traced | None = traced
+        self._watchers = [weakref.ref(owner, self._empty) for owner in weakly_held(key)]
+
+    def _empty(self, _: Any) -> None:
+        self.traced = None
 
 
-def call(
+_traces: LruCache[_Slot] = LruCache(2048)
+
+
+def call(name: str, function: Callable[..., Any], *details: Any, **options: Any) -> Any:
+    """The result of `call_with_origins` alone."""
+    return call_with_origins(name, function, *details, **options)[0]
+
+
+def call_with_origins(
     name: str,
     function: Callable[..., Any],
     args: tuple[Any, ...],
@@ -73,8 +97,10 @@ def call(
     *,
     identity: Hashable | None,
     is_innermost: Callable[[], bool] = lambda: True,
-) -> Any:
+) -> tuple[Any, Origins]:
     """`function(*args)`, as a call that finds its batch through the leaves that `tagging` picks.
+
+    Also returns, for each array in the result, which leaf of `args` it merely hands on, if any.
 
     Calls with an equal `identity`, structure and types share one trace; None shares nothing. The
     trace of an innermost call is also batched, differentiated and compiled only once.
@@ -82,18 +108,21 @@ def call(
     operands, skeleton = Skeleton.of(args)
     avals = types_of(operands)
     key = _cache_key(identity, skeleton, avals)
-    traced = _traces.get(key)
+    slot = _traces.get(key)
+    traced = slot.traced if slot else None
     captured = [reference() for reference in traced.captured] if traced else []
     if traced is None or any(value is None for value in captured):
         body, captured, result = _trace(name, function, skeleton, avals)
         tags = tagging(args)
         tags = Tagging(select(tags.inputs, skeleton.is_data), select(tags.layer, skeleton.is_data))
-        traced = _Traced(body, list(map(_reference, captured)), result, tags)
+        leaves = [None] * len(captured) + select(range(len(skeleton.leaves)), skeleton.is_data)
+        origins = [None if position is None else leaves[position] for position in origins_of(body)]
+        traced = _Traced(body, list(map(_reference, captured)), result, tags, origins)
         if key is not None and not any(map(is_tracer, captured)):
-            _traces.put(key, traced)
+            _traces.put(key, _Slot(traced, key))
             if is_innermost():
                 share_work(body, name)
-    return traced.result.fill(_bind(name, traced, captured, operands))
+    return traced.result.fill(_bind(name, traced, captured, operands)), traced.origins
 
 
 def _trace(

@@ -36,9 +36,13 @@ def call_layer(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Chan
         parts = jax.tree.leaves((layout.flatten(layer)[0], tree[1:]), is_leaf=layout.is_node)
         return not any(map(layout.is_node, parts))
 
-    return calls.call(
+    (output, stateful, changes), origins = calls.call_with_origins(
         cls.__name__, _run_hooks, tree, _tagging, identity=hooks, is_innermost=holds_no_layers
     )
+    # The changes are the last leaves of the result, as the layer's are the first of `tree`.
+    pairs = zip(sorted(changes), origins[len(origins) - len(changes) :], strict=True)
+    changes = {position: changes[position] for position, origin in pairs if origin != position}
+    return output, changes, not stateful.isdisjoint(changes)
 
 
 def defines(cls: type, hook: str) -> bool:
@@ -63,7 +67,8 @@ def _tagging(tree: tuple[Any, ...]) -> calls.Tagging:
     return calls.Tagging([is_input for is_input, _ in flags], [shared for _, shared in flags])
 
 
-def _run_hooks(*tree: Any) -> tuple[Any, Changes, bool]:
+def _run_hooks(*tree: Any) -> tuple[Any, frozenset[int], Changes]:
+    """The output, the positions of the state and carry among the changes, and the changes."""
     leaves, structure = jax.tree.flatten(tree)
     uses = uses_of(tree)
     layer, args, keywords, keys = structure.unflatten(updates.detach_state(leaves, uses))
@@ -73,8 +78,8 @@ def _run_hooks(*tree: Any) -> tuple[Any, Changes, bool]:
         output, changes = run_batched_hook(_invoke, tree, has_plain_hook=defines(cls, HOOK))
     else:
         output, changes = _invoke(HOOK, *tree)
-    changes_state = any(uses[position] in (Use.STATE, Use.CARRY) for position in changes)
-    return output, updates.guard(layer, changes), changes_state
+    stateful = frozenset(i for i in changes if uses[i] in (Use.STATE, Use.CARRY))
+    return output, stateful, updates.guard(layer, changes)
 
 
 def _invoke(name: str, layer: Any, args: Any, keywords: Any, keys: Any) -> tuple[Any, Changes]:

@@ -6,7 +6,8 @@ can hold anything at its leaves: axes, masks, None.
 
 import dataclasses
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -189,3 +190,14 @@ def structure_key(structure: Any) -> Hashable:
     cls, aux = data
     aux = aux.key if isinstance(aux, Layout) else tuple(aux) if isinstance(aux, list) else aux
     return cls, aux, *map(structure_key, structure.children())
+
+
+def weakly_held(key: Hashable) -> Iterator[Any]:
+    """The objects that a key made of `structure_key`s and `static_key`s refers to weakly."""
+    if isinstance(key, LayoutKey):
+        yield from weakly_held(key._parts)
+    elif isinstance(key, tuple):
+        for part in key:
+            yield from weakly_held(part)
+    elif isinstance(key, weakref.ref) and (value := key()) is not None:
+        yield value.__self__ if isinstance(key, weakref.WeakMethod) else value

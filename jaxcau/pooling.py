@@ -88,14 +88,8 @@ def _leaves(name: str, x: Any) -> list[Any]:
 
 def _call(name: str, function: Callable[..., Any], data: list[Any], *statics: Hashable) -> Any:
     """`function(*statics, data)`, as a call with inputs and no parameters."""
-    count = len(jax.tree.leaves(data))
-    return calls.call(
-        name,
-        functools.partial(function, *statics),
-        (data,),
-        lambda _: calls.Tagging(inputs=[True] * count, layer=[False] * count),
-        identity=(function, statics),
-    )
+    body = functools.partial(function, *statics)
+    return calls.call(name, body, (data,), calls.all_inputs, identity=(function, statics))
 
 
 def _pool_leaves(

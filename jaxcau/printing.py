@@ -1,53 +1,69 @@
 """A layer as a short tree of shapes."""
 
+import inspect
 import math
+import re
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxcau import layout
 from jaxcau.fields import Kind
 from jaxcau.leaves import Use, uses_of
 from jaxcau.statics import is_array
 
-_WIDTH = 88
+_WIDTH = 100
 _MOST_ITEMS = 24
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
 def describe(layer: Any) -> str:
     pairs = zip(jax.tree.leaves(layer), uses_of(layer), strict=True)
     count = sum(math.prod(x.shape) for x, use in pairs if use is Use.TRAINED and is_array(x))
-    return f"{_format(layer, '')}  # {count:,} trainable parameter{'s' * (count != 1)}"
+    return f"{_format(layer, '', '')}  # {count:,} trainable parameter{'s' * (count != 1)}"
 
 
-def _format(value: Any, indent: str) -> str:
+def _format(value: Any, indent: str, mode: str) -> str:
+    """`mode` is that of the enclosing layer, which the layers in it do not repeat."""
     inner = indent + "  "
     if layout.is_node(value):
-        items = [
-            f"{field.name}={_prefix(field.kind)}{_format(getattr(value, field.name), inner)}"
-            for field in value._layout.fields
-        ]
-        mode = "[frozen]" if value.is_frozen else "" if value.training else "[eval]"
-        return _group(f"{type(value).__name__}{mode}(", items, ")", indent)
+        return _format_layer(value, indent, mode)
     if is_array(value):
-        dtype = value.dtype.name if isinstance(value.dtype, np.dtype) else value.dtype
+        dtype = re.sub("^[a-z]+", lambda m: _SHORT_DTYPES.get(m[0], m[0]), str(value.dtype))
         return f"{dtype}[{','.join(map(str, value.shape))}]"
     if type(value) in (tuple, list):
         left, right = "()" if isinstance(value, tuple) else "[]"
-        return _group(left, [_format(item, inner) for item in value], right, indent)
+        return _group(left, [_format(item, inner, mode) for item in value], right, indent)
     if isinstance(value, dict):
-        items = [f"{key!r}: {_format(item, inner)}" for key, item in value.items()]
+        items = [f"{key!r}: {_format(item, inner, mode)}" for key, item in value.items()]
         return _group("{", items, "}", indent)
-    if callable(value) and hasattr(value, "__name__"):
-        return value.__name__
-    if any(map(is_array, leaves := jax.tree.leaves(value))):
-        return _group(f"{type(value).__name__}(", [_format(x, inner) for x in leaves], ")", indent)
-    return repr(value)
+    leaves = jax.tree.leaves(value, is_leaf=layout.is_node)
+    if any(is_array(leaf) or layout.is_node(leaf) for leaf in leaves):
+        items = [_format(leaf, inner, mode) for leaf in leaves]
+        return _group(f"{type(value).__name__}(", items, ")", indent)
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else repr(value)
 
 
-def _prefix(kind: Kind) -> str:
-    return f"{kind.name.lower()} " if kind in (Kind.STATE, Kind.CARRY) else ""
+def _format_layer(layer: Any, indent: str, outer_mode: str) -> str:
+    mode = "[frozen]" if layer.is_frozen else "" if layer.training else "[eval]"
+    left = f"{type(layer).__name__}{'' if mode == outer_mode else mode or '[train]'}("
+    arguments = inspect.signature(type(layer).__init__).parameters
+    items = []
+    for field in layer._layout.fields:
+        value, argument = getattr(layer, field.name), arguments.get(field.name)
+        if argument and argument.kind is argument.VAR_POSITIONAL and type(value) is tuple:
+            items += [_format(item, indent + "  ", mode) for item in value]
+        elif not _is_unremarkable(value, argument if field.is_constant else None):
+            kind = f"{field.kind.name.lower()} " if field.kind in (Kind.STATE, Kind.CARRY) else ""
+            items.append(f"{field.name}={kind}{_format(value, indent + '  ', mode)}")
+    return _group(left, items, ")", indent)
+
+
+def _is_unremarkable(value: Any, argument: inspect.Parameter | None) -> bool:
+    """Nothing is there, or a setting has the value that the constructor gives it by default."""
+    if argument is not None and argument.default is not argument.empty:
+        return type(value) is type(argument.default) and value == argument.default
+    return value is None or (isinstance(value, dict) and not value)
 
 
 def _group(left: str, items: list[str], right: str, indent: str) -> str:

@@ -3,21 +3,20 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxcau import calls
 from jaxcau.axis_specs import flat_axes
-from jaxcau.batch_functions import ClosureError, bind_batch_function, example_type, trace_at_size
+from jaxcau.batch_functions import bind_batch_function, example_type
 from jaxcau.calls import Skeleton, Tagging
-from jaxcau.jaxprs import fingerprint
-from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.shardings import varying_axes
-from jaxcau.jaxprs.tracing import Aval, FlatFunction, types_of
+from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.statics import is_array, is_data, is_key
+from jaxcau.trials import ClosureError, Trial
 
 
 def whole_batch(
@@ -111,9 +110,9 @@ def _bind(
         return outputs
 
     avals = types_of(operands)
-    trial, trial_print = None, None
+    trial = None
     try:
-        trial, trial_print = _trial(name, flat_function, avals, batched)
+        trial = Trial.of(name, flat_function, avals, batched, 1)
     except Exception as error:
         if isinstance(error, ClosureError):
             raise
@@ -121,43 +120,25 @@ def _bind(
             error.add_note(f"{name} was traced on a batch of one. If it cannot be, pass out_shape.")
             raise
 
-    def unchanged_function(*data: Any) -> list[Any]:
-        if (
-            trial_print is not None
-            and _trial(name, flat_function, avals, batched)[1] != trial_print
-        ):
-            raise ValueError(
-                f"{name} reads a variable that has changed since it was called. It runs once the "
-                "batch is known, which under jit is later. Pass the value as an argument."
-            )
-        return flat_function(*data)
-
     structure = structures[0]
     per_example_out = _flags(out_axes, structure.unflatten([0] * structure.num_leaves), "out_axes")
     if trial is not None and out_shape is None:
-        pairs = zip(trial.out_avals, per_example_out, strict=True)
+        pairs = zip(trial.jaxpr.out_avals, per_example_out, strict=True)
         out_avals = [example_type(name, aval, 1, own) for aval, own in pairs]
     else:
         out_avals = [_declared_type(shape, avals) for shape in jax.tree.leaves(out_shape)]
     outputs = bind_batch_function(
         name,
-        unchanged_function,
+        flat_function,
         operands,
         per_example_in=batched,
         per_example_out=per_example_out,
         out_avals=out_avals,
-        effects=() if trial is None else trial.effects,
+        effects=() if trial is None else trial.jaxpr.effects,
+        trial=trial,
         advice="If one example's result depends on the batch size, give its shape as out_shape.",
     )
     return structure.unflatten(outputs)
-
-
-def _trial(
-    name: str, function: FlatFunction, avals: Sequence[Aval], batched: Sequence[bool]
-) -> tuple[Jaxpr, Hashable]:
-    """The trace on a batch of one, and the constants in it."""
-    jaxpr, captured = trace_at_size(name, function, avals, batched, 1)
-    return jaxpr, fingerprint.of_constants(jaxpr, captured)
 
 
 def _declared_type(shape: Any, operands: Sequence[Aval]) -> Aval:

@@ -13,32 +13,35 @@ Edit = Callable[[core.JaxprEqn], list[core.JaxprEqn]]
 
 
 def rewrite(
-    jaxpr: Any,
+    code: Any,
     edit: Edit,
     *,
     concerns: Callable[[core.JaxprEqn], bool],
     edit_effects: Callable[[Any], Any] = lambda effects: effects,
 ) -> Any:
-    """Replace each equation that it `concerns` by `edit(eqn)`, inner jaxprs first."""
-    if not any(map(concerns, jaxpr.eqns)):
-        return jaxpr
+    """Replace each equation that it `concerns` by `edit(eqn)`, inner jaxprs first.
 
-    def rewrite_param(param: Any) -> Any:
-        if compat.is_jaxpr(param):
-            return rewrite(param, edit, concerns=concerns, edit_effects=edit_effects)
-        return tuple(map(rewrite_param, param)) if type(param) is tuple else param
+    `code` is a jaxpr, or one equation, for which the result is a list of equations.
+    """
 
-    eqns = []
-    for eqn in jaxpr.eqns:
-        if concerns(eqn):
-            params = {key: rewrite_param(param) for key, param in eqn.params.items()}
-            eqns += edit(eqn.replace(params=params, effects=edit_effects(eqn.effects)))
-        else:
-            eqns.append(eqn)
-    return compat.with_equations(jaxpr, eqns, edit_effects(jaxpr.effects))
+    def in_param(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(in_param, param))
+        if not (compat.is_jaxpr(param) and any(map(concerns, param.eqns))):
+            return param
+        eqns = [new for eqn in param.eqns for new in in_equation(eqn)]
+        return compat.with_equations(param, eqns, edit_effects(param.effects))
+
+    def in_equation(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        if not concerns(eqn):
+            return [eqn]
+        params = {key: in_param(param) for key, param in eqn.params.items()}
+        return edit(eqn.replace(params=params, effects=edit_effects(eqn.effects)))
+
+    return in_equation(code) if isinstance(code, core.JaxprEqn) else in_param(code)
 
 
-def rename_axis(jaxpr: Any, old: Hashable, new: Hashable) -> Any:
+def rename_axis(code: Any, old: Hashable, new: Hashable) -> Any:
     """Point the collectives over the axis `old` at the axis `new`."""
 
     def rename(names: Any) -> Any:
@@ -59,25 +62,24 @@ def rename_axis(jaxpr: Any, old: Hashable, new: Hashable) -> Any:
         }
 
     return rewrite(
-        jaxpr, edit, concerns=lambda eqn: names_axis(eqn.effects, old), edit_effects=edit_effects
+        code, edit, concerns=lambda eqn: names_axis(eqn.effects, old), edit_effects=edit_effects
     )
 
 
-def is_message(eqn: core.JaxprEqn) -> bool:
-    """Whether `eqn` only tells the host something, as a print does."""
-    names = ("debug_print", "debug_callback", "io_callback", "probe")
-    return eqn.primitive.name in names and not eqn.outvars
+def without_debug_effects(effects: Any) -> set[Any]:
+    return {effect for effect in effects if "Debug" not in type(effect).__name__}
 
 
-def silence(jaxpr: Any) -> Any:
+def silence(code: Any) -> Any:
     """Drop the prints and result-free callbacks, from code that is about to run a second time."""
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-        return [] if is_message(eqn) else [eqn]
-
-    def edit_effects(effects: Any) -> Any:
-        return {effect for effect in effects if "Debug" not in type(effect).__name__}
+        names = ("debug_print", "debug_callback", "io_callback", "probe")
+        return [] if eqn.primitive.name in names and not eqn.outvars else [eqn]
 
     return rewrite(
-        jaxpr, edit, concerns=lambda eqn: has_side_effects(eqn.effects), edit_effects=edit_effects
+        code,
+        edit,
+        concerns=lambda eqn: has_side_effects(eqn.effects),
+        edit_effects=without_debug_effects,
     )

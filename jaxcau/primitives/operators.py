@@ -11,10 +11,10 @@ from jax import lax
 
 from jaxcau.jaxprs.lists import scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import dims_of
-from jaxcau.jaxprs.rewriting import silence
+from jaxcau.jaxprs.rewriting import rename_axis, silence
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
 from jaxcau.jaxprs.tracing import FlatFunction, run, trace, types_of
-from jaxcau.primitives.axes import INDEPENDENT
+from jaxcau.primitives.axes import INDEPENDENT, Label
 from jaxcau.primitives.whole import Level, Operator, broadcast_levels, levels_of
 
 
@@ -34,17 +34,17 @@ class BatchFunction(Operator):
     """Used when there is no batch at all, instead of a batch of one."""
 
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
-        has_copies = any(self._copies(mapped))
+        has_copies = any(self.copies(mapped))
         return [per_example or has_copies for per_example in self.per_example_out]
 
-    def _copies(self, mapped: Sequence[bool]) -> list[bool]:
+    def copies(self, mapped: Sequence[bool]) -> list[bool]:
         return [m and not own for m, own in zip(mapped, self.per_example_in, strict=True)]
 
     def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
         if not levels and self.unbatched:
             return list(self.unbatched(*operands))
         merged = [
-            _merge_levels(x, levels, levels_of(i, levels)) if self.per_example_in[i] else x
+            merge_levels(x, levels, levels_of(i, levels)) if self.per_example_in[i] else x
             for i, x in enumerate(operands)
         ]
         return self._run_copies(merged, levels, 0)
@@ -56,7 +56,7 @@ class BatchFunction(Operator):
             rows = select(outputs, self.per_example_out)
             split = [shard_axis(y, 0, None).reshape(sizes + y.shape[1:]) for y in rows]
             return substitute(outputs, self.per_example_out, split)
-        copies = self._copies(levels[depth].mapped)
+        copies = self.copies(levels[depth].mapped)
         if not any(copies):
             return self._run_copies(operands, levels, depth + 1)
 
@@ -73,7 +73,7 @@ class BatchFunction(Operator):
         )
 
 
-def _merge_levels(x: Any, levels: Sequence[Level], has: Sequence[bool]) -> Any:
+def merge_levels(x: Any, levels: Sequence[Level], has: Sequence[bool]) -> Any:
     x = jnp.asarray(broadcast_levels(x, levels, has, [True] * len(levels)))
     for position in range(len(levels)):
         # The function may sort or contract the batch, which explicit sharding would refuse.
@@ -98,7 +98,10 @@ class Pooled(Operator):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Repeated(Operator):
-    """`inner`, once for each entry of an independent axis."""
+    """`inner`, once for each entry of an independent axis.
+
+    The axis has a name only if `inner` has collectives over it.
+    """
 
     name: str
     inner: Operator
@@ -118,8 +121,20 @@ class Repeated(Operator):
             for x, dim in zip(operands, in_axes, strict=True)
         ]
         out_axes = behind(self.mapped_out, _output_levels(self.inner, levels))
-        mapped = jax.vmap(lambda *xs: self.inner.run(xs, levels), in_axes, out_axes, INDEPENDENT)
-        return mapped(*operands)
+        name, size = self.level.axis.name, self.level.axis.size
+        label = Label(INDEPENDENT, name)
+
+        def one_entry(*xs: Any) -> list[Any]:
+            if name is None:
+                return self.inner.run(xs, levels)
+            jaxpr, captured = trace(lambda *xs: self.inner.run(xs, levels), types_of(xs), self.name)
+            return run(rename_axis(jaxpr, name, label), *captured, *xs)
+
+        def all_entries() -> list[Any]:
+            return jax.vmap(one_entry, in_axes, out_axes, label, size)(*operands)
+
+        # The outer vmap maps nothing. It lets the collectives be traced under their own name.
+        return all_entries() if name is None else jax.vmap(all_entries, (), None, name, size)()
 
 
 def _output_levels(operator: Operator, levels: Sequence[Level]) -> list[Level]:

@@ -90,9 +90,12 @@ class Moments(Reduction):
         counts, means, variances = parts
         count = total(counts)
         divisor = jnp.maximum(count, 1)
-        mean = total(counts.astype(means.dtype) * means) / divisor.astype(means.dtype)
+        weights = counts.astype(means.dtype)
+        mean = total(weights * means) / divisor.astype(means.dtype)
         deviations = means - mean
-        return count, mean, total(counts * (variances + _inner(deviations, deviations))) / divisor
+        # Weighted before it is squared: the square may overflow for padding, and 0 * inf is NaN.
+        spread = _inner(weights * deviations, deviations)
+        return count, mean, total(counts * variances + spread) / divisor
 
     def reduce(self, parts: Parts, axes: Axes) -> Parts:
         return self.combine(parts, lambda x: jnp.sum(x, axes, keepdims=True))

@@ -157,12 +157,17 @@ def batch_whole(
     axis: Axis, values: Values, dims: Dims, *, operator: Operator, out_avals: Any, out_effects: Any
 ) -> Batched:
     """Record the axis in the operator, which has no shapes to work with yet."""
-    level = Level(axis.named(None), tuple(_is_mapped(dims)))
+    label = label_of(axis.name)
+    is_named = names_axis(out_effects, label.user_name)
+    level = Level(axis.named(label.user_name if is_named else None), tuple(_is_mapped(dims)))
     operands = _mapped_to_front(axis, values, dims)
+    if is_named:
+        misses.check_collective(operator.name, label)
+        out_effects = frozenset(e for e in out_effects if not names_axis([e], label.user_name))
     if is_batch_axis(axis):
         mapped = operator.mapped_outputs(level.mapped)
         operator = Pooled(operator.name, operator, level)
-    elif any(level.mapped):
+    elif any(level.mapped) or is_named:
         mapped = _independent_outputs(operator, level, operands, len(out_avals))
         operator = Repeated(operator.name, operator, level, tuple(mapped))
     else:
@@ -185,7 +190,7 @@ def _independent_outputs(
         core.mapped_aval(level.axis.size, 0, aval) if flag else aval
         for aval, flag in zip(types_of(operands), level.mapped, strict=True)
     ]
-    axis = Axis(INDEPENDENT, level.axis.size)
+    axis = Axis(INDEPENDENT if level.axis.name is None else level.axis.name, level.axis.size)
 
     def on_trial(levels: list[Level]) -> list[bool]:
         return mapped_outputs(lambda *xs: operator.run(xs, levels), axis, avals, level.mapped)

@@ -44,6 +44,20 @@ def check_strict(name: str, body: Jaxpr, label: Label, strict: bool) -> None:
         )
 
 
+def check_collective(name: str, label: Label) -> None:
+    """Raise unless a function of the whole batch can have a collective over this axis."""
+    if label.role is BATCH:
+        raise ValueError(
+            f"{name} has a collective over {label.user_name!r}, which is its batch: it gets that "
+            "axis as the leading one of its arguments. Reduce over axis 0 instead."
+        )
+    if label.whole_size is not None:
+        raise ValueError(
+            f"{name} has a collective over {label.user_name!r}, of which it would see only one "
+            "chunk or one kind of object. Call the collective outside it."
+        )
+
+
 def guard_predicates(jaxpr: Any, name: str) -> Any:
     """Make each cond and while_loop that pools raise if its predicate is per example."""
     unmapped = core.Literal(NEVER_MAPPED, jax.typeof(NEVER_MAPPED))

@@ -1,0 +1,73 @@
+"""`explain`: what each call pools over, and what each chunked map does."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxcau.calls import Skeleton
+from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.tracing import all_equations, trace, types_of
+from jaxcau.primitives.axes import BATCH, Label
+from jaxcau.primitives.call import layer_cau_p
+from jaxcau.primitives.probe import call_path, probe_p
+from jaxcau.rules import misses
+from jaxcau.statics import is_array
+
+
+class Report(str):
+    """Text that shows as itself at a prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Trace `f(*args, **kwargs)` without running it, and report on its layers and chunked maps.
+
+    Arrays may be given as `jax.ShapeDtypeStruct`. A call that would raise when run raises here.
+
+    >>> import jax, jax.numpy as jnp, jaxcau
+    >>> tasks = jax.vmap(jax.vmap(jaxcau.nn.BatchNorm(3).call), axis_name="task")
+    >>> jaxcau.explain(tasks, jnp.ones((2, 8, 3)))
+    BatchNorm: pools over 8 examples; axes: 'task' 2 (independent), unnamed 8 (batch)
+    """
+    data, skeleton = Skeleton.of((args, kwargs))
+    traced = list(map(is_array, data))
+
+    def flat_function(*arrays: Any) -> list[Any]:
+        own_args, own_kwargs = skeleton.fill(substitute(data, traced, arrays))
+        f(*own_args, **own_kwargs)
+        return []
+
+    with call_path(()):
+        jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
+
+    probes: dict[Any, dict[str, Any]] = {}
+    for eqn in all_equations(jaxpr):
+        if eqn.primitive is layer_cau_p:
+            misses.check_has_batch(eqn.params["name"], eqn.params["body"], eqn.params["declined"])
+        elif eqn.primitive is probe_p:
+            probes.setdefault((eqn.params["serial"], eqn.params["axes"]), eqn.params)
+
+    lines, axes_by_path = [], {}
+    for probe in probes.values():
+        path, axes = probe["path"], probe["axes"]
+        axes_by_path[path] = axes
+        # A pooling function that only inherits its layer's axes tells nothing new.
+        if not (path[-1].startswith("batch_") and axes_by_path.get(path[:-1]) == axes):
+            text = path[-1] if probe["pools"] is None else _describe(path[-1], probe["pools"], axes)
+            lines += ["  " * (len(path) - 1) + line for line in text.splitlines()]
+    return Report("\n".join(lines) or "No layer calls, pooling or chunked maps.")
+
+
+def _describe(name: str, pools: bool, axes: tuple[tuple[Label, Any], ...]) -> str:
+    count = math.prod(size for label, size in axes if label.role is BATCH)
+    summary = f"pools over {count} example{'s' * (count != 1)}" if pools else "does not pool"
+    described = ", ".join(_describe_axis(label, size) for label, size in axes)
+    return f"{name}: {summary}; axes: {described or 'none'}"
+
+
+def _describe_axis(label: Label, size: Any) -> str:
+    is_unnamed = label.user_name is None or type(label.user_name) is object
+    role = "batch" if label.role is BATCH else "independent"
+    return f"{'unnamed' if is_unnamed else repr(label.user_name)} {size} ({role})"

@@ -1,0 +1,43 @@
+"""The names needed to add a way of pooling: a `Reduction`, or a primitive with its own rules."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jaxcau import calls
+from jaxcau.jaxprs.mapping import Axis, register_batching
+from jaxcau.primitives.axes import PartialBatchError, is_batch_axis
+from jaxcau.primitives.contents import register_pooling_primitive
+from jaxcau.primitives.pool import pool, pool_p
+from jaxcau.primitives.reductions import Reduction
+from jaxcau.rules.lowering import implement
+
+__all__ = [
+    "Axis",
+    "PartialBatchError",
+    "Reduction",
+    "implement",
+    "is_batch_axis",
+    "pool",
+    "pool_p",
+    "pooling_function",
+    "register_batching",
+    "register_pooling_primitive",
+]
+
+
+def pooling_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `function` a call that finds its batch from its array arguments, as `batch_sum` does.
+
+    A pooling primitive only reads the answer of the call around it, so bind it inside one of these.
+    """
+    name = getattr(function, "__name__", type(function).__name__)
+
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return calls.call(name, run, (args, kwargs), calls.all_inputs, identity=function)
+
+    return call

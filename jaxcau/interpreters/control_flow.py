@@ -1,0 +1,232 @@
+"""Pooling inside `scan`, `cond` and `while_loop`.
+
+The control flow stays outside and works on arrays for the whole batch. Its body becomes a program
+of its own, which runs in stages at every step.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxcau.interpreters.builder import Builder, UnlikeKindsError
+from jaxcau.interpreters.graph import Arrays, Batch, Program, RunProgram, Value
+from jaxcau.interpreters.meetings import Meeting, Member, meet
+from jaxcau.interpreters.rows import as_rows
+from jaxcau.interpreters.sites import Site
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compiling import run_compiled
+from jaxcau.jaxprs.lists import split_at
+
+OpenProgram = Callable[..., Program]
+Apply = Callable[[Arrays, RunProgram], Arrays]
+
+
+def has_shared_predicate(site: Site, open_program: OpenProgram) -> bool:
+    """Whether `site` is control flow that takes the same path for every example."""
+    name, params = site.eqn.primitive.name, site.eqn.params
+    if name == "cond":
+        return not site.mapped[0] and "branches_platforms" not in params
+    if name != "while":
+        return name == "scan"
+    flags = [*site.mapped[: params["cond_nconsts"]], *site.mapped_outputs(on_part=False)]
+    test = params["cond_jaxpr"]
+    arguments = [
+        Value(aval, site.group if flag else None, flag)
+        for aval, flag in zip(test.in_avals, flags, strict=True)
+    ]
+    alone = Batch((site.group,), site.label.user_name)
+    return not open_program(alone, [test], [arguments], site.label).outputs[0].mapped
+
+
+def add(builder: Builder, site: Site, open_program: OpenProgram) -> list[Value]:
+    name, params = site.eqn.primitive.name, site.eqn.params
+    details = (
+        params.get("length"),
+        params.get("reverse"),
+        len(params.get("branches", ())),
+        site.label,
+    )
+    steps = f" of {params['length']} steps" if name == "scan" else ""
+    node = meet(builder, site, f"a {name}{steps}", site.mapped_outputs(on_part=False), details)
+    if len(node.members) == len(builder.batch.groups):
+        bodies = _Bodies(node, builder.batch, open_program)
+        node.apply = _compiled(node, {"scan": _scan, "cond": _cond, "while": _while}[name](bodies))
+    return node.members[-1].outputs
+
+
+def _compiled(node: Meeting, apply: Apply) -> Apply:
+    """Eager control flow is traced at every call, and would otherwise be compiled each time."""
+
+    def apply_compiled(arrays: Arrays, run: RunProgram) -> Arrays:
+        def flat(*xs: Any) -> list[Any]:
+            results = apply(dict(zip(arrays, xs, strict=True)), run)
+            return [results[value] for value in node.outputs]
+
+        outputs = run_compiled(flat, list(arrays.values()), node.name)
+        return dict(zip(node.outputs, outputs, strict=True))
+
+    return apply_compiled
+
+
+class _Bodies:
+    """Opens the groups' bodies together, and relates their values to those outside."""
+
+    def __init__(self, node: Meeting, batch: Batch, open_program: OpenProgram) -> None:
+        self.node, self.batch, self._open_program = node, batch, open_program
+        self.params = node.members[0].site.eqn.params
+        self._inner: dict[Hashable, Value] = {}
+        self.passed: dict[Value, Value] = {}
+        """From the body's constants to their values outside."""
+        self.sliced: dict[Value, Value] = {}
+        self.carried: dict[Value, tuple[Value, Value]] = {}
+        """From the body's carries to their first and last values."""
+
+    def argument(
+        self, links: dict[Value, Any], key: Hashable, aval: Any, like: Value, link: Any
+    ) -> Value:
+        inner = self._inner.setdefault(
+            (id(links), key), Value(aval, like.group if like.mapped else None, like.mapped)
+        )
+        if links.setdefault(inner, link) != link:
+            raise UnlikeKindsError(f"a shared carry of {self.node.name} starts differently in each")
+        return inner
+
+    def constants(self, values: Sequence[Value]) -> list[Value]:
+        return [self.argument(self.passed, v, v.aval, v, v) for v in values]
+
+    def carries(self, firsts: Sequence[Value], lasts: Sequence[Value]) -> list[Value]:
+        return [
+            self.argument(self.carried, last, last.aval, last, (first, last))
+            for first, last in zip(firsts, lasts, strict=True)
+        ]
+
+    def open(
+        self, jaxpr_of: Callable[[Site], Any], arguments: Sequence[Sequence[Value]]
+    ) -> Program:
+        sites = [member.site for member in self.node.members]
+        program = self._open_program(
+            self.batch, list(map(jaxpr_of, sites)), arguments, sites[0].label
+        )
+        self.node.programs.append(program)
+        return program
+
+    def sources(self, program: Program) -> dict[Value, Value]:
+        """From each output of the node to the output of the body that gives it."""
+        outer = [value for member in self.node.members for value in member.outputs]
+        sources: dict[Value, Value] = {}
+        for value, inner in zip(outer, program.outputs, strict=True):
+            if sources.setdefault(value, inner) is not inner:
+                raise UnlikeKindsError(f"a shared result of {self.node.name} differs between them")
+        return sources
+
+    def conform(self, x: Any, source: Value, target: Value) -> Any:
+        """The array of `source`, with rows if `target` has them."""
+        return as_rows(x, source, target.group, self.batch) if target.group else x
+
+    def first_carry(self, arrays: Arrays) -> list[Any]:
+        return [self.conform(arrays[first], first, last) for first, last in self.carried.values()]
+
+    def feed(self, arrays: Arrays, carry: Sequence[Any] = ()) -> Arrays:
+        constants = {inner: arrays[outer] for inner, outer in self.passed.items()}
+        return constants | dict(zip(self.carried, carry, strict=True))
+
+    def read(
+        self, results: Arrays, sources: dict[Value, Value], values: Sequence[Value]
+    ) -> list[Any]:
+        return [self.conform(results[sources[value]], sources[value], value) for value in values]
+
+    @property
+    def last_values(self) -> list[Value]:
+        return [last for _, last in self.carried.values()]
+
+
+def _scan(bodies: _Bodies) -> Apply:
+    def arguments(member: Member) -> list[Value]:
+        site, counts = member.site, compat.scan_counts(member.site.eqn)
+        constants, firsts, xs = split_at(site.inputs, *counts)
+        slices = zip(xs, site.eqn.params["jaxpr"].in_avals[sum(counts) :], strict=True)
+        return [
+            *bodies.constants(constants),
+            *bodies.carries(firsts, member.outputs[: len(firsts)]),
+            *(bodies.argument(bodies.sliced, x, aval, x, x) for x, aval in slices),
+        ]
+
+    body = bodies.open(
+        lambda site: site.eqn.params["jaxpr"], list(map(arguments, bodies.node.members))
+    )
+    sources, lasts = bodies.sources(body), bodies.last_values
+    stacked = [value for value in bodies.node.outputs if value not in lasts]
+
+    def swap_rows_and_steps(x: Any, value: Value) -> Any:
+        return jnp.swapaxes(x, 0, 1) if value.mapped else x
+
+    def apply(arrays: Arrays, run: RunProgram) -> Arrays:
+        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = run(
+                body, bodies.feed(arrays, carry) | dict(zip(bodies.sliced, xs, strict=True))
+            )
+            return bodies.read(results, sources, lasts), bodies.read(results, sources, stacked)
+
+        carry, ys = lax.scan(
+            step,
+            bodies.first_carry(arrays),
+            [swap_rows_and_steps(arrays[value], value) for value in bodies.sliced.values()],
+            **{key: bodies.params[key] for key in ("length", "reverse", "unroll")},
+        )
+        outputs = [*carry, *map(swap_rows_and_steps, ys, stacked)]
+        return dict(zip([*lasts, *stacked], outputs, strict=True))
+
+    return apply
+
+
+def _cond(bodies: _Bodies) -> Apply:
+    node = bodies.node
+    index = _only_one([member.site.inputs[0] for member in node.members], node)
+    arguments = [bodies.constants(member.site.inputs[1:]) for member in node.members]
+    branches = [
+        bodies.open(lambda site, i=i: site.eqn.params["branches"][i], arguments)  # type: ignore[misc]
+        for i in range(len(bodies.params["branches"]))
+    ]
+    sources = {branch: bodies.sources(branch) for branch in branches}
+
+    def apply(arrays: Arrays, run: RunProgram) -> Arrays:
+        def take(branch: Program) -> list[Any]:
+            return bodies.read(run(branch, bodies.feed(arrays)), sources[branch], node.outputs)
+
+        outputs = lax.switch(arrays[index], [functools.partial(take, b) for b in branches])
+        return dict(zip(node.outputs, outputs, strict=True))
+
+    return apply
+
+
+def _while(bodies: _Bodies) -> Apply:
+    test_arguments, body_arguments = [], []
+    for site, outputs in bodies.node.members:
+        counts = site.eqn.params["cond_nconsts"], site.eqn.params["body_nconsts"]
+        for_test, for_body, firsts = split_at(site.inputs, *counts)
+        carries = bodies.carries(firsts, outputs)
+        test_arguments.append([*bodies.constants(for_test), *carries])
+        body_arguments.append([*bodies.constants(for_body), *carries])
+    test = bodies.open(lambda site: site.eqn.params["cond_jaxpr"], test_arguments)
+    body = bodies.open(lambda site: site.eqn.params["body_jaxpr"], body_arguments)
+    predicate = _only_one(test.outputs, bodies.node)
+    sources, lasts = bodies.sources(body), bodies.last_values
+
+    def apply(arrays: Arrays, run: RunProgram) -> Arrays:
+        outputs = lax.while_loop(
+            lambda carry: run(test, bodies.feed(arrays, carry))[predicate],
+            lambda carry: bodies.read(run(body, bodies.feed(arrays, carry)), sources, lasts),
+            bodies.first_carry(arrays),
+        )
+        return dict(zip(lasts, outputs, strict=True))
+
+    return apply
+
+
+def _only_one(predicates: Sequence[Value], node: Meeting) -> Value:
+    if len(set(predicates)) > 1:
+        raise UnlikeKindsError(f"the predicate of {node.name} differs between them")
+    return predicates[0]

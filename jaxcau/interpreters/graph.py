@@ -1,0 +1,122 @@
+"""A function of one example as a flat graph, in which the points where examples meet stand out.
+
+The batch is one or more *groups*: examples of one kind, which run the same code. A value is either
+shared by the whole batch, or belongs to a group.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from jaxcau.interpreters.chunking import Shards
+from jaxcau.jaxprs.tracing import Aval, FlatFunction
+from jaxcau.primitives.axes import Label
+from jaxcau.primitives.reductions import Axes, Reduction
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    size: int
+    positions: np.ndarray | None = None
+    """Where its examples stand in the batch. None if it is the whole batch."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    groups: tuple[Group, ...]
+    axis_name: Hashable
+    shards: Shards = dataclasses.field(default_factory=Shards)
+
+    @property
+    def size(self) -> int:
+        return sum(group.size for group in self.groups)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: Aval
+    """For one example."""
+    group: Group | None = None
+    mapped: bool = False
+    """Whether vmap would map it. A group's value is not if, say, it is a shared `scan` carry."""
+    producer: "Node | None" = None
+
+
+Arrays = dict[Value, Any]
+"""For each value its array, with a row for each example of its group if it is mapped."""
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Node:
+    name: str
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    has_effects: bool = False
+
+    def produce(self, outputs: list[Value]) -> list[Value]:
+        self.outputs = outputs
+        for value in outputs:
+            value.producer = self
+        return outputs
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Step(Node):
+    """Code that each example runs by itself, or that runs once if it has no group."""
+
+    group: Group | None
+    apply: FlatFunction
+    repeat: FlatFunction | None
+    """`apply` without its prints, for later passes. None if it must not run twice."""
+    label: Label | None = None
+    """The name that its vmap must have, if anything in it reads that."""
+    work: float = 0
+    scratch: float = 0
+    """Bytes for each example that its derivative holds, beyond its outputs."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Contribution:
+    """What one group puts into a `Pool`."""
+
+    group: Group
+    parts: list[Value]
+    axes: Axes
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Pool(Node):
+    """A reduction over all the examples, which can be accumulated chunk by chunk."""
+
+    reduction: Reduction
+    contributions: list[Contribution]
+    spans: tuple[Hashable, ...] | None
+    """As for `pool_p`. None for a collective, which no further batch axis may join."""
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Whole(Node):
+    """Code that takes and returns arrays for the whole batch, with a leading axis where mapped."""
+
+    apply: Callable[[Arrays, "RunProgram"], Arrays]
+    programs: list["Program"] = dataclasses.field(default_factory=list)
+    """The bodies, if it is control flow."""
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    batch: Batch
+    inputs: list[Value]
+    nodes: list[Node]
+    """Each after those that it depends on."""
+    outputs: list[Value]
+
+
+RunProgram = Callable[[Program, Arrays], Arrays]
+
+
+def is_computed_in_passes(value: Value) -> bool:
+    """Whether no array holds `value` for the whole batch unless a pass writes one."""
+    return value.group is not None and isinstance(value.producer, Step)

@@ -1,0 +1,204 @@
+"""From jaxprs for one example to a program: open every call, and find the pooling points."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from jaxcau.interpreters import control_flow, costs, whole_points
+from jaxcau.interpreters.builder import Builder
+from jaxcau.interpreters.graph import Batch, Program, Value
+from jaxcau.interpreters.indices import Indices
+from jaxcau.interpreters.reducing_points import Reductions
+from jaxcau.interpreters.sites import Site
+from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.rewriting import silence, without_debug_effects
+from jaxcau.jaxprs.tracing import bind_equation, has_side_effects, inner_jaxprs, names_axis
+from jaxcau.primitives.axes import BATCH, Label, PartialBatchError, label_of
+from jaxcau.primitives.call import layer_cau_p
+from jaxcau.primitives.contents import contents_of, contents_of_equation
+from jaxcau.primitives.guards import detach_p, keep_shared_p
+from jaxcau.primitives.index import index_p
+from jaxcau.primitives.pool import pool_p
+from jaxcau.primitives.tags import NUM_TAGS, Tags
+from jaxcau.primitives.whole import whole_p
+from jaxcau.rules import misses
+from jaxcau.rules.batching import answer_for_axis, batch_keep_shared
+
+_TRANSPARENT_CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr"})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+    """What an equation inherits from the calls around it."""
+
+    label: Label
+    owner: Hashable = None
+    """The shared leaves of the nearest layer that has any."""
+    names: Any = dataclasses.field(default_factory=source_info_util.new_name_stack)
+
+
+def open_program(
+    batch: Batch,
+    jaxprs: Sequence[Any],
+    arguments: Sequence[Sequence[Value]],
+    label: Label | None = None,
+) -> Program:
+    """The program that runs each group's jaxpr on its arguments, and returns all their outputs."""
+    opener = _Opener(Builder(batch))
+    scope = _Scope(label or dataclasses.replace(label_of(batch.axis_name), whole_size=batch.size))
+    outputs = []
+    for group, jaxpr, own in zip(batch.groups, jaxprs, arguments, strict=True):
+        opener.builder.group = group
+        outputs += opener.jaxpr(jaxpr, own, scope)
+    inputs = list(dict.fromkeys(value for own in arguments for value in own))
+    return opener.builder.finish(inputs, outputs)
+
+
+class _Opener:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.indices = Indices(builder)
+        self.reductions = Reductions(builder)
+        self._answers: dict[Hashable, list[bool] | None] = {}
+
+    def jaxpr(self, jaxpr: Any, arguments: Sequence[Value], scope: _Scope) -> list[Value]:
+        bare = compat.bare(jaxpr)
+        constants = map(self.builder.constant, getattr(jaxpr, "consts", ()))
+        values = dict(zip([*bare.constvars, *bare.invars], [*constants, *arguments], strict=True))
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, core.Literal)
+            return self.builder.constant(atom.val, atom.aval) if is_literal else values[atom]
+
+        for eqn in bare.eqns:
+            results = self.equation(eqn, list(map(read, eqn.invars)), scope)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, bare.outvars))
+
+    def equation(self, eqn: core.JaxprEqn, inputs: list[Value], scope: _Scope) -> list[Value]:
+        if not all(isinstance(v.aval, jax.core.ShapedArray) for v in [*inputs, *eqn.outvars]):
+            raise NotImplementedError(
+                f"{eqn.primitive} works on a Ref or another value that is not an array. Chunks and "
+                "kinds of object reorder the computation, which is safe only for arrays. Pass "
+                "arrays in and out, or use jax.vmap."
+            )
+        primitive, label = eqn.primitive, scope.label
+        names = scope.names + eqn.source_info.name_stack
+        named = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+        site = Site(named, inputs, label, self.builder.group, scope.owner)
+        inside = dataclasses.replace(scope, names=names)
+
+        if primitive.name in _TRANSPARENT_CALLS:
+            return self.jaxpr(next(inner_jaxprs(eqn)), inputs, inside)
+        if primitive is layer_cau_p and (opened := self._call(site, inside)) is not None:
+            return opened
+        if primitive is detach_p:  # One step for each, or all would wait for the last.
+            return [self._detach(value) for value in inputs]
+        if label.role is BATCH and (pooled := self._on_batch_axis(site)) is not None:
+            return pooled
+        if names_axis(eqn.effects, label.user_name) and not any(inner_jaxprs(eqn)):
+            reduced = self.reductions.collective(site, self.indices)
+            return reduced or whole_points.add(self.builder, site)
+
+        mapped = self._mapped_outputs(site, eqn)
+        is_checkpoint = primitive.name in ("remat2", "checkpoint")
+        if is_checkpoint and (mapped is None or len(set(mapped)) > 1):
+            return self.jaxpr(eqn.params["jaxpr"], inputs, inside)
+        if mapped is not None:
+            return self._step(site, mapped)
+        if control_flow.has_shared_predicate(site, open_program):
+            return control_flow.add(self.builder, site, open_program)
+        if primitive.name in ("cond", "while") and not names_axis(eqn.effects, label.user_name):
+            raise ValueError(misses.per_example_branch("The mapped function"))
+        return whole_points.add_opaque(self.builder, site)
+
+    def _call(self, site: Site, inside: _Scope) -> list[Value] | None:
+        """Open a call whose batch this is. Any other stays a call, for an outer vmap to find."""
+        params, (tags, operands) = site.eqn.params, split_at(site.inputs, NUM_TAGS)
+        body = params["body"]
+        label, _ = answer_for_axis(site.label, Tags(*(tag.mapped for tag in tags)), params)
+        contents = contents_of(body)
+        if label.role is not BATCH and contents.reads_labels:
+            return None
+        if contents.pools_in_branch:
+            body = misses.guard_predicates(body, params["name"])
+        tag_step = Tags(*tags).layer.producer
+        leaves = tuple(tag_step.inputs) if tag_step else ()
+        is_shared_layer = leaves and not any(leaf.group for leaf in leaves)
+        owner = leaves if is_shared_layer else inside.owner
+        return self.jaxpr(body, operands, _Scope(label, owner, inside.names))
+
+    def _on_batch_axis(self, site: Site) -> list[Value] | None:
+        """What jaxcau's own primitives do on their batch axis."""
+        primitive, params = site.eqn.primitive, site.eqn.params
+        if primitive is pool_p and site.label.user_name not in params["spans"]:
+            return self.reductions.pool(site, **params)
+        if primitive is index_p and not any(site.mapped):
+            return self.indices.index(site)
+        if primitive is whole_p:
+            return whole_points.add(self.builder, site)
+        if primitive is keep_shared_p:
+            dims = [0 if flag else None for flag in site.mapped]
+            return list(batch_keep_shared(site.axis(), site.inputs, dims, **params)[0])
+        return None
+
+    def _mapped_outputs(self, site: Site, eqn: core.JaxprEqn) -> list[bool] | None:
+        """Which outputs vmap would map, or None if the equation needs other examples."""
+        if names_axis(eqn.effects, site.label.user_name):
+            return None
+        if not (eqn.primitive.multiple_results or _reads_label(eqn)):
+            return [any(site.mapped)]
+        key = fingerprint.Identity(eqn), site.label, site.mapped
+        if key not in self._answers:
+            try:
+                self._answers[key] = site.mapped_outputs(on_part=True)
+            except PartialBatchError:
+                self._answers[key] = None
+        return self._answers[key]
+
+    def _step(self, site: Site, mapped: list[bool]) -> list[Value]:
+        eqn = site.eqn
+        repeat = None
+        if not has_side_effects(without_debug_effects(eqn.effects)):
+            repeat = functools.partial(_apply, (silence(eqn) or [eqn])[0])
+        return self.builder.step(
+            eqn.primitive.name,
+            functools.partial(_apply, eqn),
+            site.inputs,
+            site.out_avals,
+            identity=lambda: (fingerprint.of_operation(eqn), _derivative_rule(eqn)),
+            mapped=mapped,
+            repeat=repeat,
+            has_effects=has_side_effects(eqn.effects),
+            label=site.label if _reads_label(eqn) else None,
+            work=costs.work(eqn),
+            scratch=costs.scratch(eqn),
+        )
+
+    def _detach(self, value: Value) -> Value:
+        identity = functools.partial(str, detach_p)
+        return self.builder.step("detach", detach_p.bind, [value], [value.aval], identity=identity)[
+            0
+        ]
+
+
+def _apply(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
+    return bind_equation(eqn, operands)
+
+
+def _reads_label(eqn: core.JaxprEqn) -> bool:
+    """Whether pooling could hide in `eqn`: in a jaxpr, a derivative rule or a hijax operation."""
+    is_hijax = eqn.primitive.name.startswith("call_hi_primitive")
+    return is_hijax or any(inner_jaxprs(eqn)) or contents_of_equation(eqn).reads_labels
+
+
+def _derivative_rule(eqn: core.JaxprEqn) -> Hashable:
+    """Where the custom derivative rules in `eqn` are defined, which a fingerprint leaves out."""
+    rules = [eqn.params[key] for key in ("jvp_jaxpr_fun", "bwd") if key in eqn.params]
+    inner = [_derivative_rule(e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns]
+    return *(rule.debug_info.func_src_info for rule in rules), *filter(None, inner)

@@ -1,0 +1,30 @@
+"""Between arrays for each group and one array in the batch's own order."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcau.interpreters.graph import Batch, Group, Value
+
+
+def take_rows(x: Any, positions: np.ndarray | None) -> Any:
+    if positions is None:
+        return x
+    if len(positions) and np.all(np.diff(positions) == 1):
+        return x[positions[0] : positions[-1] + 1]
+    return jnp.asarray(x).at[positions].get(mode="promise_in_bounds", unique_indices=True)
+
+
+def join_rows(pieces: Sequence[Any], positions: Sequence[np.ndarray | None]) -> Any:
+    """The inverse of `take_rows` for each of `positions`."""
+    if len(pieces) == 1:
+        return pieces[0]
+    order = np.argsort(np.concatenate(positions))  # type: ignore[arg-type]
+    return take_rows(jnp.concatenate(pieces), order)
+
+
+def as_rows(x: Any, value: Value, group: Group, batch: Batch) -> Any:
+    """The array `x` of `value` with a row for each example of `group`, even if they are alike."""
+    return x if value.mapped else batch.shards.axis(None, group.size).broadcast(x)

@@ -1,0 +1,157 @@
+"""The pooling points that need every example at once. Their operands are stored."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcau.interpreters.builder import Builder, UnlikeKindsError, describe_types
+from jaxcau.interpreters.graph import Arrays, Batch, Value
+from jaxcau.interpreters.meetings import Meeting, meet
+from jaxcau.interpreters.rows import join_rows, take_rows
+from jaxcau.interpreters.sites import Site
+from jaxcau.jaxprs import fingerprint
+from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
+from jaxcau.jaxprs.tracing import trace, types_of
+from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
+from jaxcau.primitives.whole import Level, levels_of, whole_p
+
+
+class WholeBatchWarning(UserWarning):
+    """Part of a chunked map could not be cut into chunks. The result is still exact."""
+
+
+def add_opaque(builder: Builder, site: Site) -> list[Value]:
+    """Pooling hides in an equation that cannot be opened, such as a custom derivative."""
+    if len(builder.batch.groups) == 1:
+        warnings.warn(
+            f"There is pooling inside {site.eqn.primitive}, which cannot be cut into chunks, so "
+            "that operation runs on the whole batch. The result is exact, but its memory grows "
+            "with the batch. Move the pooling out of it.",
+            WholeBatchWarning,
+            stacklevel=2,
+        )
+    return add(builder, site)
+
+
+def add(builder: Builder, site: Site) -> list[Value]:
+    if site.eqn.primitive is whole_p:
+        operator = site.eqn.params["operator"]
+        name, mapped = operator.name, operator.mapped_outputs(site.mapped)
+    else:
+        name, mapped = site.eqn.primitive.name, site.mapped_outputs(on_part=False)
+    node = meet(builder, site, name, mapped, (site.owner, len(site.inputs), tuple(mapped)))
+    can_flatten = len(builder.batch.groups) > 1 and all(_unwrap(m.site) for m in node.members)
+    run = _run_batch_function if can_flatten else _run_under_vmap
+    node.apply = lambda arrays, _: run(node, builder.batch, arrays)
+    return node.members[-1].outputs
+
+
+def _run_under_vmap(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
+    sites = [member.site for member in node.members]
+    positions = [group.positions for group in batch.groups]
+    operands = [
+        _join(node, [arrays[value] for value in column], positions)
+        if all(value.mapped for value in column)
+        else _shared(node, column, arrays)
+        for column in zip(*(site.inputs for site in sites), strict=True)
+    ]
+    dims = dims_of(sites[0].mapped)
+
+    def over_batch(site: Site, *xs: Any) -> list[Any]:
+        function, name = site.on_whole_batch()
+        return vmap_flat(function, batch.shards.axis(name, batch.size), xs, dims)[0]
+
+    def meaning(site: Site) -> Hashable:
+        if site.eqn.primitive is not whole_p:
+            return fingerprint.of_operation(site.eqn)
+        levels = [Level(Axis(None, batch.size), site.mapped)]
+        fronted = functools.partial(site.eqn.params["operator"].run, levels=levels)
+        return _fingerprint(fronted, operands)
+
+    _check_alike(node, meaning)
+    results = over_batch(sites[0], *operands)
+    return {
+        value: take_rows(result, member.site.group.positions) if value.mapped else result
+        for member in node.members
+        for value, result in zip(member.outputs, results, strict=True)
+    }
+
+
+def _unwrap(site: Site) -> tuple[BatchFunction, list[Level]] | None:
+    """The function in a `whole_p` and its batch axes, if it has met no other transformation."""
+    operator = site.eqn.params["operator"] if site.eqn.primitive is whole_p else None
+    levels = [Level(Axis(None, site.group.size), site.mapped)]
+    while isinstance(operator, Pooled):
+        levels.append(operator.level)
+        operator = operator.inner
+    if not isinstance(operator, BatchFunction) or any(
+        any(operator.copies(level.mapped)) for level in levels
+    ):
+        return None
+    return operator, levels
+
+
+def _run_batch_function(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
+    """Inner batch axes, such as the tokens of a sequence, may have another size in each group."""
+    unwrapped: dict[Site, Any] = {member.site: _unwrap(member.site) for member in node.members}
+    sizes = [[level.axis.size for level in levels] for _, levels in unwrapped.values()]
+    counts = np.zeros(batch.size, int)
+    for group, own in zip(batch.groups, sizes, strict=True):
+        counts[group.positions] = math.prod(own[1:])
+    starts = np.cumsum(counts) - counts
+    positions = [
+        (starts[group.positions, None] + np.arange(math.prod(own[1:]))).ravel()
+        for group, own in zip(batch.groups, sizes, strict=True)
+    ]
+    operator, total = unwrapped[node.members[0].site][0], int(counts.sum())
+
+    def operand(i: int) -> Any:
+        if not operator.per_example_in[i]:
+            return _shared(node, [site.inputs[i] for site in unwrapped], arrays)
+        pieces = [
+            merge_levels(arrays[site.inputs[i]], levels, levels_of(i, levels))
+            for site, (_, levels) in unwrapped.items()
+        ]
+        return _join(node, pieces, positions)
+
+    operands = list(map(operand, range(len(operator.per_example_in))))
+    _check_alike(
+        node,
+        lambda site: _fingerprint(functools.partial(unwrapped[site][0].function, total), operands),
+    )
+    results = operator.function(total, operands)
+    return {
+        value: take_rows(result, rows).reshape(*own, *result.shape[1:]) if value.mapped else result
+        for member, rows, own in zip(node.members, positions, sizes, strict=True)
+        for value, result in zip(member.outputs, results, strict=True)
+    }
+
+
+def _join(node: Meeting, pieces: list[Any], positions: Sequence[Any]) -> Any:
+    if len({(piece.shape[1:], piece.dtype) for piece in pieces}) > 1:
+        raise UnlikeKindsError(f"{node.name} cannot join {describe_types(pieces)} into one batch")
+    return join_rows(pieces, positions)
+
+
+def _shared(node: Meeting, column: Sequence[Value], arrays: Arrays) -> Any:
+    if len(set(column)) > 1:
+        raise UnlikeKindsError(f"a shared operand of {node.name} is not the same for each")
+    return arrays[column[0]]
+
+
+def _fingerprint(function: Callable[[Sequence[Any]], Any], operands: Sequence[Any]) -> Hashable:
+    jaxpr, captured = trace(lambda *xs: function(xs), types_of(operands), "whole_batch")
+    return fingerprint.of_jaxpr(jaxpr), *map(fingerprint.of_array, captured)
+
+
+def _check_alike(node: Meeting, meaning: Callable[[Site], Hashable]) -> None:
+    """The first group's code is about to run for all."""
+    sites = {
+        member.site.eqn.params.get("operator", member.site): member.site for member in node.members
+    }
+    if len(sites) > 1 and len(set(map(meaning, sites.values()))) > 1:
+        raise UnlikeKindsError(f"{node.name} computes something else for each")

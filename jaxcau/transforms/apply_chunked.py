@@ -1,0 +1,153 @@
+"""`apply_chunked`: a function that is already batched, in the memory of one chunk."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxcau.interpreters.loop_rules  # noqa: F401  (registers them)
+from jaxcau.interpreters.chunking import Chunking, chunk_type, find_shards
+from jaxcau.interpreters.loop import ROWS, Loop, chunk_loop_p, trace_bodies
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.tracing import Aval, all_equations, run, trace, types_of
+from jaxcau.leaves import paths_of
+from jaxcau.primitives.axes import BATCH
+from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.index import index_p
+from jaxcau.primitives.pool import pool_p
+from jaxcau.primitives.probe import call_path, probe_p
+from jaxcau.transforms.arguments import Arguments, check_callable, check_sharded_flag, check_size
+
+
+def apply_chunked(
+    f: Callable[..., Any],
+    in_axes: Any = 0,
+    *,
+    chunk_size: int | None,
+    axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
+) -> Callable[..., Any]:
+    """Apply `f`, which takes and returns batches, to one chunk at a time, and join the results.
+
+    `f` must treat the rows independently. If it pools over them with jaxcau or a named collective,
+    this raises: write it for one example and use `vmap_chunked`.
+
+    >>> import jax.numpy as jnp, jaxcau
+    >>> jaxcau.apply_chunked(lambda xs, k: xs * k, chunk_size=2)(jnp.arange(5), 10).tolist()
+    [0, 10, 20, 30, 40]
+
+    Args:
+        in_axes: The axis to cut in each positional argument, or None. An integer is for the first
+            argument alone. Other arguments, and keywords, are passed whole. Each result is joined
+            along its own axis that follows the chunk's size.
+        chunk_size: Rows at a time on each device. None calls `f` as it is.
+        axis_0_is_sharded: As for `vmap_chunked`.
+    """
+    check_callable("apply_chunked", f)
+    most = check_size("chunk_size", chunk_size)
+    check_sharded_flag(axis_0_is_sharded)
+    if most is None:
+        return f
+    given = tuple(in_axes) if isinstance(in_axes, tuple | list) else (in_axes,)
+
+    @functools.wraps(f, updated=())
+    def chunked(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments.of(args, {}, given + (None,) * (len(args) - len(given)))
+        if arguments.size is None:
+            return f(*args, **kwargs)
+        shards = find_shards(
+            arguments.mapped, arguments.mapped_axes, arguments.size, axis_0_is_sharded
+        )
+        if arguments.size <= most * shards.count:
+            return f(*args, **kwargs)
+
+        def on_rows(*rows: Any) -> Any:
+            pairs = zip(rows, arguments.mapped_axes, strict=True)
+            return f(
+                *arguments.with_mapped([jnp.moveaxis(x, 0, axis) for x, axis in pairs])[0], **kwargs
+            )
+
+        return _run(on_rows, arguments.rows(), Chunking(arguments.size, most, shards))
+
+    return chunked
+
+
+def _run(function: Callable[..., Any], rows: list[Any], chunking: Chunking) -> Any:
+    structures = []
+
+    def flat_function(*chunk: Any) -> list[Any]:
+        leaves, structure = jax.tree.flatten(function(*chunk))
+        structures.append(structure)
+        return leaves
+
+    def trace_at(size: int) -> tuple[Jaxpr, list[Any]]:
+        return trace(flat_function, [chunk_type(aval, size) for aval in types_of(rows)], "chunk")
+
+    # What differs between two sizes is what belongs to the chunked axis.
+    sizes = (*chunking.sizes, 2 * chunking.chunk_size)[:2]
+    traces = {size: trace_at(size) for size in sizes}
+    first, second = (jaxpr for jaxpr, _ in traces.values())
+    if structures[0] != structures[1]:
+        raise ValueError(
+            f"The function of apply_chunked returns {structures[0]} for {sizes[0]} rows, but "
+            f"{structures[1]} for {sizes[1]}. Its result must have one structure."
+        )
+    with_probes = first, second
+    if contents_of(first).reads_labels:
+        with call_path(()):
+            with_probes = trace_at(sizes[0])[0], trace_at(sizes[1])[0]
+    if set(_pooled_extents(with_probes[0])) != set(_pooled_extents(with_probes[1])):
+        raise ValueError(
+            "The function of apply_chunked pools over the chunked axis, or numbers its examples "
+            "for their keys, so each chunk would see only itself. Write it for one example, and "
+            "use vmap_chunked, which is exact."
+        )
+    paths = paths_of(structures[0].unflatten(range(structures[0].num_leaves)))
+    axes = [
+        _chunked_axis(path, a, b, sizes)
+        for path, a, b in zip(paths, first.out_avals, second.out_avals, strict=True)
+    ]
+
+    def on_chunk(size: int, *chunk: Any) -> list[Any]:
+        jaxpr, captured = traces[size]
+        outputs = run(jaxpr, *captured, *chunk)
+        return [jnp.moveaxis(y, axis, 0) for y, axis in zip(outputs, axes, strict=True)]
+
+    bodies, operands, has_rows = trace_bodies(on_chunk, rows, [True] * len(rows), chunking)
+    loop = Loop(chunking, has_rows, (ROWS,) * len(axes))
+    outputs = chunk_loop_p.bind(*operands, bodies=bodies, loop=loop)
+    return structures[0].unflatten(
+        [jnp.moveaxis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True)]
+    )
+
+
+def _pooled_extents(jaxpr: Jaxpr) -> Iterator[Hashable]:
+    """How many values each pooling point gathers."""
+    for eqn in all_equations(jaxpr):
+        params = eqn.params
+        if eqn.primitive is probe_p and params["pools"]:
+            yield params["path"], math.prod(n for label, n in params["axes"] if label.role is BATCH)
+        elif eqn.primitive is index_p:
+            yield "index", params["count"]
+        elif eqn.primitive is pool_p or eqn.primitive.name in (
+            "psum",
+            "psum_invariant",
+            "pmax",
+            "pmin",
+        ):
+            shape = jnp.broadcast_shapes(*(var.aval.shape for var in eqn.invars))
+            yield eqn.primitive, math.prod(shape[i] for i in params["axes"] if isinstance(i, int))
+
+
+def _chunked_axis(path: str, first: Aval, second: Aval, sizes: tuple[int, ...]) -> int:
+    lengths = list(zip(first.shape, second.shape, strict=False))
+    differing = [axis for axis, (a, b) in enumerate(lengths) if a != b]
+    if first.ndim != second.ndim or len(differing) != 1 or lengths[differing[0]] != sizes:
+        raise ValueError(
+            f"apply_chunked cannot join result{path}: its shape is {first.shape} for {sizes[0]} "
+            f"rows and {second.shape} for {sizes[1]}, but exactly one axis must have one entry for "
+            "each row. To reduce over the rows, use vmap_chunked with batch_sum."
+        )
+    return differing[0]

@@ -1,0 +1,166 @@
+"""Checking the arguments of a map, and tracing its function for one example."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxcau.axis_specs import flat_axes
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.tracing import Aval
+from jaxcau.statics import is_array, is_number
+
+
+def check_size(name: str, value: Any, *, least: int = 1) -> int | None:
+    """`value` as an integer, or None."""
+    if value is None:
+        return None
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not is_integer or int(value) < least:
+        raise ValueError(
+            f"{name} must be None or an integer of at least {least}, but is {value!r}."
+        )
+    return int(value)
+
+
+def check_callable(caller: str, f: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{caller} takes a function, not {type(f).__name__}.")
+
+
+def check_sharded_flag(flag: Any) -> None:
+    if not (flag is None or isinstance(flag, bool | str | tuple)):
+        raise TypeError(
+            f"axis_0_is_sharded must be True, False, None or mesh axis names, but is {flag!r}."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """A function's arguments, flattened, with the axis to map in each leaf that has one."""
+
+    leaves: list[Any]
+    structure: Any
+    axes: list[int | None]
+    size: Any
+    """None if nothing is mapped and no size was given."""
+
+    @classmethod
+    def of(
+        cls,
+        args: tuple[Any, ...],
+        kwargs: Any,
+        in_axes: Any,
+        size: Any = None,
+        size_name: str = "axis_size",
+    ) -> "Arguments":
+        """Keywords are mapped on axis 0, as by `jax.vmap`."""
+        with_paths, structure = jax.tree.flatten_with_path((args, kwargs))
+        specs = flat_axes(in_axes, args, "in_axes")
+        specs += [0] * (len(with_paths) - len(specs))
+        sizes = {} if size is None else {size: size_name}
+        axes: list[int | None] = []
+        for (path, leaf), axis in zip(with_paths, specs, strict=True):
+            if axis is not None:
+                name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+                if not (is_array(leaf) and -leaf.ndim <= axis < leaf.ndim):
+                    found = f"has shape {leaf.shape}" if is_array(leaf) else f"is {leaf!r}"
+                    raise ValueError(
+                        f"in_axes asks for axis {axis} of {name}, which {found}. Give None for "
+                        "what is not mapped."
+                    )
+                axis %= leaf.ndim
+                sizes.setdefault(leaf.shape[axis], f"axis {axis} of {name}")
+            axes.append(axis)
+        if len(sizes) > 1:
+            found = ", but ".join(f"{where} is {length}" for length, where in sizes.items())
+            raise ValueError(f"The mapped axes must have one size: {found}.")
+        return cls([leaf for _, leaf in with_paths], structure, axes, next(iter(sizes), None))
+
+    @property
+    def is_mapped(self) -> list[bool]:
+        return [axis is not None for axis in self.axes]
+
+    @property
+    def mapped(self) -> list[Any]:
+        return select(self.leaves, self.is_mapped)
+
+    @property
+    def mapped_axes(self) -> list[int]:
+        return [axis for axis in self.axes if axis is not None]
+
+    def rows(self) -> list[Any]:
+        """The mapped leaves, with their axis first."""
+        pairs = zip(self.mapped, self.mapped_axes, strict=True)
+        return [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in pairs]
+
+    def with_mapped(self, values: Sequence[Any]) -> tuple[Any, Any]:
+        """`(args, kwargs)`, with `values` in place of the mapped leaves."""
+        return self.structure.unflatten(substitute(self.leaves, self.is_mapped, values))
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A function traced for one example."""
+
+    jaxpr: Jaxpr
+    """`(*captured, *mapped leaves) -> the traced leaves of the result`."""
+    captured: list[Any]
+    structure: Any
+    leaves: list[Any]
+    """The result's leaves, with None in place of those that the jaxpr returns."""
+    axes: list[int | None]
+    """From `out_axes`, for each leaf."""
+
+    @property
+    def is_traced(self) -> list[bool]:
+        return [leaf is None for leaf in self.leaves]
+
+
+def trace_example(
+    function: Callable[..., Any],
+    avals: Sequence[Aval],
+    out_axes: Any,
+    axis_name: Hashable,
+    size: int,
+    *,
+    keeps_statics: bool = False,
+) -> Example:
+    """Trace `function` with the axis name bound at the whole batch's size."""
+    found: list[Any] = []
+
+    def flat_function(*xs: Any) -> list[Any]:
+        result = function(*xs)
+        leaves, structure = jax.tree.flatten(result)
+        axes = flat_axes(out_axes, result, "out_axes")
+        traced = []
+        for leaf, axis in zip(leaves, axes, strict=True):
+            is_value = is_array(leaf) or (
+                is_number(leaf) and not (keeps_statics and isinstance(leaf, bool))
+            )
+            if axis is not None and not (is_value or keeps_statics):
+                raise TypeError(
+                    f"out_axes asks for axis {axis} of {leaf!r}, which is not an array."
+                )
+            if axis is not None and is_value and not -jnp.ndim(leaf) - 1 <= axis <= jnp.ndim(leaf):
+                raise ValueError(
+                    f"out_axes asks for axis {axis}, but one example's result has shape "
+                    f"{jnp.shape(leaf)}."
+                )
+            traced.append(isinstance(leaf, jax.core.Tracer) or (is_value and axis is not None))
+        found[:] = structure, substitute(leaves, traced, [None] * len(leaves)), axes
+        return select(leaves, traced)
+
+    axis_env = [] if axis_name is None else [(axis_name, size)]
+    closed = jax.make_jaxpr(flat_function, axis_env=axis_env)(*avals)
+    return Example(compat.constants_as_inputs(compat.bare(closed)), list(closed.consts), *found)
+
+
+def example_type(x: Any, axis: int = 0) -> Aval:
+    return core.mapped_aval(x.shape[axis], axis, jax.typeof(x))

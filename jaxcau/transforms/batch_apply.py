@@ -1,0 +1,106 @@
+"""`BatchApply`: treating several leading axes as one batch axis."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxcau.axis_specs import flat_axes
+from jaxcau.leaves import paths_of
+from jaxcau.statics import is_array
+
+
+class BatchApply:
+    """Merges the leading axes of the arguments, calls `f`, and splits those of its outputs.
+
+    Arrays with fewer than `num_dims` axes, and leaves that are not arrays, pass untouched. Around
+    a vmapped layer, pooling spans all the merged axes:
+
+    >>> import jax, jax.numpy as jnp, jaxcau
+    >>> step = jax.vmap(jaxcau.nn.BatchNorm(1).call_and_update, out_axes=(0, None))
+    >>> ys, layer = BatchApply(step, out_axes=(0, None))(jnp.arange(6.0).reshape(2, 3, 1))
+    >>> ys.shape, round(float(layer.mean[0]), 2)
+    ((2, 3, 1), 0.25)
+
+    Args:
+        f: A function of arrays with one leading batch axis.
+        num_dims: How many leading axes to merge.
+        in_axes: A prefix of the positional arguments: 0 for what is merged, and None for what is
+            passed whole. Keywords are always merged.
+        out_axes: The same for the outputs.
+    """
+
+    def __init__(
+        self, f: Callable[..., Any], num_dims: int = 2, *, in_axes: Any = 0, out_axes: Any = 0
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"BatchApply takes a function, not {type(f).__name__}.")
+        if isinstance(num_dims, bool) or not isinstance(num_dims, numbers.Integral):
+            raise TypeError(f"num_dims of BatchApply must be an integer, but is {num_dims!r}.")
+        if num_dims < 1:
+            raise ValueError(f"num_dims of BatchApply must be at least 1, but is {num_dims}.")
+        self.f, self.num_dims, self.in_axes, self.out_axes = f, int(num_dims), in_axes, out_axes
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        marked = _marked(self.in_axes, args, "in_axes")
+        marked += [True] * (len(leaves) - len(marked))
+        shapes = {
+            position: leaf.shape[: self.num_dims]
+            for position, leaf in enumerate(leaves)
+            if marked[position] and is_array(leaf) and leaf.ndim >= self.num_dims
+        }
+        leading = self._common_shape(shapes, args, kwargs)
+        for position in shapes:
+            leaf = leaves[position]
+            leaves[position] = leaf.reshape(math.prod(leading), *leaf.shape[self.num_dims :])
+        args, kwargs = structure.unflatten(leaves)
+        return self._split(self.f(*args, **kwargs), leading)
+
+    def _common_shape(
+        self, shapes: dict[int, tuple[int, ...]], args: Any, kwargs: Any
+    ) -> tuple[int, ...]:
+        if not shapes:
+            raise ValueError(
+                f"BatchApply requires at least one input with ndim >= {self.num_dims} that "
+                "in_axes does not mark with None."
+            )
+        first, *others = shapes
+        for other in others:
+            if shapes[other] != shapes[first]:
+                names = [f"args{path}" for path in paths_of(args)]
+                names += [f"kwargs{path}" for path in paths_of(kwargs)]
+                raise ValueError(
+                    f"BatchApply needs the same leading axes in every array that it merges, but "
+                    f"{names[first]} starts with {shapes[first]} and {names[other]} with "
+                    f"{shapes[other]}. Mark what is passed whole with None in in_axes."
+                )
+        return shapes[first]
+
+    def _split(self, outputs: Any, leading: tuple[int, ...]) -> Any:
+        leaves, structure = jax.tree.flatten(outputs)
+        size = math.prod(leading)
+        for position, is_marked in enumerate(_marked(self.out_axes, outputs, "out_axes")):
+            leaf = leaves[position]
+            if not (is_marked and is_array(leaf)):
+                continue
+            if leaf.shape[:1] != (size,):
+                raise ValueError(
+                    f"BatchApply cannot split output{paths_of(outputs)[position]} of shape "
+                    f"{leaf.shape} into {leading}: its leading axis must have size {size}. Mark "
+                    "what is returned whole, such as an updated layer, with None in out_axes."
+                )
+            leaves[position] = leaf.reshape(*leading, *leaf.shape[1:])
+        return structure.unflatten(leaves)
+
+
+def _marked(spec: Any, tree: Any, name: str) -> list[bool]:
+    axes = flat_axes(spec, tree, f"{name} of BatchApply")
+    if any(axis not in (0, None) for axis in axes):
+        raise ValueError(
+            f"{name} of BatchApply holds 0 (leading axes) or None (whole), but is {spec!r}. Move "
+            "other axes to the front with jnp.moveaxis."
+        )
+    return [axis == 0 for axis in axes]

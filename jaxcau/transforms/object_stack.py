@@ -1,0 +1,230 @@
+"""`ObjectStack`: mapping over objects that need not be alike."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, overload
+
+import jax
+import numpy as np
+
+from jaxcau.axis_specs import flat_axes
+from jaxcau.transforms.arguments import Arguments, check_callable, check_size
+from jaxcau.transforms.kinds import Kind, Stacked, join_equal_kinds, stack_by_kind
+from jaxcau.transforms.over_kinds import Outcome, combine, map_over_kinds
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arrangement:
+    """The static part of a stack."""
+
+    kinds: tuple[Kind, ...]
+    kind_numbers: bytes = dataclasses.field(repr=False)
+    """Each object's kind, as int32. Bytes are quick to hash and compare, which jit often does."""
+
+    @functools.cached_property
+    def positions(self) -> list[np.ndarray]:
+        numbers = np.frombuffer(self.kind_numbers, np.int32)
+        ends = np.cumsum(np.bincount(numbers, minlength=len(self.kinds)))
+        return np.split(np.argsort(numbers, kind="stable"), ends)[:-1]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ObjectStack(Generic[T]):
+    """A sequence of pytrees that may differ in structure, shape and dtype.
+
+    Objects with equal structure, static leaves, shapes and dtypes are one *kind*, whose arrays are
+    stacked. Python numbers are data; bools, strings and functions are static. The stack is a
+    pytree with one leaf for each array of each kind, and maps with one `vmap` for each kind.
+
+    >>> import jax.numpy as jnp, jaxcau
+    >>> stack = jaxcau.ObjectStack(jnp.ones(2), jnp.ones(5), jnp.zeros(2))
+    >>> stack.vmap(jnp.sum)().tolist()
+    [2.0, 5.0, 0.0]
+    """
+
+    def __init__(self, *objects: T) -> None:
+        self._set(stack_by_kind(objects))
+
+    def _set(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
+        numbers = np.zeros(sum(len(own.positions) for own in stacked), np.int32)
+        for number, own in enumerate(stacked):
+            numbers[own.positions] = number
+        self._arrangement = _Arrangement(tuple(own.kind for own in stacked), numbers.tobytes())
+        self.kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
+        """For each kind, its stacked arrays, with None in place of its static leaves."""
+        return self
+
+    def _stacked(self) -> list[Stacked]:
+        stacked = []
+        for kind, tree, positions in zip(
+            self._arrangement.kinds, self.kinds, self._arrangement.positions, strict=True
+        ):
+            data = kind.data_of(tree)
+            for x in data:
+                if hasattr(x, "shape") and x.shape[:1] != positions.shape:
+                    raise ValueError(
+                        f"This ObjectStack has {len(positions)} objects of a kind, but one of "
+                        f"their stacked arrays has shape {x.shape}. Keep the leading axis when "
+                        "mapping over its leaves, and use a stack that came from vmap under vmap."
+                    )
+            stacked.append(Stacked(kind, data, positions))
+        return stacked
+
+    # As a pytree
+
+    def tree_flatten_with_keys(self) -> tuple[Any, _Arrangement]:
+        return [(jax.tree_util.GetAttrKey("kinds"), self.kinds)], self._arrangement
+
+    def tree_flatten(self) -> tuple[Any, _Arrangement]:
+        return [self.kinds], self._arrangement
+
+    @classmethod
+    def tree_unflatten(cls, arrangement: _Arrangement, children: Any) -> "ObjectStack[Any]":
+        stack = object.__new__(cls)
+        stack._arrangement, (stack.kinds,) = arrangement, children
+        return stack
+
+    # As a sequence
+
+    @property
+    def objects(self) -> tuple[T, ...]:
+        """The objects in their original order, with arrays in place of Python numbers."""
+        objects: list[Any] = [None] * len(self)
+        for own in self._stacked():
+            columns = [
+                list(x) if hasattr(x, "shape") else [x] * len(own.positions) for x in own.data
+            ]
+            for row, position in enumerate(own.positions):
+                objects[position] = own.kind.build(column[row] for column in columns)
+        return tuple(objects)
+
+    @property
+    def stack(self) -> T | None:
+        """One object with stacked arrays if all are alike, and otherwise None."""
+        stacked = self._stacked()
+        return stacked[0].kind.build(stacked[0].data) if len(stacked) == 1 else None
+
+    def __len__(self) -> int:
+        return len(self._arrangement.kind_numbers) // np.dtype(np.int32).itemsize
+
+    def __iter__(self) -> Iterator[T]:
+        return iter(self.objects)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "ObjectStack[T]": ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return ObjectStack(*self.objects[index])
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"Index {index} is out of range for an ObjectStack of {len(self)}.")
+        position = operator.index(index) % len(self)
+        own = self._stacked()[np.frombuffer(self._arrangement.kind_numbers, np.int32)[position]]
+        row = int(np.searchsorted(own.positions, position))
+        return own.kind.build(x[row] if hasattr(x, "shape") else x for x in own.data)
+
+    def __repr__(self) -> str:
+        return f"ObjectStack(objects={len(self)}, kinds={len(self.kinds)})"
+
+    # Mapping
+
+    def vmap(
+        self,
+        func: Callable[..., Any],
+        in_axes: Any = 0,
+        out_axes: Any = 0,
+        *,
+        axis_name: Hashable | None = None,
+        chunk_size: int | None = None,
+    ) -> Callable[..., Any]:
+        """`func(object, *args)` for every object, with the results stacked in the objects' order.
+
+        Pooling, shared layers, keys and collectives over `axis_name` span all the kinds.
+
+        Args:
+            in_axes: For the arguments after the object: one value for all, or one for each.
+            out_axes: As for `jax.vmap`.
+            chunk_size: Objects of one kind at a time, as for `vmap_chunked`.
+        """
+        run = self._mapper("vmap", func, in_axes, out_axes, axis_name, chunk_size)
+        return lambda *args, **kwargs: combine(run(args, kwargs))
+
+    def map(
+        self,
+        func: Callable[..., Any],
+        in_axes: Any = 0,
+        out_axes: Any = 0,
+        *,
+        axis_name: Hashable | None = None,
+        chunk_size: int | None = None,
+    ) -> Callable[..., Any]:
+        """Like `vmap`, for results that differ between kinds. It returns an `ObjectStack` of them.
+
+        `out_axes` may be a tree of 0 and None. Each 0 then gives a stack, and each None a value
+        that all objects share: `(0, None)` suits a shared layer's `call_and_update`.
+        """
+        check_callable("ObjectStack.map", func)
+        entries, spec = jax.tree.flatten(out_axes, is_leaf=lambda entry: entry is None)
+        if any(entry not in (0, None) for entry in entries):
+            raise ValueError(f"out_axes of ObjectStack.map holds 0 or None, but is {out_axes!r}.")
+
+        def in_parts(*args: Any, **kwargs: Any) -> list[Any]:
+            result = func(*args, **kwargs)
+            flat_axes(out_axes, result, "out_axes")
+            return spec.flatten_up_to(result)
+
+        run = self._mapper("map", in_parts, in_axes, entries, axis_name, chunk_size)
+
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            by_entry = zip(*(outcome.children() for outcome in run(args, kwargs)), strict=True)
+            return spec.unflatten(
+                combine(outcomes) if entry is None else _stack_of(outcomes)
+                for entry, outcomes in zip(entries, by_entry, strict=True)
+            )
+
+        return mapped
+
+    def _mapper(
+        self,
+        method: str,
+        func: Callable[..., Any],
+        in_axes: Any,
+        out_axes: Any,
+        axis_name: Hashable,
+        chunk_size: int | None,
+    ) -> Callable[[Any, Any], list[Outcome]]:
+        check_callable(f"ObjectStack.{method}", func)
+        most = check_size("chunk_size", chunk_size)
+
+        def run(args: Any, kwargs: Any) -> list[Outcome]:
+            if not len(self):
+                raise ValueError(
+                    "Cannot map over an empty ObjectStack: with no object, the shape of the result "
+                    "is unknown. Check len(stack) first."
+                )
+            axes = in_axes if isinstance(in_axes, tuple | list) else (in_axes,) * len(args)
+            arguments = Arguments.of(args, kwargs, axes, len(self), "the number of objects")
+            return map_over_kinds(
+                func,
+                self._stacked(),
+                arguments,
+                out_axes,
+                axis_name,
+                most,
+                keeps_statics=method == "map",
+            )
+
+        return run
+
+
+def _stack_of(outcomes: Sequence[Outcome]) -> ObjectStack[Any]:
+    pieces = []
+    for outcome in outcomes:
+        kind, data = Kind.of(outcome.structure.unflatten(outcome.leaves))
+        pieces.append(Stacked(kind, data, outcome.positions))
+    return object.__new__(ObjectStack)._set(join_equal_kinds(pieces))

@@ -1,0 +1,161 @@
+"""Mapping a function over several kinds of object at once."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcau.interpreters.graph import Arrays, Batch, Group, Value
+from jaxcau.interpreters.opening import open_program
+from jaxcau.interpreters.planner import Plan
+from jaxcau.interpreters.reports import report_plan
+from jaxcau.interpreters.rows import as_rows, join_rows, take_rows
+from jaxcau.interpreters.runner import run_program
+from jaxcau.jaxprs import fingerprint
+from jaxcau.jaxprs.lists import scatter, split_at
+from jaxcau.leaves import paths_of
+from jaxcau.statics import is_array, static_key
+from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
+from jaxcau.transforms.kinds import Stacked
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What one kind returned."""
+
+    structure: Any
+    positions: np.ndarray
+    axes: list[int | None]
+    leaves: list[Any]
+    """With a row for each object where `out_axes` has an axis."""
+    identities: list[Hashable]
+    """For each leaf: equal between kinds only if the leaf is provably the same. None if mapped."""
+
+    def children(self) -> list["Outcome"]:
+        """For a result that is a list, the outcome for each item."""
+        structures = self.structure.children()
+        counts = [structure.num_leaves for structure in structures]
+        columns = (split_at(own, *counts) for own in (self.axes, self.leaves, self.identities))
+        return [
+            Outcome(structure, self.positions, axes, leaves, identities)
+            for structure, axes, leaves, identities in zip(structures, *columns, strict=False)
+        ]
+
+
+def map_over_kinds(
+    func: Callable[..., Any],
+    kinds: Sequence[Stacked],
+    arguments: Arguments,
+    out_axes: Any,
+    axis_name: Hashable,
+    chunk_size: int | None,
+    *,
+    keeps_statics: bool,
+) -> list[Outcome]:
+    groups = [Group(len(own.positions), own.positions) for own in kinds]
+    batch, rows = Batch(tuple(groups), axis_name), arguments.rows()
+    inputs: Arrays = {}
+    shared: dict[Hashable, Value] = {}
+
+    def share(x: Any) -> Value:
+        key = fingerprint.Identity(x) if isinstance(x, jax.Array) else fingerprint.of_array(x)
+        value = shared.setdefault(key, Value(jax.typeof(x)))
+        inputs[value] = x
+        return value
+
+    examples, values = [], []
+    for own, group in zip(kinds, groups, strict=True):
+
+        def on_example(*xs: Any, own: Stacked = own) -> Any:
+            data, mapped = split_at(xs, len(own.data))
+            args, kwargs = arguments.with_mapped(mapped)
+            return func(own.kind.build(data), *args, **kwargs)
+
+        arrays = [*own.data, *(take_rows(x, own.positions) for x in rows)]
+        mapped = {Value(example_type(x), group, mapped=True): x for x in arrays}
+        avals = [value.aval for value in mapped]
+        example = trace_example(
+            on_example, avals, out_axes, axis_name, batch.size, keeps_statics=keeps_statics
+        )
+        examples.append(example)
+        values.append([*map(share, example.captured), *mapped])
+        inputs |= mapped
+
+    program = open_program(batch, [example.jaxpr for example in examples], values)
+    plan = Plan(chunk_size if chunk_size and chunk_size < batch.size else None)
+    report_plan("ObjectStack", program, plan)
+    results = run_program(plan, program, inputs)
+
+    def outcome(example: Example, group: Group, outputs: list[Value]) -> Outcome:
+        leaves, identities = [], []
+        for leaf, value, axis in zip(
+            example.leaves, scatter(example.is_traced, outputs), example.axes, strict=True
+        ):
+            if value is None:
+                leaves.append(leaf)
+                identities.append(_identity(leaf))
+            else:
+                leaves.append(
+                    results[value] if axis is None else as_rows(results[value], value, group, batch)
+                )
+                identities.append(None if value.mapped else value)
+        return Outcome(
+            example.structure, np.asarray(group.positions), example.axes, leaves, identities
+        )
+
+    by_group = split_at(program.outputs, *(sum(example.is_traced) for example in examples))
+    return list(map(outcome, examples, groups, by_group))
+
+
+def _identity(leaf: Any) -> Hashable:
+    try:
+        return fingerprint.of_array(leaf) if is_array(leaf) else static_key(leaf)
+    except TypeError:
+        return fingerprint.Identity(leaf)
+
+
+def combine(outcomes: Sequence[Outcome]) -> Any:
+    """One result for all the objects, in their original order."""
+    first = outcomes[0]
+    structure = first.structure
+    for other in outcomes[1:]:
+        if other.structure != structure:
+            raise ValueError(
+                "ObjectStack needs a consistent Pytree structure from every object, but object "
+                f"{first.positions[0]} gives\n  {structure}\nand object {other.positions[0]} "
+                f"gives\n  {other.structure}\nUse ObjectStack.map for results that differ."
+            )
+    paths = paths_of(structure.unflatten(range(structure.num_leaves)))
+    leaves = []
+    for i, (path, axis) in enumerate(zip(paths, first.axes, strict=True)):
+        if axis is None:
+            identities = {outcome.identities[i] for outcome in outcomes}
+            if None in identities or len(identities) > 1:
+                raise ValueError(
+                    f"out_axes is None for result{path}, which differs between the objects. Pool "
+                    "it, or give it an axis."
+                )
+            leaves.append(first.leaves[i])
+        else:
+            pieces = _with_one_type(path, [outcome.leaves[i] for outcome in outcomes])
+            joined = join_rows(pieces, [outcome.positions for outcome in outcomes])
+            leaves.append(jnp.moveaxis(joined, 0, axis) if axis else joined)
+    return structure.unflatten(leaves)
+
+
+def _with_one_type(path: str, pieces: list[Any]) -> list[Any]:
+    avals = list(map(jax.typeof, pieces))
+    types = dict.fromkeys(f"{aval.dtype}{list(aval.shape[1:])}" for aval in avals)
+    if len(types) == 1:
+        return pieces
+    dtype = jnp.result_type(*pieces)
+    is_exact = all(aval.weak_type or np.can_cast(aval.dtype, dtype) for aval in avals)
+    if len({aval.shape[1:] for aval in avals}) > 1 or not is_exact:
+        raise ValueError(
+            f"result{path} is {' for some objects and '.join(types)} for others, which one array "
+            "cannot hold exactly. Give them one shape and dtype, or use ObjectStack.map."
+        )
+    return [piece.astype(dtype) for piece in pieces]

@@ -1,0 +1,1 @@
+"""Layers, pooling and the primitives, under plain `jax.vmap`."""
