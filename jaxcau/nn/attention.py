@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxcau import Layer, carry, static
 from jaxcau.nn import checks
 from jaxcau.nn.dropout import Dropout
+from jaxcau.nn.indexing import set_rows
 from jaxcau.nn.linear import Linear
 
 
@@ -141,8 +142,8 @@ class MultiHeadAttention(Layer):
         size = len(keys)
         lengths = length + jnp.cumsum(is_real, dtype=length.dtype)  # After each token.
         slots = jnp.where(is_real, lengths - 1, size)
-        keys = keys.at[slots].set(self.key(tokens).astype(keys.dtype), mode="drop")
-        values = values.at[slots].set(self.value(tokens).astype(values.dtype), mode="drop")
+        keys = set_rows(keys, slots, self.key(tokens))
+        values = set_rows(values, slots, self.value(tokens))
         visible = jnp.arange(size)[None] < lengths[:, None]
         y = self._attend(tokens, keys, values, visible[None], rng)
         y = jnp.where((is_real & (lengths > size))[:, None], jnp.nan, y)

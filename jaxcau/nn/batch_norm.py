@@ -53,7 +53,8 @@ class BatchNorm(Layer):
         self.mean = jnp.zeros(count, _at_least_float32(jnp.result_type(dtype)))
         self.var = jnp.ones(count, self.mean.real.dtype)
         self.momentum = checks.fraction(self, "momentum", momentum)
-        self.eps, self.axis_name, self.unbiased = eps, axis_name, unbiased
+        self.eps = checks.non_negative(self, "eps", eps)
+        self.axis_name, self.unbiased = axis_name, unbiased
 
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
         checks.features(self, x, self.mean.shape[-1])
@@ -74,9 +75,9 @@ class BatchNorm(Layer):
         gain = gain if self.scale is None else gain * self.scale
         y = (x - checks.on_last_axis(mean, x)) * checks.on_last_axis(gain, x)
         y = y if self.bias is None else y + checks.on_last_axis(self.bias, x)
-        return y.astype(
-            jnp.promote_types(out_dtype, y.dtype) if jnp.iscomplexobj(y) else out_dtype
-        ), layer
+        if jnp.iscomplexobj(y):
+            out_dtype = jnp.promote_types(out_dtype, y.dtype)
+        return y.astype(out_dtype), layer
 
     def _statistics(self, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array, Self]:
         axes = tuple(range(x.ndim - 1))

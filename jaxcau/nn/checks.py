@@ -4,7 +4,9 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 Padding = str | int | Sequence[int | tuple[int, int]]
 
@@ -25,7 +27,24 @@ def fraction(layer: Any, name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative(layer: Any, name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and float(value) >= 0):
+        raise ValueError(
+            f"{name} of {type(layer).__name__} must be a number, zero or more, but is {value!r}."
+        )
+    return float(value)
+
+
+def array(layer: Any, x: Any) -> None:
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise TypeError(
+            f"{type(layer).__name__} takes an array, but its input is a {type(x).__name__}. Pass "
+            "one array, made with jnp.asarray if need be."
+        )
+
+
 def features(layer: Any, x: Any, count: int) -> None:
+    array(layer, x)
     if jnp.shape(x)[-1:] != (count,):
         raise ValueError(
             f"{type(layer).__name__} expects {count} features on the last axis, but its input has "
@@ -42,16 +61,16 @@ def per_axis(layer: Any, name: str, value: int | Sequence[int], ndim: int) -> tu
 
 def padding(layer: Any, value: Padding, ndim: int) -> str | tuple[tuple[int, int], ...]:
     """`"SAME"`, `"VALID"`, or `(before, after)` for each spatial axis."""
-    if isinstance(value, str):
-        if value.upper() not in ("SAME", "VALID"):
-            raise ValueError(
-                f'padding of {type(layer).__name__} must be "SAME", "VALID" or sizes, but is '
-                f"{value!r}."
-            )
+    if isinstance(value, str) and value.upper() in ("SAME", "VALID"):
         return value.upper()
     values: Any = tuple(value) if isinstance(value, Sequence) else (value,) * ndim
+    pairs: Any = tuple(tuple(v) if isinstance(v, Sequence) else (v, v) for v in values)
+    if not all(len(p) == 2 and all(isinstance(n, numbers.Integral) for n in p) for p in pairs):
+        raise ValueError(
+            f'padding of {type(layer).__name__} must be "SAME", "VALID" or sizes, but is {value!r}.'
+        )
     _check_length(layer, "padding", values, ndim)
-    return tuple((v[0], v[1]) if isinstance(v, Sequence) else (v, v) for v in values)
+    return pairs
 
 
 def _check_length(layer: Any, name: str, values: Sequence[Any], ndim: int) -> None:

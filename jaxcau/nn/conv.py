@@ -63,6 +63,7 @@ class Conv(Layer):
         self.dilation = checks.per_axis(self, "dilation", dilation, ndim)
 
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
+        checks.array(self, x)
         ndim = len(self.stride)
         if x.ndim != ndim + 1:
             raise ValueError(

@@ -20,6 +20,7 @@ class Dropout(Layer):
     def _call_and_update(
         self, x: jax.Array, *, rng: jax.Array | None = None
     ) -> tuple[jax.Array, Self]:
+        checks.array(self, x)
         if not self.training or self.rate == 0:
             return x, self
         if rng is None:

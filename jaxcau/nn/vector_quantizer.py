@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxcau import Layer, state, static, whole_batch
 from jaxcau.nn import checks
-from jaxcau.nn.embedding import look_up
+from jaxcau.nn.indexing import look_up, sum_rows
 
 
 class VectorQuantizer(Layer):
@@ -106,8 +106,5 @@ class VectorQuantizer(Layer):
 
 def _tally(num_codes: int, indices: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each code, how many vectors chose it and the sum of their offsets. -1 is left out."""
-    indices, offsets = indices.ravel(), offsets.reshape(-1, offsets.shape[-1])
-    return (
-        jax.ops.segment_sum(jnp.ones_like(indices), indices, num_codes),
-        jax.ops.segment_sum(offsets, indices, num_codes),
-    )
+    hits = sum_rows(num_codes, indices, jnp.ones_like(indices))
+    return hits, sum_rows(num_codes, indices, offsets)

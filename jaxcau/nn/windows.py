@@ -42,6 +42,7 @@ class _WindowPool(Layer):
 
 
 def _spatial_rank(layer: Layer, x: jax.Array) -> int:
+    checks.array(layer, x)
     if x.ndim < 2:
         raise ValueError(
             f"{type(layer).__name__} takes spatial axes and then features, but its input has shape "
@@ -54,9 +55,14 @@ class MaxPool(_WindowPool):
     """The maximum of each window. `stride` defaults to `window`; `padding` is as for `Conv`."""
 
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
-        lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else -np.inf
         geometry = self._geometry(_spatial_rank(self, x))
-        return lax.reduce_window(x, np.array(lowest, x.dtype), lax.max, *geometry), self
+        return lax.reduce_window(x, _lowest(x.dtype), lax.max, *geometry), self
+
+
+def _lowest(dtype: Any) -> np.ndarray:
+    if dtype == jnp.bool_:
+        return np.array(False)
+    return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
 
 
 class AvgPool(_WindowPool):
@@ -64,9 +70,11 @@ class AvgPool(_WindowPool):
 
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
         geometry = self._geometry(_spatial_rank(self, x))
-        x = x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(float)
+        dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
+        # A sum in 16 bits soon overflows, or stops growing.
+        x = x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
         total = lax.reduce_window(x, np.array(0, x.dtype), lax.add, *geometry)
-        return total / math.prod(geometry[0]), self
+        return (total / math.prod(geometry[0])).astype(dtype), self
 
 
 class GlobalAvgPool(Layer):

@@ -1,0 +1,110 @@
+"""An Equinox module as a layer."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+
+import jaxcau
+from jaxcau.interop.packing import pack
+from jaxcau.interop.wrapper import Options, Wrapper, is_partly_training, takes
+
+
+class FromEquinox(Wrapper):
+    """An Equinox module, written for one example, as a layer.
+
+    Its arrays are the parameters and `state` is the state. The layer's mode sets the `inference`
+    flags, and the example's `rng=` is passed as `key=`.
+
+    Args:
+        state: For a module called as `output, state = module(x, state)`.
+        axis_name: The name by which the module's collectives know the batch. By default, that of
+            its `BatchNorm` layers, which need the batch in training only.
+        options: `pools`, `method`, `train_kwargs` and `eval_kwargs`, as for `FromLinen`.
+    """
+
+    params: dict[str, jax.Array]
+    state: dict[str, jax.Array] = jaxcau.state()
+
+    def __init__(
+        self,
+        module: eqx.Module,
+        state: eqx.nn.State | None = None,
+        *,
+        axis_name: Hashable | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(module, eqx.Module):
+            raise TypeError(
+                f"FromEquinox takes an equinox.Module, not {type(module).__name__}. Unpack the "
+                "result of make_with_state: FromEquinox(module, state)."
+            )
+        if (state is not None or _find(module, eqx.nn.StateIndex)) and not isinstance(
+            state, eqx.nn.State
+        ):
+            raise TypeError(
+                f"{type(module).__name__} needs an eqx.nn.State, but got {type(state).__name__}. "
+                "Build both with eqx.nn.make_with_state, and pass both."
+            )
+        if axis_name is None:
+            axis_name = _batch_norm_axis(module)
+            options.setdefault("pools", "training")
+        if not is_partly_training(_inference_flags(module)):
+            module = eqx.nn.inference_mode(module, False)
+        # The initial values in a StateIndex are not parameters.
+        self.params, module_blueprint = pack(eqx.nn.delete_init_state(module))
+        self.state, state_blueprint = pack(state)
+        settings = Options(batched=False, axis_name=axis_name, **options)
+        self._set_source(module, settings, (module_blueprint, state_blueprint))
+
+    def unwrap(self) -> tuple[Any, eqx.nn.State | None]:
+        """`(module, state)`, with the layer's values and in its mode."""
+        module_blueprint, state_blueprint = self._parts
+        module = module_blueprint.fill(self.params)
+        module = module if self.training else eqx.nn.inference_mode(module)
+        return module, state_blueprint.fill(self.state)
+
+    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+        module, state = self.unwrap()
+        method = getattr(module, self._options.method)
+        kwargs = self._keywords(method, kwargs)
+        if "key" not in kwargs and _wants_key(method, rng):
+            kwargs["key"] = rng
+        if state is None:
+            return method(*args, **kwargs), self
+        if takes(method, "state"):
+            output, state = method(*args, state=state, **kwargs)
+        else:
+            output, state = method(*args, state, **kwargs)
+        return output, self.replace(state=pack(state)[0])
+
+
+def _wants_key(method: Any, rng: jax.Array | None) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return takes(method, "key") or (takes_any and rng is not None)
+
+
+def _find(module: Any, cls: type) -> list[Any]:
+    parts = jax.tree.leaves(module, is_leaf=lambda part: isinstance(part, cls))
+    return [part for part in parts if isinstance(part, cls)]
+
+
+def _inference_flags(module: Any) -> list[bool]:
+    paths = jax.tree.leaves_with_path(module)
+    return [leaf for path, leaf in paths if getattr(path[-1], "name", None) == "inference"]
+
+
+def _batch_norm_axis(module: Any) -> Hashable | None:
+    names: set[Hashable] = set()
+    for norm in _find(module, eqx.nn.BatchNorm):
+        is_several = isinstance(norm.axis_name, tuple | list)
+        names.update(norm.axis_name if is_several else [norm.axis_name])
+    if len(names) > 1:
+        raise ValueError(
+            f"The BatchNorm layers of {type(module).__name__} name several axes: "
+            f"{sorted(map(str, names))}. Say which is the batch with axis_name=."
+        )
+    return next(iter(names), None)

@@ -1,0 +1,96 @@
+"""A Flax NNX module as a layer."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jaxcau
+from jaxcau.interop.packing import pack
+from jaxcau.interop.wrapper import Options, Wrapper, is_partly_training, takes
+
+
+class FromNNX(Wrapper):
+    """An NNX module as a layer, which is called with one example. The module is left unchanged.
+
+    Each `nnx.Param` is a parameter, and every other variable is state. The layer's mode calls the
+    module's `train()` or `eval()`. With `rng=`, the module's random streams start from that key;
+    without it, they go on from where they were. The options are those of `FromLinen`.
+    """
+
+    params: dict[str, jax.Array]
+    state: dict[str, jax.Array] = jaxcau.state()
+    stream_keys: dict[str, jax.Array] = jaxcau.state()
+    stream_counts: dict[str, jax.Array] = jaxcau.state()
+
+    def __init__(self, module: nnx.Module, *, batched: bool = True, **options: Any) -> None:
+        if not isinstance(module, nnx.Module):
+            raise TypeError(f"FromNNX takes a flax.nnx.Module, not {type(module).__name__}.")
+        module = nnx.clone(module)
+        if not is_partly_training(_evaluation_flags(module)):
+            module.train()
+        graph, arrays, blueprints = _take_apart(module)
+        self.params, self.stream_keys, self.stream_counts, self.state = arrays
+        self._set_source(module, Options(batched, **options), (graph, blueprints))
+
+    def unwrap(self) -> Any:
+        """A new module, with the layer's values and in its mode."""
+        graph, blueprints = self._parts
+        arrays = self.params, self.stream_keys, self.stream_counts, self.state
+        pairs = zip(blueprints, arrays, strict=True)
+        module = nnx.merge(graph, *(blueprint.fill(values) for blueprint, values in pairs))
+        if not self.training:
+            module.eval()
+        return module
+
+    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+        module = self._seeded(rng, (args, kwargs)).unwrap()
+        method = getattr(module, self._options.method)
+        kwargs = self._keywords(method, kwargs)
+        if rng is not None and takes(method, "rngs"):
+            kwargs["rngs"] = nnx.Rngs(jax.random.fold_in(rng, len(self.stream_keys)))
+        output = method(*args, **kwargs)
+        params, _, counts, state = _take_apart(module)[1]
+        counts = counts if rng is None else self.stream_counts
+        # What the call has sown is not state.
+        state = {name: state[name] for name in self.state}
+        return output, self.replace(params=params, state=state, stream_counts=counts)
+
+    def _seeded(self, rng: jax.Array | None, inputs: Any) -> Self:
+        """The layer with the streams that one call draws from."""
+        if rng is not None:
+            keys = {
+                name: _keys_like(self.stream_keys[name], jax.random.fold_in(rng, position))
+                for position, name in enumerate(sorted(self.stream_keys))
+            }
+            counts = jax.tree.map(jnp.zeros_like, self.stream_counts)
+            return self.replace(stream_keys=keys, stream_counts=counts)
+        if self._options.batched and self._sees_batch:
+            return self
+        # The module runs once for each example, and each needs noise of its own.
+        example = list(pack(inputs)[0].values())
+        fold = jax.vmap(lambda key: jaxcau.example_key(key, example), axis_name=jaxcau.INDEPENDENT)
+        keys = jax.tree.map(lambda key: fold(key.ravel()).reshape(key.shape), self.stream_keys)
+        return self.replace(stream_keys=keys)
+
+
+def _take_apart(module: nnx.Module) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+    graph, *groups = nnx.split(module, nnx.Param, nnx.RngKey, nnx.RngCount, ...)
+    arrays, blueprints = zip(*(pack(group, suffix=".value") for group in groups), strict=True)
+    return graph, arrays, blueprints
+
+
+def _keys_like(old: jax.Array, key: jax.Array) -> jax.Array:
+    is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    key = key if is_typed else jax.random.wrap_key_data(key)
+    return jax.random.split(key, old.shape) if old.shape else key
+
+
+def _evaluation_flags(module: nnx.Module) -> list[bool]:
+    flags = [
+        getattr(part, name, None)
+        for _, part in nnx.iter_modules(module)
+        for name in ("deterministic", "use_running_average")
+    ]
+    return [flag for flag in flags if isinstance(flag, bool)]

@@ -1,0 +1,145 @@
+"""What the layers that wrap another library's module have in common: how it meets the batch."""
+
+import abc
+import dataclasses
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, Self
+
+import jax
+
+from jaxcau import Layer, static, whole_batch
+from jaxcau.interop.packing import Opaque, is_array, pack
+
+Pools = Literal["always", "training", "never"]
+
+MODE_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+    "inference": False,
+}
+"""The usual names for a module's mode, and the value that each has in training."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to call a module. `FromLinen` describes the options."""
+
+    batched: bool
+    axis_name: Hashable | None = None
+    pools: Pools = "always"
+    method: str = "__call__"
+    train_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    eval_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.pools not in ("always", "training", "never"):
+            raise ValueError(f"pools is 'always', 'training' or 'never', not {self.pools!r}.")
+        if self.batched and self.axis_name is not None:
+            raise ValueError(
+                "axis_name names the batch of a module that is written for one example. Pass "
+                "batched=False with it, or leave it out."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """All of a module that is not an array."""
+
+    options: Options
+    parts: Any
+
+
+class Wrapper(Layer):
+    """A layer for one example that runs a module on its own, or on the whole batch."""
+
+    source: Opaque = static()
+
+    def _set_source(self, module: Any, options: Options, parts: Any) -> None:
+        name = type(module).__name__
+        if not callable(getattr(module, options.method, None)):
+            raise TypeError(f"{name} has no method {options.method!r}. Name one with method=.")
+        self.source = Opaque(Source(options, parts), name)
+
+    @property
+    def _options(self) -> Options:
+        return self.source.value.options
+
+    @property
+    def _parts(self) -> Any:
+        return self.source.value.parts
+
+    @abc.abstractmethod
+    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+        """Call the module as its own library would."""
+
+    def _keywords(self, method: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords of a call, with those that tell `method` the mode."""
+        names = MODE_FLAGS.keys() & inspect.signature(method).parameters.keys()
+        fixed = self._options.train_kwargs if self.training else self._options.eval_kwargs
+        own = {name: MODE_FLAGS[name] == self.training for name in names} | dict(fixed)
+        for name in own.keys() & kwargs.keys():
+            raise TypeError(
+                f"{type(self).__name__} sets {name}= from its own mode. Leave it out of the call, "
+                "and use train() or eval()."
+            )
+        return own | dict(kwargs)
+
+    def _call_and_update(
+        self, *args: Any, rng: jax.Array | None = None, **kwargs: Any
+    ) -> tuple[Any, Self]:
+        options = self._options
+        # The module's arrays go in flat, so that whole_batch leaves its strings and flags alone.
+        inputs, blueprint = pack((args, kwargs))
+        leaves, structure = jax.tree.flatten(self)
+
+        def run(leaves: list[Any], inputs: Any, rng: Any) -> tuple[Any, dict[int, Any]]:
+            output, updated = structure.unflatten(leaves)._run(*blueprint.fill(inputs), rng)
+            pairs = enumerate(zip(leaves, jax.tree.leaves(updated), strict=True))
+            return output, {position: new for position, (old, new) in pairs if new is not old}
+
+        def on_batch(leaves: list[Any], inputs: Any, keys: Any) -> tuple[Any, dict[int, Any]]:
+            if options.batched:
+                # The module draws for all rows at once, so any one key gives each its own noise.
+                return run(leaves, inputs, None if keys is None else keys[0])
+            mapped = jax.vmap(run, (None, 0, 0), (0, None), axis_name=options.axis_name)
+            return mapped(leaves, inputs, keys)
+
+        on_batch.__name__ = self.source.label
+        if not options.batched and options.axis_name is None:
+            output, changes = run(leaves, inputs, rng)
+        elif self._sees_batch:
+            output, changes = whole_batch(on_batch, (None, 0, 0), (0, None))(leaves, inputs, rng)
+        elif options.batched:
+            output, changes = run(leaves, jax.tree.map(lambda x: x[None], inputs), rng)
+            output = jax.tree.map(self._only_row, output)
+        else:
+            # The axis is not bound here, so a module that does use it raises.
+            output, changes = run(leaves, inputs, rng)
+        return output, structure.unflatten([changes.get(*pair) for pair in enumerate(leaves)])
+
+    @property
+    def _sees_batch(self) -> bool:
+        pools = self._options.pools
+        return pools == "always" or (pools == "training" and self.training)
+
+    def _only_row(self, leaf: Any) -> Any:
+        if is_array(leaf) and leaf.shape[:1] != (1,):
+            raise ValueError(
+                f"{self.source.label} returned shape {leaf.shape} for a batch of one, but each "
+                "output needs a leading batch axis. If it is written for one example, pass "
+                "batched=False."
+            )
+        return leaf[0] if is_array(leaf) else leaf
+
+
+def takes(method: Callable[..., Any], keyword: str) -> bool:
+    return keyword in inspect.signature(method).parameters
+
+
+def is_partly_training(flags: list[bool]) -> bool:
+    """Some parts of a module were switched to evaluation on purpose, and should stay there."""
+    return any(flags) and not all(flags)
