@@ -26,7 +26,7 @@ from jaxcau.whole_batches import whole_batch
 
 # isort: split
 # Written with the names above.
-from jaxcau import nn
+from jaxcau import nn, testing
 
 __all__ = [
     "BATCH",
@@ -58,6 +58,7 @@ __all__ = [
     "state",
     "static",
     "strict",
+    "testing",
     "vmap_chunked",
     "whole_batch",
 ]

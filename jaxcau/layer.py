@@ -131,7 +131,7 @@ class Layer(layout.Node, metaclass=_LayerType):
         for position, field in enumerate(old.fields):
             if field.name in changes:
                 new[position], values[field.name] = _resettle(self, field, changes[field.name])
-        is_same = all(a is b or a.key() == b.key() for a, b in zip(new, old.fields, strict=True))
+        is_same = all(map(FieldLayout.is_same, new, old.fields))
         copy = object.__new__(cls)
         copy.__dict__.update(values)
         copy.__dict__["_layout"] = old if is_same else Layout(new, old.training, old.frozen)

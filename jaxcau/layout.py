@@ -15,13 +15,17 @@ import jax.numpy as jnp
 
 from jaxcau.fields import Kind
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.statics import is_array, is_number, static_key
+from jaxcau.statics import is_array, is_number, picklable, static_key
 
 
 class Node:
     """An object whose attributes a `Layout` describes. `Layer` is the only subclass."""
 
     _layout: "Layout"
+
+    def __reduce__(self) -> Any:
+        children, layout = flatten(self)
+        return Layout.build, (layout, type(self), children)
 
 
 def is_node(value: Any) -> bool:
@@ -50,10 +54,27 @@ class FieldLayout:
         statics = tuple(map(static_key, self.statics))
         return self.name, self.kind, self.structure, self.is_static, statics, self.floats
 
-    def fill(self, value: Any, statics: Iterable[Any]) -> Any:
-        """`value`, with `statics` in the static places."""
+    def is_same(self, other: "FieldLayout") -> bool:
+        """Whether `other` can stand for this layout. Flattening finds statics by identity."""
+        is_identical = not self.is_static or all(map(operator.is_, self.statics, other.statics))
+        return self is other or (is_identical and self.key() == other.key())
+
+    def __reduce__(self) -> Any:
+        named = dataclasses.replace(self, statics=tuple(map(picklable, self.statics)))
+        return FieldLayout, tuple(getattr(named, own.name) for own in dataclasses.fields(self))
+
+    def without_statics(self, value: Any) -> Any:
+        return self._swap(value, self.statics, [None] * len(self.statics))
+
+    def with_statics(self, value: Any) -> Any:
+        return self._swap(value, [None] * len(self.statics), self.statics)
+
+    def _swap(self, value: Any, olds: Sequence[Any], news: Sequence[Any]) -> Any:
+        # Anything else in a static place was put there by a map that takes None for a leaf.
         parts = self.structure.flatten_up_to(value)
-        return self.structure.unflatten(substitute(parts, self.is_static, statics))
+        rows = zip(select(parts, self.is_static), olds, news, strict=True)
+        swapped = [new if part is old else part for part, old, new in rows]
+        return self.structure.unflatten(substitute(parts, self.is_static, swapped))
 
 
 def settle(owner: str, name: str, kind: Kind, value: Any) -> tuple[FieldLayout, Any]:
@@ -135,6 +156,9 @@ class Layout:
     def __reduce__(self) -> Any:
         return Layout, (self.fields, self.training, self.frozen)
 
+    def __deepcopy__(self, memo: Any) -> "Layout":
+        return self  # A copy of a function would not equal the original.
+
     def __repr__(self) -> str:
         def describe(field: FieldLayout) -> str:
             floats = " (Python float)" if field.floats else ""
@@ -157,7 +181,7 @@ class Layout:
         attributes.update(self._constants)
         attributes.update(zip(self._names, children))  # noqa: B905  (a hot path)
         for _, field in self._mixed:
-            attributes[field.name] = field.fill(attributes[field.name], field.statics)
+            attributes[field.name] = field.with_statics(attributes[field.name])
         return node
 
 
@@ -168,7 +192,7 @@ def flatten(node: Node) -> tuple[Sequence[Any], Layout]:
     if layout._mixed:
         children = list(children)
         for i, field in layout._mixed:
-            children[i] = field.fill(children[i], [None] * len(field.statics))
+            children[i] = field.without_statics(children[i])
     return children, layout
 
 

@@ -1,7 +1,9 @@
 """Telling data from static values, and comparing static values without keeping them alive."""
 
 import contextlib
+import dataclasses
 import inspect
+import pkgutil
 import weakref
 from typing import Any
 
@@ -46,3 +48,25 @@ def static_key(value: Any) -> Any:
         if callable(value) and type(value).__hash__ is object.__hash__:
             return weakref.ref(value)
     return type(value), value  # With the type, since 1 == 1.0 == True.
+
+
+@dataclasses.dataclass(frozen=True)
+class _PublicName:
+    name: str
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (self.name,)
+
+
+def picklable(static: Any) -> Any:
+    """`static` for pickle, which cannot find jitted functions such as `jax.nn.relu` by itself."""
+
+    def by_name(leaf: Any) -> Any:
+        name = getattr(leaf, "__name__", "")
+        for module in jax.nn, jax.numpy, jax.lax, inspect.getmodule(leaf):
+            if callable(leaf) and module and getattr(module, name, None) is leaf:
+                return _PublicName(f"{module.__name__}:{name}")
+        return leaf
+
+    has_functions = any(map(callable, jax.tree.leaves(static)))
+    return jax.tree.map(by_name, static) if has_functions else static

@@ -20,14 +20,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad
 
 from jaxcau.interpreters.chunking import Chunking, chunk_type
 from jaxcau.interpreters.progress import Bar
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.mapping import dims_of, vmap_flat
-from jaxcau.jaxprs.shardings import cast_like
+from jaxcau.jaxprs.shardings import cast_like, weakened, zeros_of
 from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
 from jaxcau.primitives.pool import reduce_locally
 from jaxcau.primitives.probe import debug_effects
@@ -133,9 +132,12 @@ def run_loop(*operands: Any, bodies: tuple[Jaxpr, ...], loop: Loop) -> list[Any]
             else:
                 outputs += reduce_locally(result.reduction, list(map(shards.place, parts)), (0,))
     avals, _ = _loop_type(bodies=bodies, loop=loop)
-    return [
-        cast_like(_as_dtype(x, aval.dtype), aval) for x, aval in zip(outputs, avals, strict=True)
-    ]
+    return list(map(_as_type, outputs, avals))
+
+
+def _as_type(x: Any, aval: Aval) -> Any:
+    x = cast_like(_as_dtype(x, aval.dtype), aval)
+    return weakened(x) if aval.weak_type else x
 
 
 def _as_dtype(x: Any, dtype: Any) -> Any:
@@ -168,7 +170,7 @@ def _run_on_one_device(operands: Sequence[Any], bodies: Sequence[Jaxpr], loop: L
         return list(map(cast_like, updated, types_of(so_far)))
 
     outputs = [
-        ad.zeros_like_aval(
+        zeros_of(
             chunk_type(aval, chunking.local_size)
             if rows
             else aval.update(dtype=_accumulator_dtype(aval.dtype), weak_type=False)

@@ -22,10 +22,16 @@ from jaxcau.interpreters.loop import (
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.compiling import run_compiled
+from jaxcau.jaxprs.effects import (
+    axis_names,
+    has_side_effects,
+    without_debug_effects,
+)
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, register_batching, vmap_flat
-from jaxcau.jaxprs.rewriting import silence, without_debug_effects
-from jaxcau.jaxprs.tracing import all_equations, has_side_effects, names_axis, run
+from jaxcau.jaxprs.rewriting import silence
+from jaxcau.jaxprs.tracing import all_equations, run
+from jaxcau.primitives.axes import PartialBatchError
 from jaxcau.primitives.contents import contents_of
 from jaxcau.primitives.pool import tangent_sums
 from jaxcau.primitives.reductions import SUM
@@ -153,7 +159,12 @@ def loop_transpose(cotangents: Values, *operands: Any, bodies: Bodies, loop: Loo
             return select(run(body, *substitute(xs, linear, own)), nonzero)
 
         transposed = jax.linear_transpose(linear_function, *select(body.in_avals, linear))
-        return transposed(chunk_cotangents)
+        try:
+            return transposed(chunk_cotangents)
+        except NameError as error:
+            if "unbound axis name" in str(error):
+                raise PartialBatchError from error
+            raise
 
     new_bodies, new_operands, new_loop = _derive(
         pull_back,
@@ -170,7 +181,7 @@ def batch_loop(
     axis: Axis, values: Values, dims: Sequence[Dim], *, bodies: Bodies, loop: Loop
 ) -> Any:
     """vmap(loop(body)) = loop(vmap(body)), with the new axis behind the rows."""
-    is_visible = contents_of(bodies[0]).reads_labels or names_axis(bodies[0].effects, axis.name)
+    is_visible = contents_of(bodies[0]).reads_labels or axis.name in axis_names(bodies[0])
     if all(dim is None for dim in dims) and not is_visible:
         outputs = chunk_loop_p.bind(*values, bodies=bodies, loop=loop)
         return outputs, [None] * len(outputs)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 from jaxcau.interpreters.builder import Builder, Signature, describe_types
 from jaxcau.interpreters.graph import Value, Whole
 from jaxcau.interpreters.sites import Site
+from jaxcau.jaxprs.effects import (
+    has_side_effects,
+)
 from jaxcau.jaxprs.lists import reject
-from jaxcau.jaxprs.tracing import has_side_effects
 
 
 class Member(NamedTuple):

@@ -15,9 +15,14 @@ from jaxcau.interpreters.indices import Indices
 from jaxcau.interpreters.reducing_points import Reductions
 from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.effects import (
+    axis_names,
+    has_side_effects,
+    without_debug_effects,
+)
 from jaxcau.jaxprs.lists import split_at
-from jaxcau.jaxprs.rewriting import silence, without_debug_effects
-from jaxcau.jaxprs.tracing import bind_equation, has_side_effects, inner_jaxprs, names_axis
+from jaxcau.jaxprs.rewriting import silence
+from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs
 from jaxcau.primitives.axes import BATCH, Label, PartialBatchError, label_of
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.contents import contents_of, contents_of_equation
@@ -101,7 +106,7 @@ class _Opener:
             return [self._detach(value) for value in inputs]
         if label.role is BATCH and (pooled := self._on_batch_axis(site)) is not None:
             return pooled
-        if names_axis(eqn.effects, label.user_name) and not any(inner_jaxprs(eqn)):
+        if label.user_name in axis_names(eqn) and not any(inner_jaxprs(eqn)):
             reduced = self.reductions.collective(site, self.indices)
             return reduced or whole_points.add(self.builder, site)
 
@@ -113,7 +118,7 @@ class _Opener:
             return self._step(site, mapped)
         if control_flow.has_shared_predicate(site, open_program):
             return control_flow.add(self.builder, site, open_program)
-        if primitive.name in ("cond", "while") and not names_axis(eqn.effects, label.user_name):
+        if primitive.name in ("cond", "while") and label.user_name not in axis_names(eqn):
             raise ValueError(misses.per_example_branch("The mapped function"))
         return whole_points.add_opaque(self.builder, site)
 
@@ -149,7 +154,7 @@ class _Opener:
 
     def _mapped_outputs(self, site: Site, eqn: core.JaxprEqn) -> list[bool] | None:
         """Which outputs vmap would map, or None if the equation needs other examples."""
-        if names_axis(eqn.effects, site.label.user_name):
+        if site.label.user_name in axis_names(eqn):
             return None
         if not (eqn.primitive.multiple_results or _reads_label(eqn)):
             return [any(site.mapped)]

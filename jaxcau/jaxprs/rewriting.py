@@ -7,7 +7,12 @@ from typing import Any
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.tracing import has_side_effects, is_axis_effect, names_axis
+from jaxcau.jaxprs.effects import (
+    axis_names,
+    has_side_effects,
+    is_axis_effect,
+    without_debug_effects,
+)
 
 Edit = Callable[[core.JaxprEqn], list[core.JaxprEqn]]
 
@@ -62,12 +67,8 @@ def rename_axis(code: Any, old: Hashable, new: Hashable) -> Any:
         }
 
     return rewrite(
-        code, edit, concerns=lambda eqn: names_axis(eqn.effects, old), edit_effects=edit_effects
+        code, edit, concerns=lambda eqn: old in axis_names(eqn), edit_effects=edit_effects
     )
-
-
-def without_debug_effects(effects: Any) -> set[Any]:
-    return {effect for effect in effects if "Debug" not in type(effect).__name__}
 
 
 def silence(code: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Keeping the sharding and the varying axes in an array's type."""
+"""Keeping the sharding, the varying axes and the weakness in an array's type."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import primitives
 
 from jaxcau.jaxprs.tracing import Aval, types_of
 
@@ -50,6 +51,21 @@ def varying_axes(avals: Sequence[Aval]) -> frozenset[Any]:
 def cast_like(x: Any, aval: Aval) -> Any:
     """`x` with the sharding of `aval`, and varying over at least its manual axes."""
     return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
+
+
+def zeros_of(aval: Aval) -> Any:
+    """Zeros of exactly this type. Unlike a zero tangent, also for keys."""
+    sharding = aval.sharding if any(spec_of(aval)) else None
+    return cast_like(lax.full(aval.shape, 0, aval.dtype, sharding=sharding), aval)
+
+
+def weakened(x: Any) -> Any:
+    """`x` with the weak type of a Python number."""
+    if jax.typeof(x).weak_type:
+        return x
+    return primitives.convert_element_type_p.bind(
+        x, new_dtype=x.dtype, weak_type=True, sharding=None
+    )
 
 
 def broadcast_together(arrays: Sequence[Any]) -> list[Any]:

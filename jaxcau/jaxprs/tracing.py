@@ -70,17 +70,3 @@ def all_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from all_equations(inner)
-
-
-def names_axis(effects: Any, axis_name: Any) -> bool:
-    """Whether code with these effects has a collective over `axis_name`."""
-    return any(is_axis_effect(effect) and effect.name == axis_name for effect in effects)
-
-
-def is_axis_effect(effect: Any) -> bool:
-    return type(effect).__name__ == "NamedAxisEffect"
-
-
-def has_side_effects(effects: Any) -> bool:
-    """Whether running code with these effects twice could be noticed."""
-    return not all(map(is_axis_effect, effects))

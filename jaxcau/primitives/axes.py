@@ -58,6 +58,13 @@ def decide(label: Label, *, inputs_mapped: bool, layer_mapped: bool) -> Label:
 class PartialBatchError(ValueError):
     """Pooling met a vmap that holds only a part of its batch."""
 
+    def __str__(self) -> str:
+        return (
+            "Pooling would see one chunk, or one kind of object, instead of the whole batch. "
+            "This happens when it appears only in a custom derivative rule. Pool outside the "
+            "rule, or use jax.vmap."
+        )
+
 
 def is_batch_axis(axis: Any) -> bool:
     """Whether a pooling primitive should pool over the axis that its batching rule was given.
@@ -66,11 +73,7 @@ def is_batch_axis(axis: Any) -> bool:
     """
     label = label_of(axis.name)
     if label.role is BATCH and label.whole_size is not None:
-        raise PartialBatchError(
-            "Pooling would see one chunk, or one kind of object, instead of the whole batch. "
-            "This happens when it appears only in a custom derivative rule. Pool outside the "
-            "rule, or use jax.vmap."
-        )
+        raise PartialBatchError
     return label.role is BATCH
 
 

@@ -49,6 +49,10 @@ class Operator(abc.ABC):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         """Which outputs are mapped on a batch axis, given which operands are."""
 
+    def __call__(self, *operands: Any) -> list[Any]:
+        # JAX's caches hold what is callable weakly, so they do not keep the user's closure alive.
+        return self.run(operands, [])
+
     def __repr__(self) -> str:
         return self.name
 

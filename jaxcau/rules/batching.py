@@ -14,10 +14,14 @@ from jax.extend import core
 
 from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.effects import (
+    axis_names,
+    is_axis_effect,
+)
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, mapped_outputs, register_batching, vmap_flat
 from jaxcau.jaxprs.rewriting import rename_axis
-from jaxcau.jaxprs.tracing import Aval, names_axis, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, trace, types_of
 from jaxcau.primitives.axes import BATCH, INDEPENDENT, Label, decide, is_batch_axis, label_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.contents import contents_of
@@ -72,7 +76,7 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
         return outputs, dims_of(mapped)
 
     mapped = [False] * len(body.out_avals)
-    if any(_is_mapped(operand_dims)) or names_axis(body.effects, axis.name):
+    if any(_is_mapped(operand_dims)) or axis.name in axis_names(body):
         body, captured, mapped = _trace_mapped_body(
             body, name, axis, label, types_of(operands), tuple(operand_dims)
         )
@@ -87,7 +91,7 @@ def _map_body(
     """Evaluate `body` under a vmap that stands for `axis` and is named `label`."""
     contents = contents_of(body)
     axis_name: Any = label
-    if names_axis(body.effects, axis.name) and axis.name != label:
+    if axis.name in axis_names(body) and axis.name != label:
         # An axis has one name. If the body needs both, its collectives learn the label.
         if contents.reads_labels:
             body = rename_axis(body, axis.name, label)
@@ -158,16 +162,16 @@ def batch_whole(
 ) -> Batched:
     """Record the axis in the operator, which has no shapes to work with yet."""
     label = label_of(axis.name)
-    is_named = names_axis(out_effects, label.user_name)
-    level = Level(axis.named(label.user_name if is_named else None), tuple(_is_mapped(dims)))
+    named = {e for e in out_effects if is_axis_effect(e) and e.name == label.user_name}
+    level = Level(axis.named(label.user_name if named else None), tuple(_is_mapped(dims)))
     operands = _mapped_to_front(axis, values, dims)
-    if is_named:
+    if named:
         misses.check_collective(operator.name, label)
-        out_effects = frozenset(e for e in out_effects if not names_axis([e], label.user_name))
+        out_effects = out_effects - named
     if is_batch_axis(axis):
         mapped = operator.mapped_outputs(level.mapped)
         operator = Pooled(operator.name, operator, level)
-    elif any(level.mapped) or is_named:
+    elif any(level.mapped) or named:
         mapped = _independent_outputs(operator, level, operands, len(out_avals))
         operator = Repeated(operator.name, operator, level, tuple(mapped))
     else:

@@ -9,8 +9,10 @@ from jax.interpreters import partial_eval as pe
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.effects import (
+    has_side_effects,
+)
 from jaxcau.jaxprs.lists import select
-from jaxcau.jaxprs.tracing import has_side_effects
 from jaxcau.primitives.call import effects_of_call, layer_cau_p
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.tags import NUM_TAGS

@@ -43,7 +43,7 @@ def run_index(*key: Any, count: Any) -> list[Any]:
 
 
 def run_whole(*operands: Any, operator: Operator, out_avals: Any, out_effects: Any) -> list[Any]:
-    return list(map(cast_like, operator.run(operands, []), out_avals))
+    return list(map(cast_like, operator(*operands), out_avals))
 
 
 def run_detach(*values: Any) -> Sequence[Any]:

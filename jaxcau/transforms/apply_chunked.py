@@ -1,8 +1,7 @@
 """`apply_chunked`: a function that is already batched, in the memory of one chunk."""
 
 import functools
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +10,10 @@ import jax.numpy as jnp
 import jaxcau.interpreters.loop_rules  # noqa: F401  (registers them)
 from jaxcau.interpreters.chunking import Chunking, chunk_type, find_shards
 from jaxcau.interpreters.loop import ROWS, Loop, chunk_loop_p, trace_bodies
+from jaxcau.interpreters.row_mixing import choose_marker, find_mixing
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.tracing import Aval, all_equations, run, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
 from jaxcau.leaves import paths_of
-from jaxcau.primitives.axes import BATCH
-from jaxcau.primitives.contents import contents_of
-from jaxcau.primitives.index import index_p
-from jaxcau.primitives.pool import pool_p
-from jaxcau.primitives.probe import call_path, probe_p
 from jaxcau.transforms.arguments import Arguments, check_callable, check_sharded_flag, check_size
 
 
@@ -28,11 +23,13 @@ def apply_chunked(
     *,
     chunk_size: int | None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
+    check_rows: bool = True,
 ) -> Callable[..., Any]:
     """Apply `f`, which takes and returns batches, to one chunk at a time, and join the results.
 
-    `f` must treat the rows independently. If it pools over them with jaxcau or a named collective,
-    this raises: write it for one example and use `vmap_chunked`.
+    `f` must treat the rows independently. If it reduces, sorts, scans or draws random numbers
+    across them, this raises: write it for one example and use `vmap_chunked`. To find out, `f` is
+    traced, and not run, at one more size.
 
     >>> import jax.numpy as jnp, jaxcau
     >>> jaxcau.apply_chunked(lambda xs, k: xs * k, chunk_size=2)(jnp.arange(5), 10).tolist()
@@ -44,6 +41,8 @@ def apply_chunked(
             along its own axis that follows the chunk's size.
         chunk_size: Rows at a time on each device. None calls `f` as it is.
         axis_0_is_sharded: As for `vmap_chunked`.
+        check_rows: False skips that check, for an `f` whose rows are independent although it pads
+            or slices them.
     """
     check_callable("apply_chunked", f)
     most = check_size("chunk_size", chunk_size)
@@ -69,12 +68,14 @@ def apply_chunked(
                 *arguments.with_mapped([jnp.moveaxis(x, 0, axis) for x, axis in pairs])[0], **kwargs
             )
 
-        return _run(on_rows, arguments.rows(), Chunking(arguments.size, most, shards))
+        return _run(on_rows, arguments.rows(), Chunking(arguments.size, most, shards), check_rows)
 
     return chunked
 
 
-def _run(function: Callable[..., Any], rows: list[Any], chunking: Chunking) -> Any:
+def _run(
+    function: Callable[..., Any], rows: list[Any], chunking: Chunking, check_rows: bool
+) -> Any:
     structures = []
 
     def flat_function(*chunk: Any) -> list[Any]:
@@ -85,29 +86,30 @@ def _run(function: Callable[..., Any], rows: list[Any], chunking: Chunking) -> A
     def trace_at(size: int) -> tuple[Jaxpr, list[Any]]:
         return trace(flat_function, [chunk_type(aval, size) for aval in types_of(rows)], "chunk")
 
-    # What differs between two sizes is what belongs to the chunked axis.
-    sizes = (*chunking.sizes, 2 * chunking.chunk_size)[:2]
-    traces = {size: trace_at(size) for size in sizes}
-    first, second = (jaxpr for jaxpr, _ in traces.values())
-    if structures[0] != structures[1]:
+    size = chunking.chunk_size
+    traces = {own: trace_at(own) for own in chunking.sizes}
+    first = traces[size][0]
+    marker = marked_size = choose_marker(first, size)
+    try:
+        marked, _ = trace_at(marker)
+    except Exception:  # The function may need an even number of rows, say.
+        marked_size = marker * size
+        marked, _ = trace_at(marked_size)
+    if others := [structure for structure in structures if structure != structures[0]]:
         raise ValueError(
-            f"The function of apply_chunked returns {structures[0]} for {sizes[0]} rows, but "
-            f"{structures[1]} for {sizes[1]}. Its result must have one structure."
+            f"The function of apply_chunked returns {structures[0]} for {size} rows, but "
+            f"{others[0]} for another number. Its result must have one structure."
         )
-    with_probes = first, second
-    if contents_of(first).reads_labels:
-        with call_path(()):
-            with_probes = trace_at(sizes[0])[0], trace_at(sizes[1])[0]
-    if set(_pooled_extents(with_probes[0])) != set(_pooled_extents(with_probes[1])):
+    if check_rows and (reason := find_mixing(marked, marker, first)):
         raise ValueError(
-            "The function of apply_chunked pools over the chunked axis, or numbers its examples "
-            "for their keys, so each chunk would see only itself. Write it for one example, and "
-            "use vmap_chunked, which is exact."
+            f"The function of apply_chunked pools over the chunked axis: {reason}, and each chunk "
+            "would see only itself. Write it for one example and use vmap_chunked, which is exact. "
+            "If its rows really are independent, pass check_rows=False."
         )
     paths = paths_of(structures[0].unflatten(range(structures[0].num_leaves)))
     axes = [
-        _chunked_axis(path, a, b, sizes)
-        for path, a, b in zip(paths, first.out_avals, second.out_avals, strict=True)
+        _chunked_axis(path, a, b, (size, marked_size))
+        for path, a, b in zip(paths, first.out_avals, marked.out_avals, strict=True)
     ]
 
     def on_chunk(size: int, *chunk: Any) -> list[Any]:
@@ -121,24 +123,6 @@ def _run(function: Callable[..., Any], rows: list[Any], chunking: Chunking) -> A
     return structures[0].unflatten(
         [jnp.moveaxis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True)]
     )
-
-
-def _pooled_extents(jaxpr: Jaxpr) -> Iterator[Hashable]:
-    """How many values each pooling point gathers."""
-    for eqn in all_equations(jaxpr):
-        params = eqn.params
-        if eqn.primitive is probe_p and params["pools"]:
-            yield params["path"], math.prod(n for label, n in params["axes"] if label.role is BATCH)
-        elif eqn.primitive is index_p:
-            yield "index", params["count"]
-        elif eqn.primitive is pool_p or eqn.primitive.name in (
-            "psum",
-            "psum_invariant",
-            "pmax",
-            "pmin",
-        ):
-            shape = jnp.broadcast_shapes(*(var.aval.shape for var in eqn.invars))
-            yield eqn.primitive, math.prod(shape[i] for i in params["axes"] if isinstance(i, int))
 
 
 def _chunked_axis(path: str, first: Aval, second: Aval, sizes: tuple[int, ...]) -> int:

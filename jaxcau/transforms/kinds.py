@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxcau.interpreters.rows import join_rows
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
+from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.layout import structure_key
-from jaxcau.statics import is_data, is_key, static_key
+from jaxcau.statics import is_data, is_key, picklable, static_key
 
 _LARGEST_STACKED_ON_HOST = 4096
 
@@ -51,7 +51,10 @@ class Kind:
         return isinstance(other, Kind) and self._key[0] == other._key[0]
 
     def __reduce__(self) -> Any:
-        return Kind, (self.structure, self.is_data, self.statics)
+        return Kind, (self.structure, self.is_data, picklable(self.statics))
+
+    def __deepcopy__(self, memo: Any) -> "Kind":
+        return self  # A copy of a function would not equal the original.
 
     def build(self, data: Iterable[Any], *, with_statics: bool = True) -> Any:
         """An object with this data. Without its static leaves, it has None in their place."""
@@ -119,7 +122,4 @@ def _stack(column: Sequence[Any]) -> jax.Array:
         return jnp.stack(column)
     # One transfer, where jnp.stack would compile a program with an operand for each object.
     stacked = jnp.asarray(np.array([np.asarray(x, aval.dtype) for x in column]))
-    python_type = {"i": int, "f": float, "c": complex}.get(aval.dtype.kind)
-    if python_type and all(jax.typeof(x).weak_type for x in column):
-        return lax.convert_element_type(stacked, python_type)  # Keeps the weak type.
-    return stacked
+    return weakened(stacked) if all(jax.typeof(x).weak_type for x in column) else stacked

@@ -47,7 +47,7 @@ OUTSIDE = {
         lambda w, xs: jax.vmap(jax.grad(total(f)), (None, 2))(w, jnp.stack([xs, xs**2], 2))
     ),
     "scan": lambda f: jax.grad(
-        lambda w, xs: lax.scan(lambda h, _: (f(w, h), 0), xs, length=2)[0].sum()
+        lambda w, xs: jnp.sin(lax.scan(lambda h, _: (h + f(w, h), 0), xs, length=2)[0]).sum()
     ),
 }
 
@@ -114,7 +114,7 @@ def test_custom_gradients_see_each_real_example_once():
     def count_examples(w, x):
         return x * w
 
-    count_examples.defvjp(lambda w, x: (x * w, None), lambda _, g: (jnp.ones(()), g))
+    count_examples.defvjp(lambda w, x: (x * w, None), lambda _, g: (jnp.sign(g**2).max(), g))
     loss = total(vmap_chunked(count_examples, (None, 0), chunk_size=3))
     assert jax.jit(jax.grad(loss))(2.0, XS) == len(XS)
 

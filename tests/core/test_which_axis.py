@@ -340,3 +340,10 @@ def test_strict_allows_what_does_not_pool():
         assert_close(jitted(jax.vmap(Center(TWO).eval()), XS), 2 * XS)
         per_task = jax.vmap(jax.vmap(Center(TWO).call, axis_name=BATCH), axis_name=INDEPENDENT)
         assert_close(jitted(per_task, GRID), 2 * centered(GRID, 1))
+
+
+def test_a_hook_finds_the_axis_of_a_collective_that_has_no_effect():
+    def neighbour(x):
+        return jax.lax.ppermute(x, "i", [(0, 1), (1, 2), (2, 0)]) - jaxcau.batch_mean(x)
+
+    assert jax.vmap(nn.Sequential(neighbour), axis_name="i")(jnp.arange(3.0)).tolist() == [1, -1, 0]

@@ -1,0 +1,133 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from helpers import assert_close, normal
+from jax import lax
+from pooling_cases import KEY, normalise, with_gradients
+
+import jaxcau
+from jaxcau import apply_chunked, nn
+
+W, XS = normal(0, 3, 3), normal(1, 7, 3)
+
+
+def dense(w, xs):
+    return jnp.tanh(xs @ w)
+
+
+@pytest.mark.parametrize("chunk_size", [1, 3, 7, None])
+def test_value_and_gradients(chunk_size):
+    chunked = apply_chunked(dense, (None, 0), chunk_size=chunk_size)
+    assert_close(with_gradients(chunked)(W, XS), with_gradients(dense)(W, XS))
+
+
+def test_an_integer_axis_is_for_the_first_argument_and_keywords_are_whole():
+    def f(xs, others, *, weights):
+        return xs @ others.T @ weights
+
+    assert_close(apply_chunked(f, chunk_size=3)(XS, XS, weights=XS), XS @ XS.T @ XS)
+
+
+def test_any_axis_in_and_out():
+    def f(tree):
+        return {"same": 2 * tree["a"], "moved": (tree["a"] * tree["b"]).T}
+
+    tree = {"a": XS.T, "b": XS.T[:1]}
+    assert_close(apply_chunked(f, -1, chunk_size=3)(tree), f(tree))
+
+
+def test_a_layer_that_pools_over_another_axis_is_exact():
+    per_task, tasks = jax.vmap(jax.vmap(nn.BatchNorm(3).call)), normal(0, 5, 2, 3)
+    assert_close(apply_chunked(per_task, chunk_size=2)(tasks), jax.vmap(normalise)(tasks))
+
+
+POOLING = {
+    "BatchNorm": jax.vmap(nn.BatchNorm(3).call),
+    "jitted": jax.jit(jax.vmap(jaxcau.batch_max)),
+    "keys": jax.vmap(lambda x: nn.Dropout(0.5)(x, rng=KEY)),
+    "whole_batch": jax.vmap(jaxcau.whole_batch(lambda xs: jnp.cumsum(xs, 0))),
+    "pmean": jax.vmap(lambda x: x - lax.pmean(x, "i"), axis_name="i"),
+    "batch_size": jax.vmap(lambda x: x * jaxcau.batch_size(x)),
+    "chunked": jaxcau.vmap_chunked(jaxcau.batch_mean, chunk_size=1),
+}
+
+
+@pytest.mark.parametrize("name", POOLING)
+def test_pooling_over_the_chunked_axis_raises(name):
+    with pytest.raises(ValueError, match=r"pools over the chunked axis.*use vmap_chunked"):
+        apply_chunked(POOLING[name], chunk_size=3)(XS)
+
+
+PLAIN_POOLING = {
+    "mean": lambda xs: xs - xs.mean(0),
+    "softmax": lambda xs: jax.nn.softmax(xs, 0),
+    "cumsum": lambda xs: jnp.cumsum(xs, 0),
+    "sort": lambda xs: jnp.sort(xs, 0),
+    "attention": lambda xs: xs @ xs.T @ xs,
+    "after a reshape": lambda xs: xs / jnp.linalg.norm(xs.ravel()),
+    "the first row": lambda xs: xs - xs[0],
+    "roll": lambda xs: jnp.roll(xs, 1, 0),
+    "flip": lambda xs: xs[::-1],
+    "a running state": lambda xs: lax.scan(lambda h, x: (h + x, h), xs.shape[1] * W[0], xs)[1],
+    "noise": lambda xs: xs + jax.random.normal(KEY, xs.shape),
+    "the number of rows": lambda xs: xs / len(xs),
+    "a histogram": lambda xs: xs + jnp.bincount(xs.argmax(1), length=3),
+    "Flax's BatchNorm": lambda xs: linen.BatchNorm(False).init_with_output(KEY, xs)[0],
+    "all_gather": jax.vmap(lambda x: x - lax.all_gather(x, "i").mean(0), axis_name="i"),
+}
+
+
+@pytest.mark.parametrize("name", PLAIN_POOLING)
+def test_plain_operations_along_the_chunked_axis_raise(name):
+    with pytest.raises(ValueError, match=r"pools over the chunked axis.*use vmap_chunked"):
+        apply_chunked(PLAIN_POOLING[name], chunk_size=3)(XS)
+
+
+INDEPENDENT_ROWS = {
+    "indexing": lambda xs: xs[jnp.arange(len(xs)), xs.argmax(1)],
+    "merged axes": lambda xs: jnp.sin(xs.reshape(-1, 1)).reshape(-1, 3).cumsum(1),
+    "two copies": lambda xs: jnp.add(*jnp.split(dense(W, jnp.concatenate([xs, -2 * xs])), 2)),
+    "a gradient": jax.grad(lambda xs: jnp.sum(dense(W, xs) ** 2)),
+    "lax.map": lambda xs: lax.map(jnp.sort, xs),
+    "a while_loop": jax.vmap(lambda x: lax.while_loop(lambda h: h @ h < 9, lambda h: 2 * h, x)),
+    "keys of their own": jax.vmap(lambda x: jax.random.normal(jax.random.key(x.argmax()), (2,))),
+    "a determinant": lambda xs: jnp.linalg.slogdet(xs[:, :, None] * W + jnp.eye(3))[1],
+    "a convolution": lambda xs: jax.vmap(nn.Conv(1, 2, (2,), key=KEY))(xs[..., None]),
+    "chunked": jaxcau.vmap_chunked(jnp.sin, chunk_size=2),
+}
+
+
+@pytest.mark.parametrize("name", INDEPENDENT_ROWS)
+def test_independent_rows_raise_no_false_alarm(name):
+    f = INDEPENDENT_ROWS[name]
+    assert_close(jax.jit(apply_chunked(f, chunk_size=3))(XS), jax.jit(f)(XS))
+
+
+def test_a_function_that_needs_an_even_number_of_rows():
+    def f(xs):
+        assert len(xs) % 2 == 0
+        return jnp.sin(xs)
+
+    assert_close(apply_chunked(f, chunk_size=4)(XS[:6]), jnp.sin(XS[:6]))
+
+
+def test_the_check_can_be_skipped():
+    def padded(xs):
+        return jnp.sin(jnp.pad(xs, [(0, 1), (0, 0)]))[:-1]
+
+    assert_close(apply_chunked(padded, chunk_size=3, check_rows=False)(XS), jnp.sin(XS))
+
+
+@pytest.mark.parametrize("f", [lambda xs: jnp.ones(3), lambda xs: xs.ravel()])
+def test_a_result_without_one_row_for_each_raises(f):
+    with pytest.raises(ValueError, match="cannot join result"):
+        apply_chunked(f, chunk_size=3)(XS)
+
+
+def test_bad_sizes():
+    with pytest.raises(ValueError, match="chunk_size must be"):
+        apply_chunked(dense, chunk_size=0)
+    with pytest.raises(ValueError, match=r"is 16, but .* is 17"):
+        apply_chunked(jnp.add, (0, 0), chunk_size=4)(np.ones(16), np.ones(17))

@@ -1,0 +1,107 @@
+"""An ObjectStack is a sequence of its objects, and a pytree with one leaf for each kind's array."""
+
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_close, assert_equal, normal
+
+from jaxcau import ObjectStack
+
+OBJECTS = [{"a": normal(0, 2)}, (normal(1, 3), 1.5), {"a": normal(2, 2)}, {"a": normal(3, 3)}]
+
+
+def energy(tree):
+    return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(tree))
+
+
+def test_length_indexing_and_iteration():
+    stack = ObjectStack(*OBJECTS)
+    assert len(stack) == 4
+    assert_equal((list(stack), stack.objects), (OBJECTS, tuple(OBJECTS)))
+    assert_equal([stack[i] for i in (2, -1, np.int64(1))], [OBJECTS[i] for i in (2, -1, 1)])
+    assert_equal(list(stack[::-2]), OBJECTS[::-2])
+    with pytest.raises(IndexError, match="4 is out of range"):
+        stack[4]
+
+
+def test_stack_is_there_only_if_all_are_alike():
+    assert ObjectStack(*OBJECTS).stack is None
+    assert_equal(ObjectStack({"a": 1.0}, {"a": 2.0}).stack, {"a": np.r_[1, 2]})
+
+
+def test_leaves_follow_the_kinds():
+    assert len(jax.tree.leaves(ObjectStack(*OBJECTS * 50))) == 4
+
+
+def test_numbers_are_data_and_keep_their_weak_type():
+    stack = ObjectStack(*[(0.5 * i, i) for i in range(5)])
+    assert len(stack.kinds) == 1
+    result = stack.vmap(lambda pair: pair[0] * jnp.bfloat16(2))()
+    assert (result.tolist(), result.dtype) == ([0, 1, 2, 3, 4], jnp.bfloat16)
+
+
+def test_nothing_is_promoted():
+    objects = [jnp.int32(2**24 + 1), jnp.float32(0.5), jnp.ones(2), jnp.ones(3)]
+    stack = ObjectStack(*objects)
+    doubled = stack.map(lambda x: 2 * x)()
+    assert list(map(jax.typeof, doubled)) == list(map(jax.typeof, objects))
+    assert (int(stack[0]), int(doubled[0])) == (2**24 + 1, 2**25 + 2)
+    with pytest.raises(ValueError, match=r"int32\[\] for some .* cannot hold exactly"):
+        stack.vmap(jnp.sum)()
+
+
+def test_each_object_keeps_its_own_string_and_function():
+    stack = ObjectStack(("a", jnp.sin, 1.0), ("bb", jnp.sin, 2.0), ("a", jnp.cos, 3.0))
+    result = jax.jit(lambda stack: stack.vmap(lambda o: len(o[0]) * o[1](o[2]))())(stack)
+    assert_close(result, np.r_[np.sin(1), 2 * np.sin(2), np.cos(3)])
+    assert [o[:2] for o in stack] == [("a", jnp.sin), ("bb", jnp.sin), ("a", jnp.cos)]
+
+
+def test_gradients_and_optax_updates_show_in_the_objects():
+    stack, weights = ObjectStack(*OBJECTS), np.arange(1.0, 5)
+    grads = jax.jit(jax.grad(lambda stack: stack.vmap(energy)() @ weights))(stack)
+    expected = jax.grad(lambda objects: jnp.stack(list(map(energy, objects))) @ weights)(OBJECTS)
+    assert_close(list(grads.objects), expected)
+
+    optimizer = optax.adam(0.1)
+    updates, _ = optimizer.update(grads, optimizer.init(stack))
+    stepped = jax.tree.map(lambda x: x - 0.1 * np.sign(x), OBJECTS)
+    assert_close(list(optax.apply_updates(stack, updates)), stepped)
+
+
+def test_a_stack_can_be_built_from_traced_objects():
+    grads = jax.grad(lambda objects: ObjectStack(*objects).vmap(energy)().sum())(OBJECTS)
+    assert_close(grads, jax.tree.map(lambda x: 2 * x, OBJECTS))
+
+
+def test_the_program_follows_the_kinds():
+    def size(copies):
+        stack = ObjectStack(*OBJECTS * copies)
+        return len(jax.make_jaxpr(lambda stack: stack.vmap(energy)())(stack).eqns)
+
+    assert size(1000) == size(10)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies(clone):
+    stack = ObjectStack((jax.nn.relu, jnp.r_[-1.0, 2.0]), (jnp.negative, jnp.ones(3)))
+    cloned = clone(stack)
+    assert_equal(cloned, stack)
+    assert cloned.vmap(lambda o: o[0](o[1]).sum())().tolist() == [2, -3]
+
+
+def test_an_empty_stack():
+    stack = ObjectStack[dict]()
+    assert (len(stack), stack.objects, stack.stack) == (0, (), None)
+    with pytest.raises(ValueError, match="empty ObjectStack"):
+        stack.vmap(energy)()
+
+
+def test_leaves_that_lost_their_leading_axis_are_noticed():
+    with pytest.raises(ValueError, match="Keep the leading axis"):
+        jax.tree.map(jnp.sum, ObjectStack(*OBJECTS)).vmap(energy)()
