@@ -16,21 +16,14 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.extend import core
 
 from jaxcau.interpreters.chunking import Chunking, chunk_type
-from jaxcau.interpreters.progress import Bar
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.lists import select, split_at, substitute
-from jaxcau.jaxprs.mapping import dims_of, vmap_flat
-from jaxcau.jaxprs.shardings import cast_like, weakened, zeros_of
+from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
-from jaxcau.primitives.pool import reduce_locally
 from jaxcau.primitives.probe import debug_effects
-from jaxcau.primitives.reductions import SUM, Parts, Reduction, accumulator_dtype
+from jaxcau.primitives.reductions import Reduction
 
 chunk_loop_p = core.Primitive("chunk_loop")
 chunk_loop_p.multiple_results = True
@@ -66,9 +59,12 @@ class Loop:
 
 @chunk_loop_p.def_effectful_abstract_eval
 def _loop_type(*_: Aval, bodies: tuple[Jaxpr, ...], loop: Loop) -> tuple[list[Aval], set[Any]]:
+    return output_types(bodies, loop), effects_of_loop(bodies, loop)
+
+
+def output_types(bodies: Sequence[Jaxpr], loop: Loop) -> list[Aval]:
     pairs = zip(bodies[0].out_avals, loop.out_has_rows, strict=True)
-    avals = [loop.chunking.whole_type(aval) if rows else aval for aval, rows in pairs]
-    return avals, effects_of_loop(bodies, loop)
+    return [loop.chunking.whole_type(aval) if rows else aval for aval, rows in pairs]
 
 
 def effects_of_loop(bodies: Sequence[Jaxpr], loop: Loop) -> set[Any]:
@@ -108,92 +104,3 @@ def trace_bodies(
 
     bodies = tuple(itertools.starmap(taking_all, traces))
     return bodies, [*captured, *operands], (False,) * len(captured) + tuple(has_rows)
-
-
-def run_loop(*operands: Any, bodies: tuple[Jaxpr, ...], loop: Loop) -> list[Any]:
-    """The loop in plain JAX. Each device accumulates by itself, and they combine at the end."""
-    chunking, shards = loop.chunking, loop.chunking.shards
-    if not shards.names:
-        outputs = _run_on_one_device(operands, bodies, loop)
-    else:
-        by_device = (shards.count, chunking.local_size)
-        rows = [shards.regroup(x, 1, by_device) for x in select(operands, loop.has_rows)]
-        axis = shards.device_axis()
-        per_device, mapped = vmap_flat(
-            lambda *local: _run_on_one_device(local, bodies, loop),
-            axis,
-            substitute(operands, loop.has_rows, rows),
-            dims_of(loop.has_rows),
-        )
-        outputs = []
-        for result, parts in loop.by_result(list(map(axis.to_front, per_device, dims_of(mapped)))):
-            if result.reduction is None:
-                outputs.append(shards.regroup(parts[0], 2, (chunking.size,)))
-            else:
-                outputs += reduce_locally(result.reduction, list(map(shards.place, parts)), (0,))
-    avals, _ = _loop_type(bodies=bodies, loop=loop)
-    return list(map(_as_type, outputs, avals))
-
-
-def _as_type(x: Any, aval: Aval) -> Any:
-    x = cast_like(_as_dtype(x, aval.dtype), aval)
-    return weakened(x) if aval.weak_type else x
-
-
-def _as_dtype(x: Any, dtype: Any) -> Any:
-    return x if x.dtype == dtype else x.astype(dtype)
-
-
-def _run_on_one_device(operands: Sequence[Any], bodies: Sequence[Jaxpr], loop: Loop) -> list[Any]:
-    chunking = loop.chunking
-    num_full, remainder = divmod(chunking.local_size, chunking.chunk_size)
-
-    def add_chunk(body: Jaxpr, size: int, index: Any, so_far: list[Any]) -> list[Any]:
-        start = index * chunking.chunk_size
-        rows = [
-            lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
-            for x in select(operands, loop.has_rows)
-        ]
-        outputs = run(body, *substitute(operands, loop.has_rows, rows))
-        updated: list[Any] = []
-        for (result, old), (_, new) in zip(*map(loop.by_result, (so_far, outputs)), strict=True):
-            if result.reduction is None:
-                updated.append(
-                    lax.dynamic_update_slice_in_dim(
-                        *old, *new, start, 0, allow_negative_indices=False
-                    )
-                )
-            else:
-                updated += _accumulate(result.reduction, old, new, index == 0)
-        if loop.progress:
-            jax.debug.callback(Bar(loop.progress, chunking.num_chunks), index + 1)
-        return list(map(cast_like, updated, types_of(so_far)))
-
-    outputs = [
-        zeros_of(
-            chunk_type(aval, chunking.local_size)
-            if rows
-            else aval.update(dtype=_accumulator_dtype(aval.dtype), weak_type=False)
-        )
-        for aval, rows in zip(bodies[0].out_avals, loop.out_has_rows, strict=True)
-    ]
-    if num_full:
-        outputs = lax.fori_loop(
-            0, num_full, lambda i, xs: add_chunk(bodies[0], chunking.chunk_size, i, xs), outputs
-        )
-    if remainder:
-        outputs = add_chunk(bodies[-1], remainder, num_full, outputs)
-    return outputs
-
-
-def _accumulator_dtype(dtype: Any) -> Any:
-    return dtype if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) else accumulator_dtype(dtype)
-
-
-def _accumulate(reduction: Reduction, old: Parts, new: Parts, is_first: Any) -> list[Any]:
-    new = [_as_dtype(part, total.dtype) for part, total in zip(new, old, strict=True)]
-    pairs = list(zip(old, new, strict=True))
-    if reduction == SUM:
-        return [total + part for total, part in pairs]
-    merged = reduce_locally(reduction, list(map(jnp.stack, pairs)), (0,))
-    return [jnp.where(is_first, part, total) for part, total in zip(new, merged, strict=True)]

@@ -16,9 +16,9 @@ from jaxcau.interpreters.loop import (
     Result,
     chunk_loop_p,
     effects_of_loop,
-    run_loop,
     trace_bodies,
 )
+from jaxcau.interpreters.loop_lowering import run_loop
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.compiling import run_compiled

@@ -13,6 +13,7 @@ from jaxcau.interpreters.graph import Step, Value
 from jaxcau.interpreters.loop import ROWS, Result
 from jaxcau.interpreters.stages import Pass
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
+from jaxcau.jaxprs.shardings import cast_like, shard_axis
 from jaxcau.primitives.axes import Label
 from jaxcau.primitives.pool import reduce_locally, tangent_sums
 from jaxcau.primitives.reductions import SUM, Axes, Parts, Reduction
@@ -24,11 +25,15 @@ from jaxcau.rules.zeros import has_tangent
 class AnyChunk(Reduction):
     """Parts: `(value, count)`, for a value that every chunk computes alike."""
 
+    @staticmethod
+    def parts_of(value: Any) -> Parts:
+        return [value, cast_like(jnp.ones(jnp.shape(value), jnp.float32), jax.typeof(value))]
+
     def reduce(self, parts: Parts, axes: Axes) -> Parts:
         value, count = parts
         sizes = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
-        if len(set(jax.typeof(value).sharding.spec) - {None}):  # A sharded axis cannot be sliced.
-            value = jax.reshard(value, jax.typeof(value).sharding.update(spec=jax.P()))
+        for axis in axes:  # A sharded axis cannot be sliced.
+            value = shard_axis(value, axis, None)
         return lax.slice(value, [0] * value.ndim, sizes), jnp.sum(count, axes, keepdims=True)
 
     def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
@@ -92,9 +97,7 @@ def run_pass(own: Pass, axis: Axis, operands: dict[Value, Any]) -> list[Any]:
     flat = []
     for value in own.written:
         x, dim = known[value]
-        flat += (
-            [axis.to_front(x, dim)] if value.mapped else [x, jnp.ones(jnp.shape(x), jnp.float32)]
-        )
+        flat += [axis.to_front(x, dim)] if value.mapped else AnyChunk.parts_of(x)
     for pool, contribution in own.pooled:
         parts, part_dims = zip(*(known[part] for part in contribution.parts), strict=True)
         axes = (0, *(position + 1 for position in contribution.axes))

@@ -15,6 +15,7 @@ from jaxcau.interpreters.rows import join_rows, take_rows
 from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
+from jaxcau.jaxprs.shardings import cast_like
 from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
 from jaxcau.primitives.whole import Level, levels_of, whole_p
@@ -75,7 +76,9 @@ def _run_under_vmap(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
     _check_alike(node, meaning)
     results = over_batch(sites[0], *operands)
     return {
-        value: take_rows(result, member.site.group.positions) if value.mapped else result
+        value: take_rows(result, member.site.group.positions)
+        if value.mapped
+        else cast_like(result, value.aval)
         for member in node.members
         for value, result in zip(member.outputs, results, strict=True)
     }

@@ -13,6 +13,7 @@ from jaxcau.jaxprs.effects import (
     has_side_effects,
 )
 from jaxcau.jaxprs.lists import select
+from jaxcau.jaxprs.tracing import all_equations
 from jaxcau.primitives.call import effects_of_call, layer_cau_p
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.tags import NUM_TAGS
@@ -30,8 +31,12 @@ def _prune(eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **chan
 @cached_per_jaxpr
 def _prune_body(body: Jaxpr, used_out: Sequence[bool]) -> tuple[Jaxpr | None, list[bool]]:
     pruned, used_in = pe.dce_jaxpr(compat.bare(body), used_out)
-    is_same = all(used_in) and all(used_out) and len(pruned.eqns) == len(body.eqns)
+    is_same = all(used_in) and all(used_out) and _size(pruned) == _size(body)
     return None if is_same else compat.close(pruned), used_in
+
+
+def _size(jaxpr: Any) -> int:
+    return sum(1 + len(eqn.invars) + len(eqn.outvars) for eqn in all_equations(jaxpr))
 
 
 def prune_call(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
