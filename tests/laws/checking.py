@@ -1,0 +1,127 @@
+"""Running one program both ways, and judging the results."""
+
+import re
+import traceback
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from . import errors
+from .evaluation import make_inputs
+from .product import Product, mesh_context
+from .programs import resolve
+from .reference import Reference
+
+# Relative to the largest entry of each result, by the narrowest type in the program.
+TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}
+COMPILER_OPTIONS = {"xla_cpu_parallel_codegen_split_count": 1}
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    """"agrees", "documented error", "trivial", "ill-conditioned" or "fails"."""
+    kind: str = ""
+    """Equal for errors that are likely to have one cause."""
+    details: str = ""
+
+
+def check(program, product=Product):
+    options, root = resolve(program)
+    with jax.enable_x64(options.x64):
+        inputs = make_inputs(options, root)
+        try:
+            actual = _run_product(product(), options, root, inputs)
+        except Exception as error:
+            return _judge_error(error, root)
+        try:
+            expected = _run(Reference(), options, root, inputs)
+        except Exception as error:
+            return Verdict("fails", f"reference: {_summary(error)}", traceback.format_exc())
+
+    if _is_trivial(expected):
+        return Verdict("trivial")
+    tolerance = TOLERANCES[_narrowest_type(options, root)]
+    for name in sorted(expected, key=lambda name: " " in name):
+        error = _relative_error(actual[name], expected[name])
+        if error <= tolerance:
+            continue
+        if error < 30 * tolerance and _agrees_with_more_digits(program, product):
+            return Verdict("ill-conditioned")
+        details = f"{name} is off by {error:.2g}:\n{actual[name]}\nshould be\n{expected[name]}"
+        return Verdict("fails", f"wrong {'derivative' if ' ' in name else 'value'}", details)
+    return Verdict("agrees")
+
+
+def _run(evaluator, options, root, inputs, eager=False):
+    function = lambda inputs: evaluator.results(options, root, inputs)
+    if eager:
+        return jax.device_get(function(jax.device_put(inputs)))
+    # The function sees tracers, and XLA sees constants, which it folds faster than it compiles.
+    closed = jax.jit(lambda: jax.jit(function)(inputs), compiler_options=COMPILER_OPTIONS)
+    return jax.device_get(closed())
+
+
+def _run_product(evaluator, options, root, inputs):
+    with warnings.catch_warnings(), mesh_context(root):
+        warnings.simplefilter("error")
+        for warning in errors.WARNINGS:
+            if any(map(warning.applies, root.walk())):
+                warnings.filterwarnings("ignore", f".*{warning.message}")
+        return _run(evaluator, options, root, inputs, options.eager)
+
+
+def _judge_error(error, root):
+    for documented in errors.ERRORS:
+        if documented.covers(error, root):
+            return Verdict("documented error", documented.name)
+    return Verdict("fails", _summary(error), "".join(traceback.format_exception(error)))
+
+
+def _summary(error):
+    """The error's type, where it was raised, and its first words without names or numbers."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    words = re.sub(r"\[.*?\]|\(.*?\)|\{.*?\}|\d+", "", str(error)).split()[:7]
+    return f"{type(error).__name__} in {Path(frame.filename).name}: {' '.join(words)}"
+
+
+def _is_trivial(expected):
+    """Whether the output or a derivative is zero throughout, which most faults would match."""
+    telling = [result for name, result in expected.items() if name == "y" or " " in name]
+    return any(_scale(result) < 1e-3 for result in telling)
+
+
+def _scale(tree):
+    return max((np.abs(leaf).max() for leaf in jax.tree.leaves(tree)), default=1.0)
+
+
+def _relative_error(actual, expected):
+    """Infinite for a NaN, and for another structure, shape or dtype."""
+    types = lambda tree: jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), tree)
+    if types(actual) != types(expected):
+        return np.inf
+    differences = jax.tree.leaves(jax.tree.map(np.subtract, actual, expected))
+    if not all(np.isfinite(difference).all() for difference in differences):
+        return np.inf
+    return _scale(differences) / _scale(expected) if differences else 0.0
+
+
+def _narrowest_type(options, root):
+    values = {node.flag("value") for node in root.walk()}
+    # The mean of 32-bit integers is float32 in either mode.
+    values |= {"float64" if options.x64 and "integer" not in values else "float32"}
+    return next(name for name in TOLERANCES if name in values)
+
+
+def _agrees_with_more_digits(program, product):
+    """Whether a small error was rounding: in float64 the program agrees to its last digits."""
+
+    def widen(node):
+        kind, options, *children = node
+        is_narrow = options.get("value") in TOLERANCES
+        return kind, options | {"value": "real"} if is_narrow else options, *map(widen, children)
+
+    wide = program[0] | {"x64": True}, widen(program[1])
+    return wide != program and check(wide, product).outcome == "agrees"

@@ -1,0 +1,61 @@
+"""The errors and warnings that the manual documents, each with the programs that may meet it."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .evaluation import RULES
+
+
+class Documented(NamedTuple):
+    name: str
+    message: str
+    applies: Callable
+
+    def covers(self, error, root):
+        return bool(re.search(self.message, str(error))) and any(map(self.applies, root.walk()))
+
+
+def _needs_batch(node):
+    return any(below.pools for below in node.walk())
+
+
+def _declines_its_only_axis(node):
+    is_call = node.kind in ("layer", "hook", "batch_norm", "whole")
+    return is_call and node.declined and not node.batch and _needs_batch(node)
+
+
+def _pools_across_predicates(node):
+    """A call under a per-example cond, whose batch is not wholly inside that cond."""
+    if node.kind != "example_cond" or not node.axes:
+        return False
+    outside = {axis.name for axis in node.axes}
+    return any(
+        not call.batch or outside & {axis.name for axis in call.batch}
+        for call in node.walk()
+        if call.pools or (call.kind == "layer" and _needs_batch(call))
+    )
+
+
+def _only_a_rule_pools_over_a_cut(node):
+    return node.kind == "pool_in_rule" and any(axis.is_cut for axis in node.batch)
+
+
+def _a_rule_hides_pooling_from_a_cut(node):
+    meets = any(below.pools or below.draws or below.kind == "collective" for below in node.walk())
+    return node.kind in RULES and meets and any(axis.is_cut for axis in node.axes)
+
+
+ERRORS = [
+    Documented("no batch", "pools, but has no batch", _declines_its_only_axis),
+    Documented("per-example cond", "predicate is per example", _pools_across_predicates),
+    Documented("pooling only in a rule", "only in a custom deriv", _only_a_rule_pools_over_a_cut),
+]
+WARNINGS = [
+    Documented("whole batch", "runs on the whole batch", _a_rule_hides_pooling_from_a_cut),
+    Documented(
+        "estimated memory",
+        "memory_limit is applied to an estimate",
+        lambda node: node.flag("memory_limit") and node.axes,
+    ),
+]
