@@ -1,0 +1,76 @@
+"""Checking the gradient against finite differences."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcau.testing import samples
+from jaxcau.testing.comparing import NotApplicable, Violation, to_numpy
+from jaxcau.testing.subject import Arrays, Subject, differentiable, evaluate, over_batch, updated
+
+# Rounding spoils the short steps and kinks the long ones, so one that agrees is enough.
+STEPS = 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1
+TOLERANCE = 0.01
+
+
+def check_finite_differences(subject: Subject) -> None:
+    """The gradient must give the slope that finite differences give."""
+    if not (subject.weights and subject.expected.gradients):
+        raise NotApplicable
+    arguments = subject.params, subject.state, subject.batch, subject.weights
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: to_numpy(x) if samples.is_inexact(x) else x, arguments)
+        run = jax.jit(functools.partial(evaluate, over_batch(subject.call)))
+        try:
+            run(*wide)
+        except (TypeError, ValueError):  # The layer has dtypes written into it.
+            pass
+        else:
+            return _compare_slopes(run, *wide)
+    _compare_slopes(subject.flat, *arguments)
+
+
+def _compare_slopes(
+    run: Callable[..., Any], params: Arrays, state: Arrays, batch: Arrays, weights: Arrays
+) -> None:
+    def terms_at(changes: Arrays) -> np.ndarray:
+        own = run(updated(params, changes), state, updated(batch, changes), weights).own
+        terms = [_finite(own[name]) * to_numpy(w) for name, w in weights.items()]
+        return np.concatenate([term.real.ravel() for term in terms])
+
+    random = np.random.default_rng(2)
+    gradients = jax.tree.map(to_numpy, run(params, state, batch, weights).gradients)
+    floor = 1e-6 * np.linalg.norm(terms_at({}))
+    for name, value in differentiable(params, batch).items():
+        x = to_numpy(value)
+        # Steps in proportion to the values, which may be far from 1.
+        scale = np.abs(_finite(x)).max(initial=0) or 1.0
+        direction = scale * samples.noise(random, x)
+        parts = (gradients[name] * direction).real
+        slope, allowed = parts.sum(), TOLERANCE * np.linalg.norm(parts) + floor
+
+        estimates = []
+        for step in STEPS:
+            ahead, behind = (
+                terms_at({name: np.asarray(x + h * direction, value.dtype)}) for h in (step, -step)
+            )
+            estimates.append((ahead - behind).sum() / (2 * step))
+            # A short step that changes nothing may have been rounded away.
+            is_telling = step == STEPS[-1] or (ahead != behind).any()
+            if is_telling and abs(estimates[-1] - slope) <= allowed:
+                break
+        else:
+            raise Violation(
+                f"Along a random direction in {name}, the gradient gives a slope of {slope:.4g}, "
+                f"but steps from {STEPS[0]:g} to {STEPS[-1]:g} give "
+                f"{', '.join(f'{estimate:.4g}' for estimate in estimates)}. If the layer changes "
+                'its gradient on purpose, pass skip="finite_differences".'
+            )
+
+
+def _finite(array: Any) -> np.ndarray:
+    values = to_numpy(array)
+    return np.where(np.isfinite(values), values, 0)
