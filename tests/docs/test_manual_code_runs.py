@@ -39,8 +39,8 @@ def blocks_of(markdown):
 
 
 def primitives_in(printed_jaxpr):
-    """The word after each ` = `. Parameters are printed without spaces around the sign."""
-    return re.findall(r" = ([a-z_][\w-]*)", printed_jaxpr)
+    """The word after each ` = `, but for `jit`, which only some versions of JAX inline."""
+    return [name for name in re.findall(r" = ([a-z_][\w-]*)", printed_jaxpr) if name != "jit"]
 
 
 def run_page(markdown, filename, namespace, capsys):
