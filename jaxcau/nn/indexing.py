@@ -22,7 +22,15 @@ def look_up(layer: Layer, table: jax.Array, indices: Any) -> jax.Array:
     is_valid = (indices >= 0) & (indices <= last)
     rows = jnp.where(is_valid, indices.astype(int), len(table))
     sharding = _sharding_like(rows[..., None])
-    return jnp.asarray(table).at[rows].get(mode="fill", fill_value=jnp.nan, out_sharding=sharding)
+    if sharding is None:
+        return _gather(table, rows)
+    # With the gather's own out_sharding, JAX 0.12 cannot transpose it for sharded indices.
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.auto_axes(_gather, axes=axes, out_sharding=sharding)(table, rows)
+
+
+def _gather(table: jax.Array, rows: jax.Array) -> jax.Array:
+    return jnp.asarray(table).at[rows].get(mode="fill", fill_value=jnp.nan)
 
 
 def set_rows(table: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
