@@ -1,6 +1,7 @@
 """Holding objects of another library in a layer: arrays by name, the rest as one static value."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,6 +49,30 @@ class Blueprint:
         others = (value for _, value in self.others)
         leaves = [next(others) if name is None else arrays[name] for name in self.names]
         return self.structure.unflatten(leaves)
+
+    def __reduce__(self) -> Any:
+        # pickle cannot find a jitted function, such as the jax.nn.relu in an MLP, by itself.
+        names = [_name_in_jax(value) for _, value in self.others]
+        others = [name or pair for name, pair in zip(names, self.others, strict=True)]
+        # Equinox's structures hold sentinels that do not survive pickle, though its modules do.
+        tree = self.structure.unflatten(range(len(self.names)))
+        return _restore_blueprint, (tree, self.names, others)
+
+
+def _name_in_jax(value: Any) -> str | None:
+    name = getattr(value, "__name__", "")
+    for module in jax.nn, jax.numpy:
+        if callable(value) and getattr(module, name, None) is value:
+            return f"{module.__name__}:{name}"
+    return None
+
+
+def _restore_blueprint(tree: Any, names: Any, others: list[Any]) -> Blueprint:
+    def restore(other: Any) -> tuple[type, Any]:
+        value = pkgutil.resolve_name(other) if isinstance(other, str) else other[1]
+        return type(value), value
+
+    return Blueprint(jax.tree.structure(tree), names, tuple(map(restore, others)))
 
 
 def leaf_names(tree: Any, suffix: str = "") -> list[str]:

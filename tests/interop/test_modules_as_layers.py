@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import subprocess
 import sys
 
@@ -121,7 +122,7 @@ def test_a_stateless_equinox_module_keeps_its_python_floats():
     mlp = eqx.nn.MLP(3, 2, 4, 1, key=KEY)
     for gain in (2.0, 3.0):
         layer = FromEquinox(Scale(mlp, gain))
-        assert_close(jax.jit(jax.vmap(layer))(XS), gain * eqx.filter_jit(jax.vmap(mlp))(XS))
+        assert_close(jax.jit(jax.vmap(layer))(XS), gain * jax.jit(jax.vmap(mlp))(XS))
     assert len(jax.tree.leaves(jaxcau.split(layer)[0])) == 4
 
 
@@ -249,6 +250,9 @@ def test_roles_and_copies(library):
     layer = LAYERS[library]()
     assert sum(leaf.size for leaf in jax.tree.leaves(jaxcau.split(layer)[0])) == 12 + 4 + 4 + 4
     assert_equal(copy.deepcopy(layer), layer)
+    restored = pickle.loads(pickle.dumps(layer))
+    assert_equal(restored, layer)
+    assert type(restored.unwrap()) is type(layer.unwrap())
     assert_equal(LAYERS[library](), layer)
     # No warning of a dropped update, since there is none.
     assert jax.eval_shape(jax.vmap(layer.eval()), XS).shape == (6, 4)
