@@ -85,10 +85,10 @@ def test_orbax(model, tmp_path):
         warnings.filterwarnings("ignore", ".*SingleDeviceSharding", DeprecationWarning, "orbax")
         import orbax.checkpoint
 
-        with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-            checkpointer.save(tmp_path / "model", model)
-            checkpointer.wait_until_finished()
-            restored = checkpointer.restore(tmp_path / "model", build().eval())
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", model)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "model", build().eval())
     assert_equal(restored, model.eval())
 
 
