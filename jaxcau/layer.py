@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -179,7 +180,12 @@ class Layer(layout.Node, metaclass=_LayerType):
         )
 
     def __repr__(self) -> str:
-        return describe(self) if "_layout" in self.__dict__ else object.__repr__(self)
+        return self._description if "_layout" in self.__dict__ else object.__repr__(self)
+
+    @functools.cached_property
+    def _description(self) -> str:
+        # Kept, because `jax.vmap(layer)` asks for it at every call.
+        return describe(self)
 
 
 def _seal(layer: Any) -> None:

@@ -55,7 +55,8 @@ def _run_chunks(operands: Sequence[Any], bodies: Sequence[Jaxpr], loop: Loop) ->
         updated: list[Any] = []
         for (result, old), (_, new) in zip(*map(loop.by_result, (so_far, outputs)), strict=True):
             if result.reduction is None:
-                updated.append(lax.dynamic_update_slice_in_dim(old[0], new[0], start, **on_rows))
+                piece = _on_mesh_of(*old, *new)
+                updated.append(lax.dynamic_update_slice_in_dim(*old, piece, start, **on_rows))
             else:
                 updated += _accumulate(result.reduction, old, new, index == 0)
         if loop.progress:
@@ -82,6 +83,13 @@ def _on_each_device(body: Jaxpr, chunk: Sequence[Any], loop: Loop) -> list[Any]:
     axis = shards.device_axis()
     outputs, mapped = vmap_flat(lambda *xs: run(body, *xs), axis, chunk, dims_of(loop.has_rows))
     return list(map(shards.place, map(axis.to_front, outputs, dims_of(mapped))))
+
+
+def _on_mesh_of(whole: Any, piece: Any) -> Any:
+    """What comes from a NumPy array has no mesh in its type, and an update needs one."""
+    sharding = jax.typeof(whole).sharding
+    lacks_mesh = sharding.mesh.explicit_axes and jax.typeof(piece).sharding.mesh.empty
+    return jax.reshard(piece, sharding) if lacks_mesh else piece
 
 
 def _start(aval: Aval, shards: Shards) -> Any:

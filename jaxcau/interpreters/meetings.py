@@ -10,7 +10,7 @@ from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs.effects import (
     has_side_effects,
 )
-from jaxcau.jaxprs.lists import reject
+from jaxcau.jaxprs.lists import reject, select
 
 
 class Member(NamedTuple):
@@ -29,7 +29,9 @@ def meet(
     builder: Builder, site: Site, name: str, mapped: Sequence[bool], details: Hashable
 ) -> Meeting:
     """Join the next pooling point. The groups get the same values for its shared outputs."""
-    shared_avals = reject(site.out_avals, mapped)
+    # Empty outputs may be tags, whose shapes differ between traces. Each group keeps its own.
+    is_own = [flag or not aval.size for aval, flag in zip(site.out_avals, mapped, strict=True)]
+    shared_avals = reject(site.out_avals, is_own)
 
     def make() -> Meeting:
         node = Meeting(name=name, inputs=[], apply=lambda *_: {})
@@ -40,11 +42,11 @@ def meet(
     node = builder.point(Signature(description, details), make)
     shared = iter(node.outputs)
     outputs = [
-        Value(aval, site.group, mapped=True) if flag else next(shared)
-        for aval, flag in zip(site.out_avals, mapped, strict=True)
+        Value(aval, site.group if flag else None, flag) if own else next(shared)
+        for aval, flag, own in zip(site.out_avals, mapped, is_own, strict=True)
     ]
     node.members.append(Member(site, outputs))
     node.inputs += site.inputs
     node.has_effects |= has_side_effects(site.eqn.effects)
-    node.produce([*node.outputs, *(value for value in outputs if value.mapped)])
+    node.produce([*node.outputs, *select(outputs, is_own)])
     return node

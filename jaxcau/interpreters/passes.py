@@ -16,7 +16,7 @@ from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
 from jaxcau.primitives.axes import Label
 from jaxcau.primitives.pool import reduce_locally, tangent_sums
-from jaxcau.primitives.reductions import SUM, Axes, Parts, Reduction
+from jaxcau.primitives.reductions import SUM, Axes, Parts, Reduction, share_of
 from jaxcau.rules.batching import align_parts
 from jaxcau.rules.zeros import has_tangent
 
@@ -37,8 +37,7 @@ class AnyChunk(Reduction):
         return lax.slice(value, [0] * value.ndim, sizes), jnp.sum(count, axes, keepdims=True)
 
     def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
-        tangent, share = tangents[0], parts[1] / totals[1]
-        return None if tangent is None else tangent * share.astype(tangent.dtype), None
+        return None if tangents[0] is None else share_of(tangents[0], parts[1], totals[1]), None
 
 
 def reduce_here(reduction: Reduction, parts: Parts, axes: Axes) -> list[Any]:

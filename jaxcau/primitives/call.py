@@ -20,7 +20,8 @@ from jax.extend import core
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.tracing import Aval, bind_equation, source_of
+from jaxcau.jaxprs.repeats import binder_for
+from jaxcau.jaxprs.tracing import Aval, source_of
 from jaxcau.primitives.tags import NUM_TAGS, tag_p
 
 
@@ -87,6 +88,7 @@ def _run_equations(body: Any, operands: Sequence[Any]) -> list[Any]:
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
 
+    bind = binder_for(jaxpr)
     reads = [eqn.invars[NUM_TAGS:] if _can_open(eqn) else eqn.invars for eqn in jaxpr.eqns]
     last_read = {
         atom: step
@@ -101,7 +103,7 @@ def _run_equations(body: Any, operands: Sequence[Any]) -> list[Any]:
             with source_of(eqn), eqn.ctx.manager:
                 results = run_body(eqn.params["body"], read(atoms))
         else:
-            results = bind_equation(eqn, read(atoms))
+            results = bind(eqn, read(atoms))
         values.update(zip(eqn.outvars, results, strict=True))
         # An eager call should not hold every activation until it returns.
         for atom in atoms:

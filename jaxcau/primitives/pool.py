@@ -13,6 +13,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core
 
@@ -61,6 +62,10 @@ def tangent_sums(
 def _pool_type(*avals: Aval, reduction: Reduction, axes: Axes, **_: Any) -> Sequence[Aval]:
     if len(avals) == 1 and not axes:
         return avals
+    if all(aval.sharding.mesh.empty and not aval.weak_type for aval in avals):
+        shape = jnp.broadcast_shapes(*(aval.shape for aval in avals))
+        kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
+        return [jax.core.ShapedArray(kept, aval.dtype) for aval in avals]
     return _reduced_types(tracing_context(), reduction, avals, axes)
 
 

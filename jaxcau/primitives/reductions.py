@@ -69,8 +69,7 @@ class Extreme(Reduction):
         (best, all_ties), (value, ties), tangent = totals, parts, tangents[0]
         if tangent is None:
             return None, None
-        share = jnp.where(value == best, ties, 0) / jnp.maximum(all_ties, 1)
-        return tangent * share.astype(tangent.dtype), None
+        return share_of(tangent, jnp.where(value == best, ties, 0), all_ties), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +109,12 @@ class Moments(Reduction):
             spread = (2 * weights) * _inner(means - mean, d_means)
             d_variance = spread if d_variance is None else d_variance + spread
         return None, d_mean, d_variance
+
+
+def share_of(x: jax.Array, count: jax.Array, total: jax.Array) -> jax.Array:
+    """`x * count / total`, divided at no lower a precision than that of `x`."""
+    dtype = accumulator_dtype(jnp.finfo(x.dtype).dtype)
+    return x * (count.astype(dtype) / jnp.maximum(total, 1).astype(dtype)).astype(x.dtype)
 
 
 def _inner(a: jax.Array, b: jax.Array) -> jax.Array:
