@@ -3,21 +3,19 @@
 import argparse
 import ast
 import collections
-import os
+import gc
 import sys
 import time
+from itertools import islice
 
 import jax
 
 from .checking import check
 from .programs import features, resolve, ways_to_batch
 from .shrinking import shrink
-from .strategies import WAYS, draw_programs
+from .strategies import WAYS, distinct_programs
 
-FOLD_CONSTANTS = "--xla_backend_extra_options=xla_cpu_fold_all_constants"
-"""XLA then evaluates most of a program, and generates code only for loops and for devices."""
-
-CLEAR_EVERY = 150
+CLEAR_EVERY = 250
 """Each compiled program holds memory mappings, of which a process may have only so many."""
 
 
@@ -29,7 +27,6 @@ def parse_arguments():
     parser.add_argument("--minutes", type=float, default=float("inf"), help="stop after so long")
     parser.add_argument("--shrink", type=float, default=20, help="seconds for each kind of failure")
     parser.add_argument("--verbose", action="store_true", help="print every program's verdict")
-    parser.add_argument("--compile", action="store_true", help="compile all code: twice as slow")
     parser.add_argument("--replay", type=ast.literal_eval, help="run this one program instead")
     return parser.parse_args()
 
@@ -65,13 +62,13 @@ def search(programs, arguments):
 
 def main():
     arguments = parse_arguments()
-    if not arguments.compile:
-        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {FOLD_CONSTANTS}"
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(50_000)  # Tracing makes many objects and little garbage.
     programs = [arguments.replay]
     if arguments.replay is None:
-        programs = draw_programs(arguments.programs, arguments.seed, arguments.way)
+        programs = islice(distinct_programs(arguments.seed, arguments.way), arguments.programs)
     counts = search(programs, arguments)
     print(f"\nJAX {jax.__version__}, seed {arguments.seed}, {time.process_time():.0f} s of CPU")
     for heading, counter in counts.items():

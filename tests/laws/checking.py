@@ -3,6 +3,7 @@
 import re
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +15,10 @@ from .evaluation import make_inputs
 from .product import Product, mesh_context
 from .programs import resolve
 from .reference import Reference
+from .running import run_compiled, run_eagerly, run_interpreted
 
 # Relative to the largest entry of each result, by the narrowest type in the program.
 TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}
-COMPILER_OPTIONS = {"xla_cpu_parallel_codegen_split_count": 1}
 
 
 class Verdict(NamedTuple):
@@ -37,7 +38,7 @@ def check(program, product=Product):
         except Exception as error:
             return _judge_error(error, root)
         try:
-            expected = _run(Reference(), options, root, inputs)
+            expected = run_interpreted(partial(Reference().results, options, root), inputs)
         except Exception as error:
             return Verdict("fails", f"reference: {_summary(error)}", traceback.format_exc())
 
@@ -55,22 +56,20 @@ def check(program, product=Product):
     return Verdict("agrees")
 
 
-def _run(evaluator, options, root, inputs, eager=False):
-    function = lambda inputs: evaluator.results(options, root, inputs)
-    if eager:
-        return jax.device_get(function(jax.device_put(inputs)))
-    # The function sees tracers, and XLA sees constants, which it folds faster than it compiles.
-    closed = jax.jit(lambda: jax.jit(function)(inputs), compiler_options=COMPILER_OPTIONS)
-    return jax.device_get(closed())
-
-
 def _run_product(evaluator, options, root, inputs):
     with warnings.catch_warnings(), mesh_context(root):
         warnings.simplefilter("error")
         for warning in errors.WARNINGS:
             if any(map(warning.applies, root.walk())):
                 warnings.filterwarnings("ignore", f".*{warning.message}")
-        return _run(evaluator, options, root, inputs, options.eager)
+        return _runner(options, root)(partial(evaluator.results, options, root), inputs)
+
+
+def _runner(options, root):
+    if options.run == "eagerly":
+        return run_eagerly
+    is_sharded = any(node.has_mesh for node in root.walk())
+    return run_compiled if is_sharded or options.run == "compiled" else run_interpreted
 
 
 def _judge_error(error, root):

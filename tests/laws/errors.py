@@ -41,9 +41,10 @@ def _only_a_rule_pools_over_a_cut(node):
     return node.kind == "pool_in_rule" and any(axis.is_cut for axis in node.batch)
 
 
-def _a_rule_hides_pooling_from_a_cut(node):
-    meets = any(below.pools or below.draws or below.kind == "collective" for below in node.walk())
-    return node.kind in RULES and meets and any(axis.is_cut for axis in node.axes)
+def _meets_others_on_an_outer_cut(node):
+    """Whether anything below `node` needs the other examples of a chunked axis above it."""
+    cuts = {axis.name for axis in node.axes if axis.is_cut}
+    return any(axis.name in cuts for below in node.walk() for axis in below.meeting_axes)
 
 
 ERRORS = [
@@ -52,7 +53,16 @@ ERRORS = [
     Documented("pooling only in a rule", "only in a custom deriv", _only_a_rule_pools_over_a_cut),
 ]
 WARNINGS = [
-    Documented("whole batch", "runs on the whole batch", _a_rule_hides_pooling_from_a_cut),
+    Documented(
+        "pooling in a custom derivative",
+        "pooling inside custom_.* runs on the whole batch",
+        lambda node: node.kind in RULES and _meets_others_on_an_outer_cut(node),
+    ),
+    Documented(
+        "pooling in an inner chunked map",
+        "pooling inside chunk_loop.* runs on the whole batch",
+        lambda node: node.flag("chunk") and _meets_others_on_an_outer_cut(node),
+    ),
     Documented(
         "estimated memory",
         "memory_limit is applied to an estimate",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .programs import DERIVATIVES, LEAVES, named_axis
+from .programs import DERIVATIVES, LEAVES
 
 FEATURES = 2
 MOST_TOKENS = 3
@@ -210,7 +210,8 @@ class Evaluator:
 
     def run_collective(self, node, inputs):
         value = lax.sin(inputs.x * inputs.w[node.path])
-        return inputs.unchanged(mix(inputs.x, self.collective(node, named_axis(node), value) / 2))
+        (axis,) = node.meeting_axes
+        return inputs.unchanged(mix(inputs.x, self.collective(node, axis, value) / 2))
 
     # Pairs
 

@@ -82,7 +82,7 @@ def make_mesh(node):
 
 def mesh_context(root):
     for node in root.walk():
-        if node.kind == "shard_map" or node.flag("shards"):
+        if node.has_mesh:
             return jax.set_mesh(make_mesh(node))
     return contextlib.nullcontext()
 

@@ -12,7 +12,8 @@ import dataclasses
 import math
 from types import SimpleNamespace
 
-PROGRAM = {"derivative": None, "x64": False, "eager": False, "legacy_key": False, "seed": 0}
+PROGRAM = {"derivative": None, "x64": False, "run": None, "legacy_key": False, "seed": 0}
+"""`run` is "eagerly" or "compiled"; None is `jax.jit`, with XLA only where there is a mesh."""
 
 LEAVES = {
     "affine": {},
@@ -122,6 +123,10 @@ class Node:
         return math.prod(self.options.mesh) if self.kind == "shard_map" else self.options.size
 
     @property
+    def has_mesh(self):
+        return self.kind == "shard_map" or bool(self.flag("shards"))
+
+    @property
     def devices(self):
         """The enclosing shard_map's axis, if this call names it."""
         if self.kind in ("layer", "whole", "hook") or self.flag("local"):
@@ -137,6 +142,13 @@ class Node:
         if self.kind == "batch_norm":
             return not self.options.eval
         return self.kind in ("pool", "whole", "hook", "pool_in_rule") or bool(self.flag("ragged"))
+
+    @property
+    def meeting_axes(self):
+        """The axes on which this node's result depends on the other examples, or on their order."""
+        if self.kind == "collective":
+            return [axis for axis in self.axes if axis.is_named][-1:]
+        return self.span if self.pools or self.draws else ()
 
     @property
     def has_state(self):
@@ -174,7 +186,7 @@ def resolve(program):
     options, tree = program
     options = SimpleNamespace(**PROGRAM | options)
     root = _resolve(tree, "n", (), (), DERIVATIVES[options.derivative], is_trunk=True)
-    if sum(node.kind == "shard_map" or bool(node.flag("shards")) for node in root.walk()) > 1:
+    if sum(node.has_mesh for node in root.walk()) > 1:
         raise InvalidProgram("one mesh to a program")
     for node in root.walk():
         for problem, applies in _problems(node):
@@ -271,7 +283,7 @@ def _problems(node):
         yield "complex values have no order", is_extreme and flag("value") == "complex"
         yield "takes no mask", flag("fn") in ("size", "index") and flag("mask")
     if kind == "collective":
-        yield "no axis to name", not any(axis.is_named for axis in node.axes)
+        yield "no axis to name", not node.meeting_axes
         is_typed = any(n.flag("check_vma") or n.flag("shards") == "explicit" for n in node.above)
         yield "JAX's collectives over a vmap axis fail on types that name a mesh", is_typed
     if kind == "hook" or flag("operand"):
@@ -280,7 +292,7 @@ def _problems(node):
         yield "cond broadcasts what is shared", node.draws or flag("value") == "parameter"
         yield "devices must agree on a branch", kind in ("collective", "shard_map")
         yield "devices must agree on a branch", node.is_under("shard_map")
-    if kind == "shard_map" or flag("shards"):
+    if node.has_mesh:
         yield "only the program's input is sharded", not node.splits_input
     if kind == "map":
         is_in_layer = node.children[0].kind in OWN_LAYERS
@@ -299,15 +311,10 @@ def ways_to_batch(root):
     maps = {node.path: node for node in root.walk()}
     ways = set()
     for node in root.walk():
-        if node.pools or node.draws or node.kind == "collective":
-            axes = [named_axis(node)] if node.kind == "collective" else node.span
-            ways |= {_way(maps[axis.name]) for axis in axes}
-            ways |= {"nested axes"} if len(node.batch) > 1 else set()
+        ways |= {_way(maps[axis.name]) for axis in node.meeting_axes}
+        if sum(axis.role == "BATCH" for axis in node.meeting_axes) > 1:
+            ways.add("nested axes")
     return ways or {"no pooling over a batch"}
-
-
-def named_axis(node):
-    return [axis for axis in node.axes if axis.is_named][-1]
 
 
 def _way(node):
@@ -320,8 +327,8 @@ def _way(node):
 
 
 def features(options, root):
-    found = {f"derivative={options.derivative}"}
-    found |= {name for name in ("x64", "eager", "legacy_key") if getattr(options, name)}
+    found = {f"derivative={options.derivative}", f"run={options.run}"}
+    found |= {name for name in ("x64", "legacy_key") if getattr(options, name)}
     for node in root.walk():
         found.add(node.kind)
         for name, value in vars(node.options).items():

@@ -1,5 +1,6 @@
 """Drawing programs."""
 
+import itertools
 import math
 
 import hypothesis
@@ -8,11 +9,11 @@ from hypothesis import strategies as st
 from .programs import DEFAULTS, FORWARD, PROGRAM, REVERSE, is_valid
 
 WAYS = {
-    "vmap": 3,
-    "nested axes": 3,
-    "chunks": 6,
-    "objects": 3,
-    "objects in chunks": 2,
+    "vmap": 4,
+    "nested axes": 5,
+    "chunks": 8,
+    "objects": 4,
+    "objects in chunks": 3,
     "vmap on auto shards": 0.5,
     "vmap on explicit shards": 1,
     "chunks on auto shards": 1,
@@ -182,7 +183,7 @@ class _Builder:
         options = {
             "derivative": self.pick(derivatives),
             "x64": self.chance(35),
-            "eager": self.chance(1),
+            "run": self.pick({None: 47.5, "compiled": 2, "eagerly": 0.5}),
             "legacy_key": self.chance(20),
             "seed": self.pick(list(range(8))),
         }
@@ -200,13 +201,24 @@ def programs(draw, way=None):
     return program
 
 
-def draw_programs(count, seed, way=None):
-    """`count` programs that differ in more than their data. The same for the same arguments."""
-    found = {}
+def distinct_programs(seed, way=None):
+    """Endless programs that differ in more than their data. The same for the same arguments."""
+    seen = set()
+    for round_number in itertools.count():
+        # Hypothesis starts with the simplest, and follows each draw with variations of it.
+        for program in _draw(f"{seed} {round_number}", way)[::-2]:
+            identity = repr((program[0].get("derivative"), program[1]))
+            if identity not in seen:
+                seen.add(identity)
+                yield program
+
+
+def _draw(seed, way):
+    drawn = []
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=4 * count + 20,
+        max_examples=50,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],
@@ -214,9 +226,7 @@ def draw_programs(count, seed, way=None):
     )
     @hypothesis.given(programs(way))
     def collect(program):
-        found.setdefault(repr((program[0].get("derivative"), program[1])), program)
+        drawn.append(program)
 
     collect()
-    # Hypothesis starts with the simplest, and follows each draw with variations of it.
-    spread = list(found.values())[::-1]
-    return spread[:: max(len(spread) // count, 1)][:count]
+    return drawn

@@ -1,19 +1,20 @@
 """A seeded sample of the long search, for each way to batch."""
 
 import collections
+from itertools import islice
 
 import pytest
 
 from .checking import check
 from .programs import resolve, ways_to_batch
-from .strategies import WAYS, draw_programs
+from .strategies import WAYS, distinct_programs
 
 PROGRAMS_PER_WEIGHT = 3
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_programs_give_the_right_answer_or_a_documented_error(way):
-    programs = draw_programs(max(int(WAYS[way] * PROGRAMS_PER_WEIGHT), 4), seed=0, way=way)
+    programs = list(islice(distinct_programs(0, way), max(int(WAYS[way] * PROGRAMS_PER_WEIGHT), 4)))
     agreeing = collections.Counter()
     for program in programs:
         verdict = check(program)
