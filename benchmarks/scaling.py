@@ -1,0 +1,74 @@
+"""Ten times the work should take no more than about ten times as long."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxcau
+from benchmarks import models
+from benchmarks.measuring import Compiled, Row, best_times, memory_ratio, normal, time_ratio
+from jaxcau import nn
+
+TITLE = "Scaling"
+XS = normal(64, 8)
+
+
+def trace_deep(depth: int) -> Callable[[], Any]:
+    model = models.mlp([8] * (depth + 1), norm=True)
+    return lambda: jax.jit(models.training_step()).trace(model, XS)
+
+
+def trace_nested(depth: int) -> Callable[[], Any]:
+    model = nn.Sequential()
+    for _ in range(depth):
+        model = nn.Sequential(nn.Linear(8, 8, key=models.KEY), nn.BatchNorm(8), model)
+    return lambda: jax.jit(models.training_step()).trace(model, XS)
+
+
+def compile_chunked(points: int) -> Callable[[], Any]:
+    model = models.mlp([8] * (points + 2), norm=True)
+    return lambda: Compiled.of(models.training_step(chunk_size=16), model, XS)
+
+
+def run_chunked(count: int) -> Compiled:
+    model = models.mlp([8, 32, 32, 1], norm=True)
+    return Compiled.of(models.training_step(chunk_size=256), model, normal(count, 8))
+
+
+def centered_sums(stack: Any) -> jax.Array:
+    return stack.vmap(lambda x: x.sum() - jaxcau.batch_mean(x.sum()))()
+
+
+def build_and_map(count: int) -> Callable[[], Any]:
+    objects = [jnp.ones(1), jnp.ones(2), jnp.ones(3)] * (count // 3)
+    mapped = jax.jit(centered_sums)
+    return lambda: mapped(jaxcau.ObjectStack(*objects))
+
+
+def compile_kinds(kinds: int) -> Callable[[], Any]:
+    stack = jaxcau.ObjectStack(*[jnp.ones(size + 1) for size in range(kinds)] * 2)
+    return functools.partial(Compiled.of, centered_sums, stack)
+
+
+CASES = [
+    ("Tracing a step: {} layers against {}", trace_deep, 1000, 12),
+    ("Tracing a step: nested {} deep against {}", trace_nested, 50, 12),
+    ("Compiling a chunked step: {} pooling points against {}", compile_chunked, 50, 20),
+    ("Running a chunked step: {:,} examples against {:,}", run_chunked, 1_000_000, 12),
+    ("Stacking and mapping {:,} objects against {:,}", build_and_map, 10_000, 12),
+    ("Compiling for {} kinds against {}", compile_kinds, 200, 12),
+]
+
+
+def run() -> Iterator[Row]:
+    for measure, make, size, most in CASES:
+        large, small = make(size), make(size // 10)
+        is_cold = not isinstance(large, Compiled) and make is not build_and_map
+        before = jax.clear_caches if is_cold else lambda: None
+        times = best_times({"large": large, "small": small}, 2, before=before)
+        yield time_ratio(measure.format(size, size // 10), *times.values(), most)
+        if isinstance(large, Compiled):
+            yield memory_ratio("Its memory", large.memory, small.memory, 12)
