@@ -40,7 +40,7 @@ def bind_batch_function(
     unbatched: FlatFunction | None = None,
 ) -> list[Any]:
     """Apply `function` to the whole batch, and hold it to the types promised for one example."""
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax.default_matmul_precision.value
 
     def checked(size: Any, batch: Sequence[Any]) -> Sequence[Any]:
         with jax.default_matmul_precision(precision):

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxcau.jaxprs.tracing import Aval, inner_jaxprs
+from jaxcau.jaxprs.tracing import Aval, inner_jaxprs, type_of_atom
 
 # An elementwise operation waits for memory, so it takes as long as several multiplications.
 _WORK_PER_ELEMENT = 8
@@ -24,12 +24,11 @@ def work(eqn: core.JaxprEqn) -> float:
     """Floating-point operations, or their equivalent in time."""
     name, params = eqn.primitive.name, eqn.params
     if name == "dot_general":
-        contracted = math.prod(
-            eqn.invars[0].aval.shape[i] for i in params["dimension_numbers"][0][0]
-        )
+        shape = type_of_atom(eqn.invars[0]).shape
+        contracted = math.prod(shape[i] for i in params["dimension_numbers"][0][0])
         return (2 * contracted + _WORK_PER_ELEMENT) * _elements(eqn.outvars)
     if name == "conv_general_dilated":
-        kernel = eqn.invars[1].aval.shape
+        kernel = type_of_atom(eqn.invars[1]).shape
         out_features = kernel[params["dimension_numbers"].rhs_spec[0]]
         return 2 * math.prod(kernel) / max(out_features, 1) * _elements(eqn.outvars)
     if inner := [work(e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns]:

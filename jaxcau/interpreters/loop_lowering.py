@@ -55,8 +55,8 @@ def _run_chunks(operands: Sequence[Any], bodies: Sequence[Jaxpr], loop: Loop) ->
         updated: list[Any] = []
         for (result, old), (_, new) in zip(*map(loop.by_result, (so_far, outputs)), strict=True):
             if result.reduction is None:
-                piece = _on_mesh_of(*old, *new)
-                updated.append(lax.dynamic_update_slice_in_dim(*old, piece, start, **on_rows))
+                whole, piece = old[0], _on_mesh_of(*old, *new)
+                updated.append(lax.dynamic_update_slice_in_dim(whole, piece, start, **on_rows))
             else:
                 updated += _accumulate(result.reduction, old, new, index == 0)
         if loop.progress:

@@ -92,17 +92,14 @@ def loop_jvp(primals: Values, tangents: Values, *, bodies: Bodies, loop: Loop) -
             lambda *own: run(body, *substitute(xs, varied, own)), *select(xs, varied)
         )
         dys = scatter(inexact, select(push(*dxs), inexact))
-        terms = []
-        for result, own in loop.by_result(
-            list(zip(scatter(is_total, totals), ys, dys, strict=True))
-        ):
+        by_output = list(zip(scatter(is_total, totals), ys, dys, strict=True))
+        terms: list[Any] = []
+        for (reduction, _), own in loop.by_result(by_output):
             own_totals, parts, d_parts = zip(*own, strict=True)
-            is_linear = result.reduction in (None, SUM)
-            terms += (
-                d_parts
-                if is_linear
-                else tangent_sums(result.reduction, own_totals, parts, d_parts, ())
-            )
+            if reduction is None or reduction == SUM:
+                terms += d_parts
+            else:
+                terms += tangent_sums(reduction, own_totals, parts, d_parts, ())
         return select(
             [jnp.zeros_like(y) if t is None else t for y, t in zip(ys, terms, strict=True)], inexact
         )
@@ -189,8 +186,8 @@ def batch_loop(
         None if d is None else int(rows) for d, rows in zip(dims, loop.has_rows, strict=True)
     ]
     operands = [
-        x if old is None else jnp.moveaxis(x, old, new)
-        for x, old, new in zip(values, dims, in_dims, strict=True)
+        x if old is None else jnp.moveaxis(x, old, int(rows))
+        for x, old, rows in zip(values, dims, loop.has_rows, strict=True)
     ]
     out_dims: list[Dim] = []
 

@@ -86,7 +86,8 @@ class _Opener:
         return list(map(read, bare.outvars))
 
     def equation(self, eqn: core.JaxprEqn, inputs: list[Value], scope: _Scope) -> list[Value]:
-        if not all(isinstance(v.aval, jax.core.ShapedArray) for v in [*inputs, *eqn.outvars]):
+        avals = [value.aval for value in inputs] + [var.aval for var in eqn.outvars]
+        if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             raise NotImplementedError(
                 f"{eqn.primitive} works on a Ref or another value that is not an array. Chunks and "
                 "kinds of object reorder the computation, which is safe only for arrays. Pass "
@@ -187,9 +188,10 @@ class _Opener:
 
     def _detach(self, value: Value) -> Value:
         identity = functools.partial(str, detach_p)
-        return self.builder.step("detach", detach_p.bind, [value], [value.aval], identity=identity)[
-            0
-        ]
+        outputs = self.builder.step(
+            "detach", detach_p.bind, [value], [value.aval], identity=identity
+        )
+        return outputs[0]
 
 
 def _apply(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:

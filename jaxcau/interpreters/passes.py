@@ -93,7 +93,7 @@ def run_pass(own: Pass, axis: Axis, operands: dict[Value, Any]) -> list[Any]:
         results, mapped = vmap_flat(function, axis.named(label or axis.name), arrays, dims)
         known.update(zip(outputs, zip(results, dims_of(mapped), strict=True), strict=True))
 
-    flat = []
+    flat: list[Any] = []
     for value in own.written:
         x, dim = known[value]
         flat += [axis.to_front(x, dim)] if value.mapped else AnyChunk.parts_of(x)

@@ -16,7 +16,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxcau.interpreters.loop import ROWS, chunk_loop_p
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs
+from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, type_of_atom
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.operators import Pooled
 from jaxcau.primitives.tags import tag_p
@@ -54,8 +54,8 @@ def _live_equations(jaxpr: Any) -> list[core.JaxprEqn]:
 
 
 def _inexact_literals(eqns: Sequence[core.JaxprEqn]) -> Iterator[str]:
-    for atom in (atom for eqn in eqns for atom in eqn.invars):
-        is_inexact = isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+    for atom in (atom for eqn in eqns for atom in eqn.invars if isinstance(atom, core.Literal)):
+        is_inexact = jnp.issubdtype(type_of_atom(atom).dtype, jnp.inexact)
         if is_inexact and atom.val not in (0, 1):  # Fill values come and go with the shapes.
             yield str(atom.val)
 
@@ -87,9 +87,8 @@ def _mixes(eqn: core.JaxprEqn, marker: int) -> bool:
         if is_float_iota:
             return holds_rows(params["shape"][params["dimension"]])
         return gives_rows and primitive.name in ("random_bits", "random_split")
-    pairs_rows = any(
-        v.aval.size and v.aval.size % marker**2 == 0 for v in eqn.outvars if row_axes(v)
-    )
+    sizes = [type_of_atom(v).size for v in eqn.outvars if row_axes(v)]
+    pairs_rows = any(size and size % marker**2 == 0 for size in sizes)
     if pairs_rows or (eqn.outvars and not gives_rows):
         return True
     return not row_axes(eqn.invars[0]).isdisjoint(_axes_worked_along(eqn))
@@ -112,7 +111,7 @@ def _axes_worked_along(eqn: core.JaxprEqn) -> Sequence[int]:
     if name == "rev":
         return params["dimensions"]
     if name == "fft":
-        return range(eqn.invars[0].aval.ndim)[-len(params["fft_lengths"]) :]
+        return range(type_of_atom(eqn.invars[0]).ndim)[-len(params["fft_lengths"]) :]
     if name == "conv_general_dilated":
         return params["dimension_numbers"].lhs_spec[2:]
     return [axis for axis, size in enumerate(params.get("window_dimensions", ())) if size > 1]

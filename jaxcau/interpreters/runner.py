@@ -82,9 +82,8 @@ def _finish_pool(node: Pool, partials: dict[Contribution, list[Any]], arrays: Ar
         ]
 
     by_group = list(map(partial, node.contributions))
-    parts, axes = by_group[0], ()
-    if len(by_group) > 1:
-        parts, axes = list(map(jnp.stack, zip(*by_group, strict=True))), (0,)
+    axes = (0,) if len(by_group) > 1 else ()
+    parts = list(map(jnp.stack, zip(*by_group, strict=True))) if axes else by_group[0]
     if node.spans is None:
         return reduce_here(node.reduction, parts, axes)
     # The totals pass through the primitive again, so that an outer batch axis can still join.

@@ -118,8 +118,10 @@ def _demands(program: Program) -> Schedule:
         stage.update(dict.fromkeys(node.outputs, number))
     for value in program.outputs:
         available_whole(value)
-    numbers = sorted({*once, *passes})
-    return [item for number in numbers for item in (*once[number], *passes[number].values())]
+    items: Schedule = []
+    for number in sorted({*once, *passes}):
+        items += [*once[number], *passes[number].values()]
+    return items
 
 
 def passes_of(items: Schedule) -> list[Pass]:

@@ -34,7 +34,8 @@ def axis_names(code: Any) -> frozenset[Hashable]:
     if code.primitive.name in _COLLECTIVES_WITHOUT_EFFECT:
         names = code.params["axis_name"]
         return frozenset(names if isinstance(names, tuple) else [names])
-    own = frozenset(effect.name for effect in code.effects if is_axis_effect(effect))
+    axis_effects: list[Any] = list(filter(is_axis_effect, code.effects))
+    own = frozenset(effect.name for effect in axis_effects)
     if code.primitive.name == "shard_map":  # It binds the names in its body.
         return own
     return own.union(*map(axis_names, inner_jaxprs(code)))

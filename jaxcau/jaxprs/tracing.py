@@ -39,6 +39,11 @@ def types_of(values: Sequence[Any]) -> tuple[Aval, ...]:
     return tuple(map(jax.typeof, values))
 
 
+def type_of_atom(atom: core.Var | core.Literal) -> Aval:
+    """Its abstract value, which JAX annotates as a class with no shape or dtype."""
+    return atom.aval
+
+
 def is_tracer(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 

@@ -1,11 +1,11 @@
 """`BatchApply`: treating several leading axes as one batch axis."""
 
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxcau.axis_specs import flat_axes
 from jaxcau.leaves import paths_of
@@ -37,11 +37,14 @@ class BatchApply:
     ) -> None:
         if not callable(f):
             raise TypeError(f"BatchApply takes a function, not {type(f).__name__}.")
-        if isinstance(num_dims, bool) or not isinstance(num_dims, numbers.Integral):
+        if isinstance(num_dims, bool) or not isinstance(num_dims, int | np.integer):
             raise TypeError(f"num_dims of BatchApply must be an integer, but is {num_dims!r}.")
         if num_dims < 1:
             raise ValueError(f"num_dims of BatchApply must be at least 1, but is {num_dims}.")
-        self.f, self.num_dims, self.in_axes, self.out_axes = f, int(num_dims), in_axes, out_axes
+        self.f = f
+        self.num_dims: int = int(num_dims)
+        self.in_axes = in_axes
+        self.out_axes = out_axes
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
