@@ -30,7 +30,7 @@ LIKE_VMAP = {
     "NumPy float64": (jnp.sin, {}, (np.linspace(0, 1, 5),)),
     "weak types": (lambda x, k: (x * 2, k * 2), {"in_axes": (0, None)}, (jnp.full(5, 2.0), 3)),
     "integers and bools": (lambda n: (n // 2, n > 2), {}, (np.arange(5, dtype=np.int8),)),
-    "complex": (lambda z: z * z.conj(), {}, (XS * (1 + 2j),)),
+    "complex": (lambda z: z * (z.conj() + 1j), {}, (np.arange(5) * (1 + 2j),)),
     "keys": (jax.random.split, {}, (jax.random.split(jax.random.key(0), 5),)),
     "no examples": (jnp.sin, {}, (XS[:0],)),
     "empty examples": (lambda x: (x, x.sum()), {}, (XS[:, :0],)),
