@@ -35,9 +35,9 @@ def gradient_caching(towers: Any, images: jax.Array) -> Any:
     all_bottoms = embeddings[1].reshape(count, -1)
 
     def rows_loss(tops: jax.Array, bottoms: jax.Array, all_bottoms: jax.Array) -> jax.Array:
-        scores = tops @ all_bottoms.T / contrastive.TEMPERATURE
-        matches = jnp.sum(tops * bottoms) / contrastive.TEMPERATURE
-        return (jax.nn.logsumexp(scores, 1).sum() - matches) / count
+        queries = tops / contrastive.TEMPERATURE
+        totals = jax.nn.logsumexp(jnp.inner(queries, all_bottoms), 1)
+        return (totals.sum() - jnp.sum(queries * bottoms)) / count
 
     def score(total: jax.Array, rows: Any) -> Any:
         loss, grads = jax.value_and_grad(rows_loss, (0, 1, 2))(*rows, all_bottoms)

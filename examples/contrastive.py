@@ -44,7 +44,9 @@ def pair_loss(towers: Towers, image: jax.Array) -> jax.Array:
     top, bottom = embed(towers, image)
     # Only the embeddings are kept for the whole batch. The scores exist a chunk of rows at a time.
     all_bottoms = lax.all_gather(bottom, "pairs")
-    return jax.nn.logsumexp(all_bottoms @ top / TEMPERATURE) - top @ bottom / TEMPERATURE
+    query = top / TEMPERATURE
+    # With the query first, a chunk's scores are rows in memory, which reduce faster than columns.
+    return jax.nn.logsumexp(jnp.inner(query, all_bottoms)) - query @ bottom
 
 
 def loss_and_gradient(chunk_size: int | None) -> Callable[..., Any]:

@@ -177,7 +177,7 @@ class _Opener:
             functools.partial(_apply, eqn),
             site.inputs,
             site.out_avals,
-            identity=lambda: (fingerprint.of_operation(eqn), _derivative_rule(eqn)),
+            identity=lambda: (fingerprint.of_operation(eqn), fingerprint.of_derivative_rules(eqn)),
             mapped=mapped,
             repeat=repeat,
             has_effects=has_side_effects(eqn.effects),
@@ -202,10 +202,3 @@ def _reads_label(eqn: core.JaxprEqn) -> bool:
     """Whether pooling could hide in `eqn`: in a jaxpr, a derivative rule or a hijax operation."""
     is_hijax = eqn.primitive.name.startswith("call_hi_primitive")
     return is_hijax or any(inner_jaxprs(eqn)) or contents_of_equation(eqn).reads_labels
-
-
-def _derivative_rule(eqn: core.JaxprEqn) -> Hashable:
-    """Where the custom derivative rules in `eqn` are defined, which a fingerprint leaves out."""
-    rules = [eqn.params[key] for key in ("jvp_jaxpr_fun", "bwd") if key in eqn.params]
-    inner = [_derivative_rule(e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns]
-    return *(rule.debug_info.func_src_info for rule in rules), *filter(None, inner)

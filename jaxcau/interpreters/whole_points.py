@@ -7,16 +7,21 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.extend import core
 
 from jaxcau.interpreters.builder import Builder, UnlikeKindsError, describe_types
+from jaxcau.interpreters.chunking import row_type
 from jaxcau.interpreters.graph import Arrays, Batch, Value
 from jaxcau.interpreters.meetings import Meeting, meet
 from jaxcau.interpreters.rows import join_rows, take_rows
 from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
+from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.shardings import cast_like
-from jaxcau.jaxprs.tracing import trace, types_of
+from jaxcau.jaxprs.tracing import Aval, FlatFunction, trace, types_of
+from jaxcau.primitives.axes import BATCH
+from jaxcau.primitives.contents import contents_of_equation
 from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
 from jaxcau.primitives.whole import Level, levels_of, whole_p
 
@@ -66,14 +71,7 @@ def _run_under_vmap(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
         function, name = site.on_whole_batch()
         return vmap_flat(function, batch.shards.axis(name, batch.size), xs, dims)[0]
 
-    def meaning(site: Site) -> Hashable:
-        if site.eqn.primitive is not whole_p:
-            return fingerprint.of_operation(site.eqn)
-        levels = [Level(Axis(None, batch.size), site.mapped)]
-        fronted = functools.partial(site.eqn.params["operator"].run, levels=levels)
-        return _fingerprint(fronted, operands)
-
-    _check_alike(node, meaning)
+    _check_alike(node, over_batch, operands)
     results = over_batch(sites[0], *operands)
     return {
         value: take_rows(result, member.site.group.positions)
@@ -121,12 +119,20 @@ def _run_batch_function(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
         ]
         return _join(node, pieces, positions)
 
+    def over_batch(site: Site, *xs: Any) -> list[Any]:
+        function, levels = unwrapped[site]
+        avals = site.out_avals
+        for level in levels[1:]:
+            pairs = zip(avals, function.mapped_outputs(level.mapped), strict=True)
+            avals = [row_type(aval) if is_mapped else aval for aval, is_mapped in pairs]
+        params = site.eqn.params | {"operator": function, "out_avals": tuple(avals)}
+        # Bound again, so that an outer batch axis can still join.
+        bind = functools.partial(whole_p.bind, **params)
+        return vmap_flat(bind, Axis(BATCH, total), xs, dims_of(function.per_example_in))[0]
+
     operands = list(map(operand, range(len(operator.per_example_in))))
-    _check_alike(
-        node,
-        lambda site: _fingerprint(functools.partial(unwrapped[site][0].function, total), operands),
-    )
-    results = operator.function(total, operands)
+    _check_alike(node, over_batch, operands)
+    results = over_batch(node.members[0].site, *operands)
     return {
         value: take_rows(result, rows).reshape(*own, *result.shape[1:]) if value.mapped else result
         for member, rows, own in zip(node.members, positions, sizes, strict=True)
@@ -146,15 +152,29 @@ def _shared(node: Meeting, column: Sequence[Value], arrays: Arrays) -> Any:
     return arrays[column[0]]
 
 
-def _fingerprint(function: Callable[[Sequence[Any]], Any], operands: Sequence[Any]) -> Hashable:
-    jaxpr, captured = trace(lambda *xs: function(xs), types_of(operands), "whole_batch")
-    return fingerprint.of_jaxpr(jaxpr), *map(fingerprint.of_array, captured)
-
-
-def _check_alike(node: Meeting, meaning: Callable[[Site], Hashable]) -> None:
+def _check_alike(node: Meeting, over_batch: Callable[..., Any], operands: Sequence[Any]) -> None:
     """The first group's code is about to run for all."""
+
+    def meaning(site: Site) -> Hashable:
+        values = _fingerprint(functools.partial(over_batch, site), types_of(operands))
+        return values, fingerprint.of_derivative_rules(site.eqn)
+
     sites = {
         member.site.eqn.params.get("operator", member.site): member.site for member in node.members
     }
     if len(sites) > 1 and len(set(map(meaning, sites.values()))) > 1:
         raise UnlikeKindsError(f"{node.name} computes something else for each")
+
+
+def _fingerprint(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
+    """Operators are new objects in every trace, so each stands here for what it computes."""
+
+    def spell_out(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        if eqn.primitive is not whole_p:
+            return [eqn]
+        computed = _fingerprint(eqn.params["operator"], [atom.aval for atom in eqn.invars])
+        return [eqn.replace(params=eqn.params | {"operator": computed})]
+
+    jaxpr, captured = trace(function, avals, "whole_batch")
+    jaxpr = rewrite(jaxpr, spell_out, concerns=lambda eqn: contents_of_equation(eqn).pools)
+    return fingerprint.of_jaxpr(jaxpr), *map(fingerprint.of_array, captured)

@@ -20,7 +20,9 @@ index_p.multiple_results = True
 
 @index_p.def_abstract_eval
 def _index_type(*key: Any, count: Any) -> list[Any]:
-    return [jax.core.ShapedArray((), np.dtype(dtype)) for dtype in (np.int32, bool)]
+    # A type without the mesh could not take on an explicitly sharded axis.
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    return [jax.core.ShapedArray((), np.dtype(t), sharding=sharding) for t in (np.int32, bool)]
 
 
 def example_index() -> jax.Array:
