@@ -16,7 +16,7 @@ from benchmarks import models
 from benchmarks.measuring import MIB, ON_CPU, Compiled, Row, duration, memory_ratio, normal, race
 
 TITLE = "Chunked ResNet-18"
-WIDTH, COUNT = (8, 512) if ON_CPU else (64, 4096)
+WIDTH, COUNT = (8, 256) if ON_CPU else (64, 4096)
 LIMITS = {"a third": (3, 6), "a tenth": (10, 12)}
 """The share of vmap's memory, and the most time for it."""
 
@@ -24,10 +24,10 @@ LIMITS = {"a third": (3, 6), "a tenth": (10, 12)}
 def plans(whole_memory: int) -> dict[str, dict[str, Any]]:
     limited = {name: {"memory_limit": whole_memory // n} for name, (n, _) in LIMITS.items()}
     return limited | {
-        f"default, chunk {COUNT // 32}": {"chunk_size": COUNT // 32},
-        f"default, chunk {COUNT // 128}": {"chunk_size": COUNT // 128},
-        f"store all, chunk {COUNT // 32}": {"chunk_size": COUNT // 32, "recompute": False},
-        f"recompute all, chunk {COUNT // 32}": {"chunk_size": COUNT // 32, "recompute": True},
+        f"default, chunk {COUNT // 16}": {"chunk_size": COUNT // 16},
+        f"default, chunk {COUNT // 64}": {"chunk_size": COUNT // 64},
+        f"store all, chunk {COUNT // 16}": {"chunk_size": COUNT // 16, "recompute": False},
+        f"recompute all, chunk {COUNT // 16}": {"chunk_size": COUNT // 16, "recompute": True},
     }
 
 
@@ -52,7 +52,7 @@ def timed() -> Iterator[Row]:
         name: Compiled.of(models.training_step(**options), *args)
         for name, options in plans(whole.memory).items()
     }
-    times = race(compiled, 2)
+    times = race(compiled, 3)
     points = {n: (c.memory / whole.memory, times[n] / times["vmap"]) for n, c in compiled.items()}
     if path := os.environ.get("JAXCAU_PLOT"):
         plot(points, path)

@@ -92,5 +92,8 @@ def _invoke(name: str, layer: Any, args: Any, keywords: Any, keys: Any) -> tuple
         raise TypeError(
             f"{type(layer).__name__} was called wrongly: {error}. Its {name} takes ({expected})."
         ) from None
-    output, changes = updates.unpack(layer, name, hook(layer, *args, **kwargs))
+    # The hook gets a copy, so that a list or dict that it changes in place counts as an update.
+    leaves, structure = jax.tree.flatten(layer)
+    result = hook(structure.unflatten(leaves), *args, **kwargs)
+    output, changes = updates.unpack(layer, name, result)
     return output, updates.keep_types(layer, name, changes)

@@ -192,7 +192,14 @@ def flatten(node: Node) -> tuple[Sequence[Any], Layout]:
     if layout._mixed:
         children = list(children)
         for i, field in layout._mixed:
-            children[i] = field.without_statics(children[i])
+            try:
+                children[i] = field.without_statics(children[i])
+            except ValueError as error:
+                raise ValueError(
+                    f"{type(node).__name__}.{field.name} was changed in place, and no longer has "
+                    f"the structure that it was built with. Use replace({field.name}=...) with a "
+                    "new list or dict."
+                ) from error
     return children, layout
 
 

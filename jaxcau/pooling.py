@@ -189,4 +189,7 @@ def _size(names: Names, _: Any) -> jax.Array:
 def _index(names: Names, _: Any) -> jax.Array:
     if not names:
         return example_index()
-    return lax.axis_index(names) * _total(jnp.int32(1), ()) + example_index()
+    # A name may be that of a vmap, whose axis must not be counted twice.
+    device = lax.axis_index(names)
+    (count,) = pool(SUM, [jnp.int32(1)], spans=names)
+    return device * count + example_index(device)

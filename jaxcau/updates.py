@@ -29,8 +29,6 @@ def unpack(layer: Any, hook: str, result: Any) -> tuple[Any, Changes]:
             f"{found}. Return `output, self` if nothing changes."
         )
     output, updated = result
-    if updated is layer:
-        return output, {}
     old_leaves, structure = jax.tree.flatten(layer)
     new_leaves, new_structure = jax.tree.flatten(updated)
     if new_structure != structure and (where := _difference(layer, updated, name)):

@@ -25,6 +25,8 @@ class FromLinen(Wrapper):
         pools: When it needs the other examples: "always", "training" or "never". When it does
             not, it runs on each example alone, so that chunking saves memory.
         method: The name of the method to call.
+        shared: Positions and keywords of the arguments that the batch shares. All other arrays
+            and numbers reach a batched module with a leading batch axis.
         train_kwargs: Keywords that are passed as they are in training mode.
         eval_kwargs: The same for evaluation mode.
     """

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import jax
 
 from jaxcau import Layer, static, whole_batch
-from jaxcau.interop.packing import Opaque, is_array, pack
+from jaxcau.interop.packing import Opaque, is_array, leaf_names, pack
 
 Pools = Literal["always", "training", "never"]
 
@@ -32,12 +32,15 @@ class Options:
     axis_name: Hashable | None = None
     pools: Pools = "always"
     method: str = "__call__"
+    shared: tuple[int | str, ...] = ()
     train_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     eval_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.pools not in ("always", "training", "never"):
             raise ValueError(f"pools is 'always', 'training' or 'never', not {self.pools!r}.")
+        if not (isinstance(self.shared, tuple) and {*map(type, self.shared)} <= {int, str}):
+            raise TypeError(f"shared is a tuple of positions and keywords, not {self.shared!r}.")
         if self.batched and self.axis_name is not None:
             raise ValueError(
                 "axis_name names the batch of a module that is written for one example. Pass "
@@ -95,31 +98,47 @@ class Wrapper(Layer):
         # The module's arrays go in flat, so that whole_batch leaves its strings and flags alone.
         inputs, blueprint = pack((args, kwargs))
         leaves, structure = jax.tree.flatten(self)
+        common = leaves, {name: inputs.pop(name) for name in self._shared_names(args, kwargs)}
 
-        def run(leaves: list[Any], inputs: Any, rng: Any) -> tuple[Any, dict[int, Any]]:
-            output, updated = structure.unflatten(leaves)._run(*blueprint.fill(inputs), rng)
-            pairs = enumerate(zip(leaves, jax.tree.leaves(updated), strict=True))
+        def run(common: Any, inputs: Any, rng: Any) -> tuple[Any, dict[int, Any]]:
+            leaves, shared = common
+            arguments = blueprint.fill(inputs | shared)
+            output, updated = structure.unflatten(leaves)._run(*arguments, rng)
+            new_leaves = jax.tree.leaves(updated)
+            if len(new_leaves) != len(leaves):
+                raise ValueError(
+                    f"{self.source.label} added to its state, as `sow` does, but a layer keeps "
+                    "its structure. Leave that collection out of the variables."
+                )
+            pairs = enumerate(zip(leaves, new_leaves, strict=True))
             return output, {position: new for position, (old, new) in pairs if new is not old}
 
-        def on_batch(leaves: list[Any], inputs: Any, keys: Any) -> tuple[Any, dict[int, Any]]:
+        def on_batch(common: Any, inputs: Any, keys: Any) -> tuple[Any, dict[int, Any]]:
             if options.batched:
                 # The module draws for all rows at once, so any one key gives each its own noise.
-                return run(leaves, inputs, None if keys is None else keys[0])
+                return run(common, inputs, None if keys is None else keys[0])
             mapped = jax.vmap(run, (None, 0, 0), (0, None), axis_name=options.axis_name)
-            return mapped(leaves, inputs, keys)
+            return mapped(common, inputs, keys)
 
         on_batch.__name__ = self.source.label
         if not options.batched and options.axis_name is None:
-            output, changes = run(leaves, inputs, rng)
+            output, changes = run(common, inputs, rng)
         elif self._sees_batch:
-            output, changes = whole_batch(on_batch, (None, 0, 0), (0, None))(leaves, inputs, rng)
+            output, changes = whole_batch(on_batch, (None, 0, 0), (0, None))(common, inputs, rng)
         elif options.batched:
-            output, changes = run(leaves, jax.tree.map(lambda x: x[None], inputs), rng)
+            output, changes = run(common, jax.tree.map(lambda x: x[None], inputs), rng)
             output = jax.tree.map(self._only_row, output)
         else:
             # The axis is not bound here, so a module that does use it raises.
-            output, changes = run(leaves, inputs, rng)
+            output, changes = run(common, inputs, rng)
         return output, structure.unflatten([changes.get(*pair) for pair in enumerate(leaves)])
+
+    def _shared_names(self, args: Any, kwargs: Any) -> list[str]:
+        """The names that `pack` gives to the arrays in the shared arguments."""
+        paths = jax.tree.leaves_with_path((args, kwargs))
+        keys = [getattr(path[1], "idx", getattr(path[1], "key", None)) for path, _ in paths]
+        rows = zip(leaf_names((args, kwargs)), keys, paths, strict=True)
+        return [name for name, key, (_, x) in rows if key in self._options.shared and is_array(x)]
 
     @property
     def _sees_batch(self) -> bool:

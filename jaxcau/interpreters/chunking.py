@@ -100,7 +100,7 @@ def chunk_type(whole: Aval, size: int) -> Aval:
 def find_shards(rows: Sequence[Any], dims: Sequence[int], size: int, flag: Any) -> Shards:
     """How the mapped axis of `rows` is sharded, given the user's `axis_0_is_sharded`."""
     # A sharding in the type cannot be ignored: JAX would refuse to slice the axis.
-    shards = _from_types(rows, dims)
+    shards = shards_in_types(rows, dims)
     if shards is None and flag is not False:
         shards = _named(rows, flag) if isinstance(flag, str | tuple) else _from_arrays(rows, dims)
     if shards is None and flag is True:
@@ -119,7 +119,7 @@ def _as_names(entry: Any) -> tuple[Hashable, ...]:
     return entry if isinstance(entry, tuple) else (entry,)
 
 
-def _from_types(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
+def shards_in_types(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
     for x, dim in zip(rows, dims, strict=True):
         aval = jax.typeof(x)
         if entry := spec_of(aval)[dim]:

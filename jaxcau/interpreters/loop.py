@@ -20,7 +20,7 @@ from jax.extend import core
 
 from jaxcau.interpreters.chunking import Chunking, chunk_type
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
 from jaxcau.primitives.probe import debug_effects
 from jaxcau.primitives.reductions import Reduction
@@ -81,6 +81,10 @@ def trace_bodies(
 
     What the function closes over is added in front of the operands.
     """
+    if chunking.shards.are_explicit:  # The types of the rows must be those of their cotangents.
+        operands = substitute(
+            operands, has_rows, map(chunking.shards.place, select(operands, has_rows))
+        )
     pairs = list(zip(types_of(operands), has_rows, strict=True))
     traces = [
         trace(

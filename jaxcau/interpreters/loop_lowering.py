@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcau.interpreters.chunking import Shards, chunk_type
+from jaxcau.interpreters.convolutions import with_fast_convolutions
 from jaxcau.interpreters.loop import Loop, output_types
 from jaxcau.interpreters.progress import Bar
 from jaxcau.jaxprs.compat import Jaxpr
@@ -25,6 +26,7 @@ from jaxcau.primitives.reductions import SUM, Parts, Reduction, accumulator_dtyp
 
 def run_loop(*operands: Any, bodies: tuple[Jaxpr, ...], loop: Loop) -> list[Any]:
     chunking, shards = loop.chunking, loop.chunking.shards
+    bodies = tuple(map(with_fast_convolutions, bodies))
     if not shards.names:
         outputs = _run_chunks(operands, bodies, loop)
     else:

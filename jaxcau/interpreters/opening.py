@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from jaxcau.interpreters import control_flow, costs, whole_points
+from jaxcau.interpreters import control_flow, costs, shared_work, whole_points
 from jaxcau.interpreters.builder import Builder
+from jaxcau.interpreters.equivalence import has_custom_derivative, meaning_of
 from jaxcau.interpreters.graph import Batch, Program, Value
 from jaxcau.interpreters.indices import Indices
 from jaxcau.interpreters.reducing_points import Reductions
@@ -111,17 +112,25 @@ class _Opener:
             reduced = self.reductions.collective(site, self.indices)
             return reduced or whole_points.add(self.builder, site)
 
-        mapped = self._mapped_outputs(site, eqn)
-        is_checkpoint = primitive.name in ("remat2", "checkpoint")
-        if is_checkpoint and (mapped is None or len(set(mapped)) > 1):
-            return self.jaxpr(eqn.params["jaxpr"], inputs, inside)
-        if mapped is not None:
+        return self._plain_equation(site, self._mapped_outputs(site, eqn), inside)
+
+    def _plain_equation(self, site: Site, mapped: list[bool] | None, inside: _Scope) -> list[Value]:
+        """A step, unless something in its jaxprs needs the whole batch."""
+        eqn, name = site.eqn, site.eqn.primitive.name
+        is_checkpoint, pools = name in ("remat2", "checkpoint"), mapped is None
+        # Kinds need not have the same control flow, so they cannot meet for it.
+        can_meet = is_checkpoint or len(self.builder.batch.groups) == 1
+        is_cuttable = not (pools or (can_meet and shared_work.must_not_repeat(site)))
+        if mapped is not None and is_cuttable and not (is_checkpoint and len(set(mapped)) > 1):
             return self._step(site, mapped)
+        if is_checkpoint:
+            return self.jaxpr(eqn.params["jaxpr"], site.inputs, inside)
         if control_flow.has_shared_predicate(site, open_program):
             return control_flow.add(self.builder, site, open_program)
-        if primitive.name in ("cond", "while") and label.user_name not in axis_names(eqn):
+        if pools and name in ("cond", "while") and site.label.user_name not in axis_names(eqn):
             raise ValueError(misses.per_example_branch("The mapped function"))
-        return whole_points.add_opaque(self.builder, site)
+        what = "pooling" if pools else "a custom_vjp or io_callback of shared values"
+        return whole_points.add_opaque(self.builder, site, what)
 
     def _call(self, site: Site, inside: _Scope) -> list[Value] | None:
         """Open a call whose batch this is. Any other stays a call, for an outer vmap to find."""
@@ -177,7 +186,7 @@ class _Opener:
             functools.partial(_apply, eqn),
             site.inputs,
             site.out_avals,
-            identity=lambda: (fingerprint.of_operation(eqn), fingerprint.of_derivative_rules(eqn)),
+            identity=functools.partial(_identity, site),
             mapped=mapped,
             repeat=repeat,
             has_effects=has_side_effects(eqn.effects),
@@ -198,7 +207,13 @@ def _apply(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
     return bind_equation(eqn, operands)
 
 
+def _identity(site: Site) -> Hashable:
+    if not has_custom_derivative(site.eqn):
+        return fingerprint.of_operation(site.eqn)
+    return meaning_of(functools.partial(_apply, site.eqn), [value.aval for value in site.inputs])
+
+
 def _reads_label(eqn: core.JaxprEqn) -> bool:
     """Whether pooling could hide in `eqn`: in a jaxpr, a derivative rule or a hijax operation."""
-    is_hijax = eqn.primitive.name.startswith("call_hi_primitive")
+    is_hijax = eqn.primitive.name.startswith(compat.HIJAX)
     return is_hijax or any(inner_jaxprs(eqn)) or contents_of_equation(eqn).reads_labels

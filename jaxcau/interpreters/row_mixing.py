@@ -5,22 +5,54 @@ other length in it. An axis then holds rows exactly if the marker divides its le
 reshapes and transposes came before.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
 from jaxcau.interpreters.loop import ROWS, chunk_loop_p
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, type_of_atom
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.operators import Pooled
 from jaxcau.primitives.tags import tag_p
 from jaxcau.primitives.whole import whole_p
+
+Trace = tuple[Any, list[Any]]
+"""A jaxpr, and the arrays that it captured."""
+
+_POSITIONAL_SOURCES = ("random_bits", "random_split", "slice", "dynamic_slice", "pad")
+_MATRIX_OPERATIONS = (
+    *("geqrf", "geqp3", "householder_product", "lu", "qr", "svd"),
+    "tridiagonal_solve",
+)
+"""Those that take matrices which are not square."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    marker: int
+    are_numbered: bool = False
+    """The function counts its rows, as `x[jnp.arange(len(x)), labels]` does to pick from each."""
+
+    def fill(self, length: int) -> bool:
+        return length > 0 and length % self.marker == 0
+
+    def axes(self, atom: Any) -> set[int]:
+        return {i for i, n in enumerate(getattr(atom.aval, "shape", ())) if self.fill(n)}
+
+    def made_by(self, eqn: core.JaxprEqn) -> bool:
+        return any(map(self.axes, eqn.outvars))
+
+    def size_before(self, shape: Sequence[int]) -> int:
+        return math.prod(itertools.takewhile(lambda length: not self.fill(length), shape)) or 1
 
 
 def choose_marker(jaxpr: Any, size: int) -> int:
@@ -36,62 +68,99 @@ def choose_marker(jaxpr: Any, size: int) -> int:
     )
 
 
-def find_mixing(marked: Any, marker: int, at_other_size: Any) -> str | None:
+def find_mixing(marked: Trace, marker: int, at_other_size: Trace) -> str | None:
     """What in the trace `marked` depends on the other rows, or on their number."""
-    live, other = _live_equations(marked), _live_equations(at_other_size)
+    live, other = _live_equations(marked[0]), _live_equations(at_other_size[0])
+    rows = _Rows(marker)
+    counts_in_jax = any(eqn.primitive.name == "iota" and rows.made_by(eqn) for eqn in live)
+    counts_in_numpy = any(any(map(rows.fill, x.shape)) for x in _numpy_arrays(marked))
+    rows = _Rows(marker, are_numbered=counts_in_jax or counts_in_numpy)
     for eqn in live:
-        if _mixes(eqn, marker):
+        if _mixes(eqn, rows):
             return f"it applies {eqn.primitive} across the rows"
-    if set(_inexact_literals(live)) != set(_inexact_literals(other)):
+    if _is_left_rearranged(live, rows):
+        return "it cuts or reshapes the rows in a way that depends on their number"
+    if _constants(live, marked) != _constants(other, at_other_size):
         return "it computes with the number of rows"
     return None
 
 
 def _live_equations(jaxpr: Any) -> list[core.JaxprEqn]:
+    if any(eqn.primitive.name.startswith(compat.HIJAX) for eqn in all_equations(jaxpr)):
+        jaxpr = jax.jit(core.jaxpr_as_fun(jaxpr)).trace(*jaxpr.in_avals).lojax.jaxpr
     # The sum in the gradient of a summed loss is dead code.
     bare = compat.bare(jaxpr)
     return list(all_equations(pe.dce_jaxpr(bare, [True] * len(bare.outvars))[0]))
 
 
-def _inexact_literals(eqns: Sequence[core.JaxprEqn]) -> Iterator[str]:
-    for atom in (atom for eqn in eqns for atom in eqn.invars if isinstance(atom, core.Literal)):
-        is_inexact = jnp.issubdtype(type_of_atom(atom).dtype, jnp.inexact)
-        if is_inexact and atom.val not in (0, 1):  # Fill values come and go with the shapes.
-            yield str(atom.val)
+def _numpy_arrays(trace: Trace) -> list[np.ndarray]:
+    return [np.asarray(x) for x in trace[1] if not isinstance(x, jax.Array | jax.Ref)]
 
 
-def _mixes(eqn: core.JaxprEqn, marker: int) -> bool:
-    def holds_rows(length: int) -> bool:
-        return length > 0 and length % marker == 0
+def _constants(eqns: Sequence[core.JaxprEqn], trace: Trace) -> set[Any]:
+    """The numbers that a trace computes with. Most integers are indices, which follow its size."""
+    arrays = [x for x in _numpy_arrays(trace) if jnp.issubdtype(x.dtype, jnp.inexact)]
+    for eqn in eqns:
+        for atom in (atom for atom in eqn.invars if isinstance(atom, core.Literal)):
+            is_inexact = jnp.issubdtype(type_of_atom(atom).dtype, jnp.inexact)
+            if is_inexact or eqn.primitive.name in ("mul", "div"):
+                arrays.append(np.asarray(atom.val))
+    constants: set[Any] = set()
+    for array in (array for array in arrays if array.size):
+        if np.any(array != array.flat[0]):
+            constants.add(fingerprint.of_array(array))
+        elif array.flat[0] not in (0, 1):  # Fill values come and go with the shapes.
+            constants.add(str(array.flat[0]))
+    return constants
 
-    def row_axes(atom: Any) -> set[int]:
-        return {i for i, n in enumerate(getattr(atom.aval, "shape", ())) if holds_rows(n)}
 
+def _mixes(eqn: core.JaxprEqn, rows: _Rows) -> bool:
     primitive, params = eqn.primitive, eqn.params
     if primitive is tag_p:
         return False
     if primitive is index_p:
-        return holds_rows(params["count"])
+        return rows.fill(params["count"])
     if primitive is whole_p:
-        return any(map(holds_rows, _pooled_sizes(params["operator"])))
+        return any(map(rows.fill, _pooled_sizes(params["operator"])))
     if primitive is chunk_loop_p:
         loop = params["loop"]
-        return holds_rows(loop.chunking.size) and set(loop.results) != {ROWS}
+        return rows.fill(loop.chunking.size) and set(loop.results) != {ROWS}
     if primitive.name == "scan":
-        return holds_rows(params["length"]) and compat.scan_counts(eqn)[1] > 0
+        return rows.fill(params["length"]) and compat.scan_counts(eqn)[1] > 0
     if any(inner_jaxprs(eqn)) and not primitive.name.startswith(("scatter", "reduce")):
         return False  # Its own equations are looked at.
-    takes_rows, gives_rows = (any(map(row_axes, atoms)) for atoms in (eqn.invars, eqn.outvars))
-    if not takes_rows:
-        is_float_iota = primitive.name == "iota" and jnp.issubdtype(params["dtype"], jnp.inexact)
-        if is_float_iota:
-            return holds_rows(params["shape"][params["dimension"]])
-        return gives_rows and primitive.name in ("random_bits", "random_split")
-    sizes = [type_of_atom(v).size for v in eqn.outvars if row_axes(v)]
-    pairs_rows = any(size and size % marker**2 == 0 for size in sizes)
-    if pairs_rows or (eqn.outvars and not gives_rows):
+    if not any(map(rows.axes, eqn.invars)):
+        if primitive.name == "iota" and jnp.issubdtype(params["dtype"], jnp.inexact):
+            return rows.fill(params["shape"][params["dimension"]])
+        return rows.made_by(eqn) and primitive.name in _POSITIONAL_SOURCES
+    sizes = [type_of_atom(v).size for v in eqn.outvars if rows.axes(v)]
+    pairs_rows = any(size and size % rows.marker**2 == 0 for size in sizes)
+    if pairs_rows or (eqn.outvars and not rows.made_by(eqn)):
         return True
-    return not row_axes(eqn.invars[0]).isdisjoint(_axes_worked_along(eqn))
+    return not rows.axes(eqn.invars[0]).isdisjoint(_axes_worked_along(eqn, rows))
+
+
+def _is_left_rearranged(eqns: Sequence[core.JaxprEqn], rows: _Rows) -> bool:
+    """Rows may be joined to other rows, or merged with an axis before them, if that is undone."""
+    joined: set[Any] = set()
+    parted: set[Any] = set()
+    for eqn in eqns:
+        name, params = eqn.primitive.name, eqn.params
+        if name not in ("concatenate", "split", "reshape") or not rows.axes(eqn.invars[0]):
+            continue
+        shapes = [type_of_atom(atom).shape for atom in (*eqn.invars, *eqn.outvars)]
+        if name == "concatenate" and params["dimension"] in rows.axes(eqn.invars[0]):
+            joined.add(tuple(shape[params["dimension"]] for shape in shapes[:-1]))
+        elif name == "split" and params["axis"] in rows.axes(eqn.invars[0]):
+            parted.add(tuple(map(int, params["sizes"])))
+        elif name == "reshape":
+            old = [shapes[0][axis] for axis in params["dimensions"] or range(len(shapes[0]))]
+            before, after = (rows.size_before(shape) for shape in (old, shapes[-1]))
+            if before != after:
+                (joined if before > after else parted).add(max(before / after, after / before))
+        if not parted <= joined:
+            return True
+    return any(isinstance(factor, float) for factor in joined - parted)
 
 
 def _pooled_sizes(operator: Any) -> Iterator[int]:
@@ -101,9 +170,24 @@ def _pooled_sizes(operator: Any) -> Iterator[int]:
         operator = getattr(operator, "inner", None)
 
 
-def _axes_worked_along(eqn: core.JaxprEqn) -> Sequence[int]:
-    """The axes of the first operand along which `eqn` moves values without changing the shape."""
-    name, params = eqn.primitive.name, eqn.params
+def _axes_worked_along(eqn: core.JaxprEqn, rows: _Rows) -> Sequence[int]:
+    """The axes of the first operand along which `eqn` moves or combines values."""
+    name, params, shape = eqn.primitive.name, eqn.params, type_of_atom(eqn.invars[0]).shape
+    axes, out_shape = range(len(shape)), eqn.outvars and type_of_atom(eqn.outvars[0]).shape
+    if name in _MATRIX_OPERATIONS:
+        return axes[-1:] if name == "tridiagonal_solve" else axes[-2:]
+    if name in ("top_k", "approx_top_k"):
+        return [params.get("axis", params.get("reduction_dimension", -1)) % len(shape)]
+    if name == "pad":
+        return [axis for axis in axes if any(params["padding_config"][axis])]
+    if name in ("slice", "dynamic_slice"):
+        return [axis for axis in axes if shape[axis] != out_shape[axis]]
+    if name == "dynamic_update_slice":
+        return [axis for axis in axes if shape[axis] != type_of_atom(eqn.invars[1]).shape[axis]]
+    if name == "gather" and not rows.are_numbered:
+        return params["dimension_numbers"].start_index_map
+    if name.startswith("scatter") and not rows.are_numbered:
+        return params["dimension_numbers"].scatter_dims_to_operand_dims
     if name.startswith("cum"):
         return [params["axis"]]
     if name == "sort":
@@ -111,7 +195,7 @@ def _axes_worked_along(eqn: core.JaxprEqn) -> Sequence[int]:
     if name == "rev":
         return params["dimensions"]
     if name == "fft":
-        return range(type_of_atom(eqn.invars[0]).ndim)[-len(params["fft_lengths"]) :]
+        return axes[-len(params["fft_lengths"]) :]
     if name == "conv_general_dilated":
         return params["dimension_numbers"].lhs_spec[2:]
     return [axis for axis, size in enumerate(params.get("window_dimensions", ())) if size > 1]

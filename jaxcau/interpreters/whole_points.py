@@ -7,21 +7,18 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend import core
 
 from jaxcau.interpreters.builder import Builder, UnlikeKindsError, describe_types
 from jaxcau.interpreters.chunking import row_type
+from jaxcau.interpreters.equivalence import meaning_of
 from jaxcau.interpreters.graph import Arrays, Batch, Value
 from jaxcau.interpreters.meetings import Meeting, meet
 from jaxcau.interpreters.rows import join_rows, take_rows
 from jaxcau.interpreters.sites import Site
-from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
-from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.shardings import cast_like
-from jaxcau.jaxprs.tracing import Aval, FlatFunction, trace, types_of
+from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.axes import BATCH
-from jaxcau.primitives.contents import contents_of_equation
 from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
 from jaxcau.primitives.whole import Level, levels_of, whole_p
 
@@ -30,13 +27,13 @@ class WholeBatchWarning(UserWarning):
     """Part of a chunked map could not be cut into chunks. The result is still exact."""
 
 
-def add_opaque(builder: Builder, site: Site) -> list[Value]:
-    """Pooling hides in an equation that cannot be opened, such as a custom derivative."""
+def add_opaque(builder: Builder, site: Site, what: str) -> list[Value]:
+    """`what` hides in an equation that cannot be opened, such as a custom derivative."""
     if len(builder.batch.groups) == 1:
         warnings.warn(
-            f"There is pooling inside {site.eqn.primitive}, which cannot be cut into chunks, so "
+            f"There is {what} inside {site.eqn.primitive}, which cannot be cut into chunks, so "
             "that operation runs on the whole batch. The result is exact, but its memory grows "
-            "with the batch. Move the pooling out of it.",
+            "with the batch. Move that out of it.",
             WholeBatchWarning,
             stacklevel=2,
         )
@@ -156,25 +153,10 @@ def _check_alike(node: Meeting, over_batch: Callable[..., Any], operands: Sequen
     """The first group's code is about to run for all."""
 
     def meaning(site: Site) -> Hashable:
-        values = _fingerprint(functools.partial(over_batch, site), types_of(operands))
-        return values, fingerprint.of_derivative_rules(site.eqn)
+        return meaning_of(functools.partial(over_batch, site), types_of(operands))
 
     sites = {
         member.site.eqn.params.get("operator", member.site): member.site for member in node.members
     }
     if len(sites) > 1 and len(set(map(meaning, sites.values()))) > 1:
         raise UnlikeKindsError(f"{node.name} computes something else for each")
-
-
-def _fingerprint(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
-    """Operators are new objects in every trace, so each stands here for what it computes."""
-
-    def spell_out(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-        if eqn.primitive is not whole_p:
-            return [eqn]
-        computed = _fingerprint(eqn.params["operator"], [atom.aval for atom in eqn.invars])
-        return [eqn.replace(params=eqn.params | {"operator": computed})]
-
-    jaxpr, captured = trace(function, avals, "whole_batch")
-    jaxpr = rewrite(jaxpr, spell_out, concerns=lambda eqn: contents_of_equation(eqn).pools)
-    return fingerprint.of_jaxpr(jaxpr), *map(fingerprint.of_array, captured)

@@ -10,6 +10,9 @@ from jax.interpreters import mlir
 # Two classes in JAX 0.10, one from 0.11. Drop the alias with 0.10.
 Jaxpr = core.ClosedJaxpr
 
+HIJAX = "call_hi_primitive"
+"""How the names of JAX's high-level primitives begin. They hide the operations in them."""
+
 
 def close(jaxpr: Any) -> Jaxpr:
     """A jaxpr in either form, as a closed one."""

@@ -13,10 +13,10 @@ import numpy as np
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer
+from jaxcau.jaxprs.tracing import all_equations, is_tracer
 
 _LARGEST_ARRAY_READ = 4096
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Identity:
@@ -65,17 +65,10 @@ def _of_param(param: Any) -> Any:
 def of_operation(eqn: core.JaxprEqn) -> Hashable:
     """What `eqn` does to its operands."""
     params = eqn.params
-    if eqn.primitive.name in _CUSTOM_DERIVATIVES:
+    if eqn.primitive.name in CUSTOM_DERIVATIVES:
         params = {"call_jaxpr": params["call_jaxpr"]}
     described = tuple((key, _of_param(params[key])) for key in sorted(params))
     return eqn.primitive, described, _of_param(eqn.ctx)
-
-
-def of_derivative_rules(eqn: core.JaxprEqn) -> Hashable:
-    """Where the custom derivative rules in `eqn` are defined, which `of_operation` leaves out."""
-    rules = [eqn.params[key] for key in ("jvp_jaxpr_fun", "bwd") if key in eqn.params]
-    inner = [of_derivative_rules(e) for jaxpr in inner_jaxprs(eqn) for e in jaxpr.eqns]
-    return *(rule.debug_info.func_src_info for rule in rules), *filter(None, inner)
 
 
 def of_jaxpr(jaxpr: Any) -> Hashable:

@@ -57,6 +57,7 @@ class BatchNorm(Layer):
         self.axis_name, self.unbiased = axis_name, unbiased
 
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
+        checks.shared_state(self, self.mean, 1)
         checks.features(self, x, self.mean.shape[-1])
         if jnp.iscomplexobj(x) and not jnp.iscomplexobj(self.mean):
             raise TypeError("BatchNorm got a complex input. Build it with a complex dtype.")

@@ -52,6 +52,14 @@ def features(layer: Any, x: Any, count: int) -> None:
         )
 
 
+def shared_state(layer: Any, state: Any, ndim: int) -> None:
+    if state.ndim != ndim:
+        raise ValueError(
+            f"The state of {type(layer).__name__} has shape {state.shape}, with an axis too many. "
+            "Return an updated layer from vmap with out_axes=None, and call an ensemble under vmap."
+        )
+
+
 def per_axis(layer: Any, name: str, value: int | Sequence[int], ndim: int) -> tuple[int, ...]:
     """A positive integer for each spatial axis."""
     values = tuple(value) if isinstance(value, Sequence) else (value,) * ndim

@@ -47,6 +47,7 @@ class SpectralNorm(Layer):
         self.u, _ = _iterate(matrix, start / jnp.linalg.norm(start), _INITIAL_STEPS)
 
     def _call_and_update(self, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+        checks.shared_state(self, self.u, 1)
         weight = getattr(self.layer, self.field)
         matrix = _as_matrix(weight)
         u, v = _iterate(lax.stop_gradient(matrix), self.u.astype(matrix.dtype), self.steps)

@@ -73,6 +73,7 @@ class VectorQuantizer(Layer):
         return look_up(self, self.codes, indices)
 
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
+        checks.shared_state(self, self.codes, 2)
         x = x.astype(jnp.result_type(x, float)) if jnp.issubdtype(x.dtype, jnp.integer) else x
         if mask is not None:
             if jnp.ndim(mask) >= x.ndim:

@@ -25,8 +25,9 @@ def _index_type(*key: Any, count: Any) -> list[Any]:
     return [jax.core.ShapedArray((), np.dtype(t), sharding=sharding) for t in (np.int32, bool)]
 
 
-def example_index() -> jax.Array:
-    return index_p.bind(count=1)[0]
+def example_index(*skipped: jax.Array) -> jax.Array:
+    """The position on the batch axes, apart from those on which `skipped` is mapped."""
+    return index_p.bind(*skipped, count=1)[0]
 
 
 def key_for_example(key: jax.Array) -> jax.Array:

@@ -53,6 +53,11 @@ def apply_chunked(
 
     @functools.wraps(f, updated=())
     def chunked(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < len(given):
+            raise TypeError(
+                f"in_axes of apply_chunked describes {len(given)} positional arguments, but the "
+                f"call has {len(args)}. Keywords are passed whole: pass the rows by position."
+            )
         arguments = Arguments.of(args, {}, given + (None,) * (len(args) - len(given)))
         if arguments.size is None:
             return f(*args, **kwargs)
@@ -64,9 +69,15 @@ def apply_chunked(
 
         def on_rows(*rows: Any) -> Any:
             pairs = zip(rows, arguments.mapped_axes, strict=True)
-            return f(
-                *arguments.with_mapped([jnp.moveaxis(x, 0, axis) for x, axis in pairs])[0], **kwargs
-            )
+            own, _ = arguments.with_mapped([jnp.moveaxis(x, 0, axis) for x, axis in pairs])
+            try:
+                return f(*own, **kwargs)
+            except (TypeError, ValueError) as error:
+                error.add_note(
+                    f"apply_chunked cut only what in_axes={in_axes!r} names, and passed all else "
+                    "whole. To cut several arguments, give a tuple such as (0, 0)."
+                )
+                raise
 
         return _run(on_rows, arguments.rows(), Chunking(arguments.size, most, shards), check_rows)
 
@@ -91,16 +102,16 @@ def _run(
     first = traces[size][0]
     marker = marked_size = choose_marker(first, size)
     try:
-        marked, _ = trace_at(marker)
+        marked = trace_at(marker)
     except Exception:  # The function may need an even number of rows, say.
         marked_size = marker * size
-        marked, _ = trace_at(marked_size)
+        marked = trace_at(marked_size)
     if others := [structure for structure in structures if structure != structures[0]]:
         raise ValueError(
             f"The function of apply_chunked returns {structures[0]} for {size} rows, but "
             f"{others[0]} for another number. Its result must have one structure."
         )
-    if check_rows and (reason := find_mixing(marked, marker, first)):
+    if check_rows and (reason := find_mixing(marked, marker, traces[size])):
         raise ValueError(
             f"The function of apply_chunked pools over the chunked axis: {reason}, and each chunk "
             "would see only itself. Write it for one example and use vmap_chunked, which is exact. "
@@ -109,7 +120,7 @@ def _run(
     paths = paths_of(structures[0].unflatten(range(structures[0].num_leaves)))
     axes = [
         _chunked_axis(path, a, b, (size, marked_size))
-        for path, a, b in zip(paths, first.out_avals, marked.out_avals, strict=True)
+        for path, a, b in zip(paths, first.out_avals, marked[0].out_avals, strict=True)
     ]
 
     def on_chunk(size: int, *chunk: Any) -> list[Any]:

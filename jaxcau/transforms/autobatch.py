@@ -12,7 +12,9 @@ import numpy as np
 from jax import lax
 
 from jaxcau.calls import Skeleton
+from jaxcau.interpreters.chunking import Shards, shards_in_types
 from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
 from jaxcau.leaves import paths_of
 from jaxcau.statics import is_array, is_data
@@ -55,9 +57,14 @@ def autobatch(
         if max_batch_size is None or (total := _batch_size(X)) <= max_batch_size:
             return fn(params, X, training, state, rng)
 
+        X, spread = _gathered(X)
+
         def step(micro_batch: Any, state: Any) -> tuple[Any, Any]:
-            result = fn(params, micro_batch, training, state, rng)
-            return _checked(result, _batch_size(micro_batch))
+            result = fn(params, spread(micro_batch), training, state, rng)
+            out, state = _checked(result, _batch_size(micro_batch))
+            # A NumPy function may write each result into the same buffer.
+            out = jax.tree.map(lambda y: y.copy() if isinstance(y, np.ndarray) else y, out)
+            return _gathered(out)[0], state
 
         size, start = int(max_batch_size), 0
         outputs: list[Any] = []
@@ -72,7 +79,7 @@ def autobatch(
                 _check_alike(outputs[0], out, start)
             outputs.append(out)
             start += done * size
-        return jax.tree.map(_join, *outputs), state
+        return spread(jax.tree.map(_join, *outputs)), state
 
     return in_micro_batches
 
@@ -84,6 +91,21 @@ def _is_staging() -> bool:
 
 def _has_tracers(*trees: Any) -> bool:
     return any(map(is_tracer, jax.tree.leaves(trees)))
+
+
+def _gathered(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """`tree` with no explicit sharding of its rows, which JAX cannot slice, and the way back."""
+
+    def rows_over(names: Any, x: Any) -> Any:
+        divides = isinstance(x, jax.Array) and len(x) % (shards.count if names else 1) == 0
+        return shard_axis(x, 0, names, shards.mesh) if divides else x
+
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    shards = shards_in_types(arrays, [0] * len(arrays)) or Shards()
+    if not shards.names:
+        return tree, lambda other: other
+    spread = functools.partial(jax.tree.map, functools.partial(rows_over, shards.names))
+    return jax.tree.map(functools.partial(rows_over, None), tree), spread
 
 
 def _rows(X: Any, start: int, count: int) -> Any:

@@ -20,51 +20,69 @@ from jaxcau.statics import is_data, is_key, picklable, static_key
 _LARGEST_STACKED_ON_HOST = 4096
 
 
+def _is_none(leaf: Any) -> bool:
+    return leaf is None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
+class Statics:
+    """Which leaves of an object are data, and the values of the others. None counts as a leaf."""
+
+    is_data: tuple[bool, ...]
+    values: tuple[Any, ...]
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        return self.is_data, tuple(map(_comparable, self.values))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Statics) and self._key == other._key
+
+    def __reduce__(self) -> Any:
+        return Statics, (self.is_data, picklable(self.values))
+
+    def __deepcopy__(self, memo: Any) -> "Statics":
+        return self  # A copy of a function would not equal the original.
+
+
+@dataclasses.dataclass(frozen=True)
 class Kind:
     """What objects of one kind have in common, apart from the types of their arrays."""
 
     structure: Any
-    is_data: tuple[bool, ...]
-    statics: tuple[Any, ...]
+    statics: Statics
 
     @classmethod
-    def of(cls, tree: Any) -> tuple["Kind", list[Any]]:
-        leaves, structure = jax.tree.flatten(tree)
-        flags = tuple(map(is_data, leaves))
-        return cls(structure, flags, tuple(reject(leaves, flags))), select(leaves, flags)
-
-    @functools.cached_property
-    def _key(self) -> tuple[Hashable, int]:
-        statics = tuple(map(_comparable, self.statics))
-        try:
-            # A structure's own hash leaves out its static data, so many kinds would collide.
-            spread = hash(structure_key(self.structure))
-        except TypeError:
-            spread = hash(self.structure)
-        return (self.structure, self.is_data, statics), hash((spread, statics))
+    def of(cls, tree: Any, statics: Statics | None = None) -> tuple["Kind", list[Any]]:
+        """The kind and the data of an object, or of one that was built without its `statics`."""
+        leaves, structure = jax.tree.flatten(tree, is_leaf=_is_none)
+        if statics is None:
+            flags = tuple(map(is_data, leaves))
+            statics = Statics(flags, tuple(reject(leaves, flags)))
+        if len(leaves) != len(statics.is_data):
+            raise ValueError(
+                f"The objects of this ObjectStack had {len(statics.is_data)} leaves, and now have "
+                f"{len(leaves)}. A map over a stack's leaves must give one leaf for each."
+            )
+        return cls(structure, statics), select(leaves, statics.is_data)
 
     def __hash__(self) -> int:
-        return self._key[1]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Kind) and self._key[0] == other._key[0]
-
-    def __reduce__(self) -> Any:
-        return Kind, (self.structure, self.is_data, picklable(self.statics))
-
-    def __deepcopy__(self, memo: Any) -> "Kind":
-        return self  # A copy of a function would not equal the original.
+        try:
+            # A structure's own hash leaves out its static data, so many kinds would collide.
+            return hash((structure_key(self.structure), self.statics))
+        except TypeError:
+            return hash((self.structure, self.statics))
 
     def build(self, data: Iterable[Any], *, with_statics: bool = True) -> Any:
         """An object with this data. Without its static leaves, it has None in their place."""
-        leaves = substitute([None] * len(self.is_data), self.is_data, data)
+        flags = self.statics.is_data
+        leaves = substitute([None] * len(flags), flags, data)
         if with_statics:
-            leaves = substitute(leaves, [not flag for flag in self.is_data], self.statics)
+            leaves = substitute(leaves, [not flag for flag in flags], self.statics.values)
         return self.structure.unflatten(leaves)
-
-    def data_of(self, tree: Any) -> list[Any]:
-        return select(self.structure.flatten_up_to(tree), self.is_data)
 
 
 def _comparable(static: Any) -> Hashable:

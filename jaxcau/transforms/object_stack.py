@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcau.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
-from jaxcau.transforms.kinds import Kind, Stacked, join_equal_kinds, stack_by_kind
+from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind
 from jaxcau.transforms.over_kinds import Outcome, combine, map_over_kinds
 
 T = TypeVar("T")
@@ -19,16 +19,16 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class _Arrangement:
-    """The static part of a stack."""
+    """The static part of a stack. The kinds' structures are not in it, so that modes can be set."""
 
-    kinds: tuple[Kind, ...]
+    statics: tuple[Statics, ...]
     kind_numbers: bytes = dataclasses.field(repr=False)
     """Each object's kind, as int32. Bytes are quick to hash and compare, which jit often does."""
 
     @functools.cached_property
     def positions(self) -> list[np.ndarray]:
         numbers = np.frombuffer(self.kind_numbers, np.int32)
-        ends = np.cumsum(np.bincount(numbers, minlength=len(self.kinds)))
+        ends = np.cumsum(np.bincount(numbers, minlength=len(self.statics)))
         return np.split(np.argsort(numbers, kind="stable"), ends)[:-1]
 
 
@@ -53,17 +53,19 @@ class ObjectStack(Generic[T]):
         numbers = np.zeros(sum(len(own.positions) for own in stacked), np.int32)
         for number, own in enumerate(stacked):
             numbers[own.positions] = number
-        self._arrangement = _Arrangement(tuple(own.kind for own in stacked), numbers.tobytes())
+        self._arrangement = _Arrangement(
+            tuple(own.kind.statics for own in stacked), numbers.tobytes()
+        )
         self.kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
         """For each kind, its stacked arrays, with None in place of its static leaves."""
         return self
 
     def _stacked(self) -> list[Stacked]:
         stacked = []
-        for kind, tree, positions in zip(
-            self._arrangement.kinds, self.kinds, self._arrangement.positions, strict=True
+        for statics, tree, positions in zip(
+            self._arrangement.statics, self.kinds, self._arrangement.positions, strict=True
         ):
-            data = kind.data_of(tree)
+            kind, data = Kind.of(tree, statics)
             for x in data:
                 if hasattr(x, "shape") and x.shape[:1] != positions.shape:
                     raise ValueError(

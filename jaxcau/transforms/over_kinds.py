@@ -152,7 +152,8 @@ def _with_one_type(path: str, pieces: list[Any]) -> list[Any]:
     if len(types) == 1:
         return pieces
     dtype = jnp.result_type(*pieces)
-    is_exact = all(aval.weak_type or np.can_cast(aval.dtype, dtype) for aval in avals)
+    holds_numbers = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32
+    is_exact = all((a.weak_type and holds_numbers) or np.can_cast(a.dtype, dtype) for a in avals)
     if len({aval.shape[1:] for aval in avals}) > 1 or not is_exact:
         raise ValueError(
             f"result{path} is {' for some objects and '.join(types)} for others, which one array "

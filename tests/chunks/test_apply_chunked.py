@@ -76,6 +76,22 @@ PLAIN_POOLING = {
     "a histogram": lambda xs: xs + jnp.bincount(xs.argmax(1), length=3),
     "Flax's BatchNorm": lambda xs: linen.BatchNorm(False).init_with_output(KEY, xs)[0],
     "all_gather": jax.vmap(lambda x: x - lax.all_gather(x, "i").mean(0), axis_name="i"),
+    "QR": lambda xs: xs.at[:, :1].set(jnp.linalg.qr(xs[:, :1])[0]),
+    "SVD": lambda xs: jnp.linalg.svd(xs[:, :1], full_matrices=False)[0],
+    "a tridiagonal solve": lambda xs: lax.linalg.tridiagonal_solve(*xs.T, xs),
+    "top_k": lambda xs: lax.top_k(xs[:, 0], len(xs))[0],
+    "searchsorted": lambda xs: jnp.searchsorted(xs[:, 0], xs[:, 1]),
+    "a split": lambda xs: jnp.concatenate(jnp.split(xs, [1])[::-1]),
+    "a reshape behind a transpose": lambda xs: xs.T.reshape(-1, 3),
+    "a reshape before a transpose": lambda xs: xs.reshape(3, -1).T,
+    "a shift by padding": lambda xs: lax.pad(xs, 0.0, [(1, -1, 0), (0, 0, 0)]),
+    "a NumPy ramp": lambda xs: xs * np.linspace(0, 1, len(xs))[:, None],
+    "a NumPy fraction": lambda xs: xs * np.full(3, 1 / len(xs)),
+    "an integer product": lambda xs: (xs > 0) * len(xs),
+    "a table of positions": lambda xs: xs + jnp.arange(99.0)[: len(xs), None],
+    "setting a row": lambda xs: xs.at[0].set(0),
+    "neighbours": lambda xs: xs[xs.argmax(1)],
+    "segments": lambda xs: jax.ops.segment_sum(xs, xs.argmax(1), len(xs)),
 }
 
 
@@ -87,6 +103,14 @@ def test_plain_operations_along_the_chunked_axis_raise(name):
 
 INDEPENDENT_ROWS = {
     "indexing": lambda xs: xs[jnp.arange(len(xs)), xs.argmax(1)],
+    "indexing with NumPy": lambda xs: xs[np.arange(len(xs)), xs.argmax(1)] + np.zeros(len(xs)),
+    "take_along_axis": lambda xs: jnp.take_along_axis(xs, xs.argsort(1), 1),
+    "an embedding": lambda xs: jnp.asarray(W)[xs.argmax(1)],
+    "a scatter in each": jax.vmap(lambda x: x.at[x.argmax()].set(0)),
+    "a decomposition of each": lambda xs: jnp.linalg.qr(xs[:, :, None] * W + jnp.eye(3))[1],
+    "time first": lambda xs: jnp.sin(xs.T.reshape(-1, 1)).reshape(3, -1).T,
+    "a gradient for each": jax.vmap(jax.grad(lambda x: jnp.convolve(x, x) @ jnp.arange(5.0))),
+    "attention in each": lambda xs: jax.nn.dot_product_attention(*[xs[..., None, None]] * 3),
     "merged axes": lambda xs: jnp.sin(xs.reshape(-1, 1)).reshape(-1, 3).cumsum(1),
     "two copies": lambda xs: jnp.add(*jnp.split(dense(W, jnp.concatenate([xs, -2 * xs])), 2)),
     "a gradient": jax.grad(lambda xs: jnp.sum(dense(W, xs) ** 2)),
@@ -111,6 +135,22 @@ def test_a_function_that_needs_an_even_number_of_rows():
         return jnp.sin(xs)
 
     assert_close(apply_chunked(f, chunk_size=4)(XS[:6]), jnp.sin(XS[:6]))
+
+
+def test_halves_of_an_even_number_of_rows_raise():
+    def f(xs):
+        halves = xs.reshape(2, len(xs) // 2, 3)
+        return (halves - halves.mean(0)).reshape(-1, 3)
+
+    with pytest.raises(ValueError, match="reshapes the rows"):
+        apply_chunked(f, chunk_size=2)(XS[:6])
+
+
+def test_arguments_that_were_not_cut_are_pointed_out():
+    with pytest.raises(TypeError, match=r"give a tuple such as \(0, 0\)"):
+        apply_chunked(lambda a, b: a + b, chunk_size=3)(XS, XS)
+    with pytest.raises(TypeError, match="pass the rows by position"):
+        apply_chunked(lambda a: a, chunk_size=3)(a=XS)
 
 
 def test_the_check_can_be_skipped():

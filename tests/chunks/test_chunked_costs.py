@@ -1,6 +1,7 @@
 """Memory follows the chunk, and the program does not grow with the batch."""
 
 import contextlib
+import functools
 import itertools
 import re
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_close, normal
+from jax import lax
 from pooling_cases import KEY, normalise
 
 import jaxcau
@@ -158,3 +160,21 @@ def test_the_default_plan_keeps_the_work_of_a_deep_model_linear():
     passes, work = re.search(r"(\d+) passes, ([\d.]+) times", text).groups()
     assert int(passes) == 41
     assert float(work) <= 6
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_convolutions_in_the_loop_have_the_order_of_the_fast_cpu_kernels(order):
+    def convolve(w, x):
+        numbers = order, "OIHW", order
+        return lax.conv_general_dilated(x[None], w, (2, 1), "SAME", None, (1, 2), numbers, 2)[0]
+
+    def gradient(vmap):
+        return jax.jit(
+            jax.grad(lambda *args: jnp.sin(vmap(convolve, (None, 0))(*args)).sum(), (0, 1))
+        )
+
+    args = normal(0, 6, 2, 3, 2), normal(1, 5, 4, 7, 4)
+    chunked = gradient(functools.partial(vmap_chunked, chunk_size=2))
+    assert_close(chunked(*args), gradient(jax.vmap)(*args), atol=1e-4)
+    orders = re.findall(r"dim_numbers = (.*?\]), window", chunked.lower(*args).as_text())
+    assert set(orders) == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}

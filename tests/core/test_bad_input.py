@@ -154,3 +154,10 @@ MISTAKES = [
 def test_a_mistake_is_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_state_that_came_out_of_vmap_with_a_batch_axis():
+    xs = jnp.ones((5, 3))
+    _, layer = jax.vmap(jaxcau.nn.BatchNorm(3).call_and_update)(xs)
+    with pytest.raises(ValueError, match=r"BatchNorm has shape \(5, 3\).*out_axes=None"):
+        jax.vmap(layer.call)(xs)

@@ -320,3 +320,24 @@ def test_map_carry_over_several_layers():
     old, new = (nn.Sequential(Cached(XS * k, k), Center(TWO * k)) for k in (1, 2))
     mixed = jaxcau.map_carry(jnp.add, old, new.eval())
     assert_close(mixed, nn.Sequential(Cached(3 * XS, 1), Center(TWO)))
+
+
+@pytest.mark.parametrize("finish", [lambda self: self, lambda self: self.replace(parts=self.parts)])
+def test_a_change_in_place_by_a_hook_is_an_update(finish):
+    class InPlace(jaxcau.Layer):
+        parts: list
+        totals: dict = jaxcau.state()
+
+        def _call_and_update(self, x):
+            self.totals["x"] += jaxcau.batch_sum(x[0])
+            x, self.parts[0] = self.parts[0].call_and_update(x)
+            return x, finish(self)
+
+    layer = InPlace([jaxcau.nn.BatchNorm(1), jnp.tanh], {"x": 0.0})
+    updated = jax.vmap(layer.update, out_axes=None)(jnp.array([[0.0], [10.0]]))
+    assert_close([updated.totals["x"], updated.parts[0].mean[0]], [10, 0.5])
+    assert layer.totals["x"] == 0 == layer.parts[0].mean[0]
+
+    layer.parts.append(jnp.sin)
+    with pytest.raises(ValueError, match=r"InPlace.parts was changed in place"):
+        layer.update(jnp.ones(1))

@@ -199,3 +199,17 @@ def test_a_sum_is_its_own_transpose():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_name_of_a_vmap_is_not_counted_twice_in_the_index():
+    def index(x):
+        return jaxcau.batch_index(x, axis_name="b")
+
+    assert jax.vmap(index, axis_name="b")(jnp.ones(3)).tolist() == [0, 1, 2]
+    assert jaxcau.vmap_chunked(index, axis_name="b", chunk_size=2)(jnp.ones(3)).tolist() == [
+        0,
+        1,
+        2,
+    ]
+    nested = jax.vmap(jax.vmap(index), axis_name="b")(jnp.ones((2, 2)))
+    assert nested.tolist() == [[0, 1], [2, 3]]

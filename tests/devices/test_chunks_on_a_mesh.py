@@ -153,3 +153,33 @@ for transform in jaxcau.vmap_chunked, jaxcau.apply_chunked:
     print(len({str(jax.make_jaxpr(f)(np.ones(5))) for f in maps}))
 """
     assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"1", b"1"]
+
+
+@pytest.mark.parametrize("transform", [vmap_chunked, apply_chunked])
+def test_numpy_rows_under_an_explicit_mesh(transform):
+    xs = np.asarray(XS)
+    with jax.set_mesh(make_mesh()):
+        assert_close(transform(jnp.sin, chunk_size=3)(xs), np.sin(xs))
+
+
+@pytest.mark.parametrize("transform", [vmap_chunked, apply_chunked])
+def test_the_gradient_of_a_replicated_batch_that_the_flag_spreads(transform):
+    chunked = transform(jnp.sin, chunk_size=2, axis_0_is_sharded=True)
+    mesh = make_mesh()
+    with jax.set_mesh(mesh):
+        assert_close(jax.grad(lambda xs: chunked(xs).sum())(place(mesh, XS)), np.cos(XS))
+
+
+@pytest.mark.parametrize("size", [4, 8, 3])
+def test_autobatch_on_an_explicit_mesh(size):
+    def center(params, X, training, state, rng):
+        return X - X.mean(0), state + 1
+
+    pieces = np.split(np.asarray(XS), range(size, 20, size))
+    expected = np.concatenate([piece - piece.mean(0) for piece in pieces]), len(pieces)
+    run, mesh = lambda X: jaxcau.autobatch(center, size)(None, X, True, 0, None), make_mesh()
+    with jax.set_mesh(mesh):
+        for f in run, jax.jit(run):
+            actual = f(place(mesh, XS, "data"))
+            assert_close(actual, expected)
+            assert is_sharded_like(actual[0], mesh, "data")

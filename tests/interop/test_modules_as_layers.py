@@ -312,3 +312,30 @@ def test_flax_and_equinox_are_optional():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "ImportError: jaxcau.interop.FromNNX needs flax" in result.stderr
+
+
+@pytest.mark.parametrize("pools", ["always", "never"])
+def test_shared_arguments_reach_the_module_whole(pools):
+    class Weighted(linen.Module):
+        def __call__(self, xs, weights, *, temperature):
+            return xs * weights / weights.sum() / temperature
+
+    xs, weights = normal(0, 4, 3), jnp.array([1.0, 2.0, 5.0])
+    layer = FromLinen(Weighted(), {}, shared=(1, "temperature"), pools=pools)
+    ys = jax.vmap(lambda x: layer(x, weights, temperature=0.5))(xs)
+    assert_close(ys, xs * weights / 4)
+
+
+def test_a_module_that_sows_into_its_state_is_refused():
+    class Sowing(linen.Module):
+        @linen.compact
+        def __call__(self, xs):
+            self.sow("losses", "size", xs.sum())
+            return linen.Dense(2)(xs)
+
+    xs = jnp.ones((4, 3))
+    variables = Sowing().init(jax.random.key(0), xs)
+    with pytest.raises(ValueError, match="Leave that collection out"):
+        jax.vmap(FromLinen(Sowing(), variables).call)(xs)
+    ys = jax.vmap(FromLinen(Sowing(), {"params": variables["params"]}).call)(xs)
+    assert_close(ys, Sowing().apply(variables, xs))

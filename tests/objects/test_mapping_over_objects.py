@@ -110,3 +110,9 @@ def test_explain_counts_the_objects():
     report = jaxcau.explain(STACK.vmap(lambda o: jaxcau.batch_mean(o.sum())))
     assert "ObjectStack: 5 examples of 3 kinds" in report
     assert "batch_mean: pools over 5 examples" in report
+
+
+@pytest.mark.parametrize(("number", "dtype"), [(300, "uint8"), (-1, "uint32"), (1e6, "float16")])
+def test_a_python_number_is_not_squeezed_into_a_narrow_result(number, dtype):
+    with pytest.raises(ValueError, match="cannot hold exactly"):
+        ObjectStack("a", "b").vmap(lambda name: number if name == "a" else jnp.ones((), dtype))()

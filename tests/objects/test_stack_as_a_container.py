@@ -10,6 +10,7 @@ import optax
 import pytest
 from helpers import assert_close, assert_equal, normal
 
+import jaxcau
 from jaxcau import ObjectStack
 
 OBJECTS = [{"a": normal(0, 2)}, (normal(1, 3), 1.5), {"a": normal(2, 2)}, {"a": normal(3, 3)}]
@@ -105,3 +106,19 @@ def test_an_empty_stack():
 def test_leaves_that_lost_their_leading_axis_are_noticed():
     with pytest.raises(ValueError, match="Keep the leading axis"):
         jax.tree.map(jnp.sum, ObjectStack(*OBJECTS)).vmap(energy)()
+
+
+def test_the_layers_in_a_stack_change_mode():
+    stack = ObjectStack(jaxcau.nn.BatchNorm(1), jaxcau.nn.BatchNorm(2))
+    in_eval = jaxcau.set_training(stack, False)
+    assert [layer.training for layer in in_eval] == [False, False]
+    doubled = in_eval.vmap(lambda norm: norm(jnp.full(norm.mean.shape, 2.0)).sum())()
+    np.testing.assert_allclose(doubled, [2, 4], rtol=1e-4)
+    params, rest = jaxcau.split(ObjectStack(*in_eval))
+    assert jax.tree.structure(params) == jax.tree.structure(jaxcau.split(stack)[0])
+    assert not jaxcau.merge(params, rest)[1].training
+
+
+def test_a_map_that_changes_the_number_of_leaves_raises():
+    with pytest.raises(ValueError, match="one leaf for each"):
+        list(jax.tree.map(lambda x: (x, x), ObjectStack(1.0, 2.0)))

@@ -174,3 +174,12 @@ def test_bad_batches(X, message):
 def test_bad_sizes(size, error):
     with pytest.raises(error, match="max_batch_size must be a positive integer"):
         autobatch(noisy_center, size)
+
+
+def test_a_function_that_reuses_its_output_buffer():
+    buffer = np.zeros(2)
+
+    def double(params, X, training, state, rng):
+        return np.multiply(X, 2, out=buffer), state
+
+    assert autobatch(double, 2)(None, np.arange(4.0), True, None, None)[0].tolist() == [0, 2, 4, 6]

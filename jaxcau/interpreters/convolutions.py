@@ -1,0 +1,61 @@
+"""Keeping convolutions fast inside a loop on the CPU.
+
+XLA's fast CPU kernels take one order of axes, NHWC by HWIO. It transposes other convolutions, such
+as those of a gradient, into that order only outside loops. Inside, they run several times slower.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.rewriting import rewrite
+from jaxcau.jaxprs.shardings import spec_of
+from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, trace
+
+
+def with_fast_convolutions(body: Jaxpr) -> Jaxpr:
+    if jax.default_backend() != "cpu":
+        return body
+
+    def has_slow(eqn: core.JaxprEqn) -> bool:
+        inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in all_equations(jaxpr))
+        return _is_slow(eqn) or any(map(_is_slow, inside))
+
+    return rewrite(body, _reorder, concerns=has_slow)
+
+
+def _fast_order(rank: int) -> lax.ConvDimensionNumbers:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+def _is_slow(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive is not lax.conv_general_dilated_p:
+        return False
+    order = eqn.params["dimension_numbers"]
+    is_sharded = any(any(spec_of(atom.aval)) for atom in (*eqn.invars, *eqn.outvars))
+    return order != _fast_order(len(order.lhs_spec)) and not is_sharded
+
+
+def _reorder(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+    if not _is_slow(eqn):
+        return [eqn]
+    convolve = jax.jit(functools.partial(_in_fast_order, eqn.params))
+    jaxpr, _ = trace(lambda *xs: [convolve(*xs)], [atom.aval for atom in eqn.invars], "conv")
+    (call,) = jaxpr.eqns
+    return [call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)]
+
+
+def _in_fast_order(params: dict[str, Any], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+    def move(x: jax.Array, old: Any, new: Any) -> jax.Array:
+        return lax.transpose(x, np.take(old, np.argsort(new)).tolist())
+
+    given, fast = params["dimension_numbers"], _fast_order(lhs.ndim)
+    lhs, rhs = move(lhs, given.lhs_spec, fast.lhs_spec), move(rhs, given.rhs_spec, fast.rhs_spec)
+    out = lax.conv_general_dilated_p.bind(lhs, rhs, **params | {"dimension_numbers": fast})
+    return move(out, fast.out_spec, given.out_spec)

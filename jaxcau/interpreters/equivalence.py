@@ -1,0 +1,70 @@
+"""Whether two kinds of object do the same thing, so that the code of one can run for both."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval as pe
+
+from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.rewriting import rewrite
+from jaxcau.jaxprs.tracing import Aval, FlatFunction, all_equations, inner_jaxprs, trace, types_of
+from jaxcau.primitives.contents import contents_of_equation
+from jaxcau.primitives.whole import whole_p
+from jaxcau.rules.zeros import has_tangent
+
+
+def meaning_of(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
+    """Equal only for functions with the same values and the same derivative."""
+    values, has_rules = _describe(function, avals)
+    return values, has_rules and _describe_derivative(function, avals)
+
+
+def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
+    inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in all_equations(jaxpr))
+    names = (own.primitive.name for own in (eqn, *inside))
+    return any(name.startswith((*fingerprint.CUSTOM_DERIVATIVES, compat.HIJAX)) for name in names)
+
+
+def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, bool]:
+    """A fingerprint, and whether it leaves out any custom derivative."""
+
+    def spell_out(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        # Operators are new objects in every trace, so each stands here for what it computes.
+        if eqn.primitive is not whole_p:
+            return [eqn]
+        computed = meaning_of(eqn.params["operator"], [atom.aval for atom in eqn.invars])
+        return [eqn.replace(params=eqn.params | {"operator": computed})]
+
+    jaxpr, captured = trace(function, avals, "meaning")
+    live, _ = pe.dce_jaxpr(compat.bare(jaxpr), [True] * len(jaxpr.out_avals), instantiate=True)
+    spelled = rewrite(live, spell_out, concerns=lambda eqn: contents_of_equation(eqn).pools)
+    described = fingerprint.of_jaxpr(spelled), *map(fingerprint.of_array, captured)
+    return described, any(map(has_custom_derivative, live.eqns))
+
+
+def _describe_derivative(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
+    varied = list(map(has_tangent, avals))
+
+    def at(xs: Sequence[Any]) -> FlatFunction:
+        def inexact_outputs(*own: Any) -> list[Any]:
+            ys = function(*substitute(xs, varied, own))
+            return select(ys, list(map(has_tangent, types_of(ys))))
+
+        return inexact_outputs
+
+    def forward(*xs: Any) -> list[Any]:
+        return jax.linearize(at(xs), *select(xs, varied))[1](*select(xs, varied))
+
+    def backward(*xs: Any) -> list[Any]:
+        ys, pull_back = jax.vjp(at(xs), *select(xs, varied))
+        return pull_back(ys)
+
+    for derivative in backward, forward:
+        try:
+            return _describe(derivative, avals)[0]
+        except Exception:  # A rule may refuse, and then it refuses the user too.
+            continue
+    return None

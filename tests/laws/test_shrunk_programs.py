@@ -1,0 +1,47 @@
+"""The smallest program for each kind of fault that the search has found."""
+
+import pytest
+
+from .checking import check
+
+
+def node(kind, *children, **options):
+    return kind, options, *children
+
+
+def batch(*children, **options):
+    return node("map", *children, **options)
+
+
+PROGRAMS = {
+    "ties share a float64 gradient to the last digit": (
+        {"derivative": "grad", "x64": True},
+        batch(node("pool", fn="max", value="ties"), size=7),
+    ),
+    "each kind has its own residual tags": (
+        {},
+        batch(node("grad", node("scan", node("layer", node("pool")))), via="objects"),
+    ),
+    "an outer batch axis joins a whole-batch function over kinds": (
+        {},
+        batch(batch(node("whole", operand=True), via="objects"), name="BATCH", size=2),
+    ),
+    "an outer chunked axis joins a batched hook over kinds": (
+        {"derivative": "grad"},
+        batch(batch(node("hook"), via="objects"), name="BATCH", via="chunks", size=2, chunk=1),
+    ),
+    "kinds agree on a whole-batch function in a custom derivative": (
+        {"derivative": "grad"},
+        batch(node("custom_jvp", node("whole")), via="objects"),
+    ),
+    "the index can take on an explicit sharding": (
+        {},
+        batch(node("layer", node("pool", fn="index")), shards="explicit", mesh=(2, 2), size=4),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_program_gives_the_right_answer(name):
+    verdict = check(PROGRAMS[name])
+    assert verdict.outcome == "agrees", f"{verdict.kind}\n{verdict.details}"
