@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
-NEEDS_XLA = re.compile(r"\b(chlo|mhlo|sdy)\.[a-z_]+ |custom_call")
+NEEDS_XLA = re.compile(r'= "?(chlo|mhlo|sdy)\.|sdy\.mesh|custom_call')
 
 
 def run_eagerly(function, inputs):
