@@ -30,7 +30,7 @@ from jaxcau.primitives.contents import contents_of, contents_of_equation
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.pool import pool_p
-from jaxcau.primitives.tags import NUM_TAGS, Tags
+from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
 from jaxcau.primitives.whole import whole_p
 from jaxcau.rules import misses
 from jaxcau.rules.batching import answer_for_axis, batch_keep_shared
@@ -142,8 +142,7 @@ class _Opener:
             return None
         if contents.pools_in_branch:
             body = misses.guard_predicates(body, params["name"])
-        tag_step = Tags(*tags).layer.producer
-        leaves = tuple(tag_step.inputs) if tag_step else ()
+        leaves = _tagged(Tags(*tags).layer)
         is_shared_layer = leaves and not any(leaf.group for leaf in leaves)
         owner = leaves if is_shared_layer else inside.owner
         return self.jaxpr(body, operands, _Scope(label, owner, inside.names))
@@ -205,6 +204,14 @@ class _Opener:
 
 def _apply(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
     return bind_equation(eqn, operands)
+
+
+def _tagged(value: Value) -> tuple[Value, ...]:
+    """The values that a tag was made from, through any copies of it."""
+    if value.producer is None or value.producer.name != tag_p.name:
+        return ()
+    inputs = tuple(value.producer.inputs)
+    return _tagged(inputs[0]) if value.aval.shape != (0,) else inputs
 
 
 def _identity(site: Site) -> Hashable:

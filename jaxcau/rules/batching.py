@@ -72,6 +72,7 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
     label, declined = answer_for_axis(label_of(axis.name), Tags(*_is_mapped(tag_dims)), params)
 
     if label.role is BATCH:
+        misses.guard_outer_branch(name, body)
         outputs, mapped = _map_body(body, name, axis, label, operands, operand_dims)
         return outputs, dims_of(mapped)
 

@@ -10,8 +10,8 @@ from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.primitives.axes import BATCH, Label, strictness
 from jaxcau.primitives.contents import contents_of, contents_of_equation
-from jaxcau.primitives.guards import Error, keep_shared_p
-from jaxcau.primitives.tags import NEVER_MAPPED
+from jaxcau.primitives.guards import Error, keep_shared, keep_shared_p
+from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED
 
 
 def per_example_branch(name: str) -> str:
@@ -21,6 +21,12 @@ def per_example_branch(name: str) -> str:
         "mask=). If the mapped axis is not the batch, name it jaxcau.INDEPENDENT; the batch can "
         "be named jaxcau.BATCH."
     )
+
+
+def guard_outer_branch(name: str, body: Jaxpr) -> None:
+    """A call has dissolved, but its pooling may yet meet a batch axis outside a `cond`."""
+    if contents_of(body).pools:
+        keep_shared([BRANCH_WITNESS], [NEVER_MAPPED], [per_example_branch(name)])
 
 
 def check_has_batch(name: str, body: Jaxpr, declined: bool) -> None:

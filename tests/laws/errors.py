@@ -41,6 +41,15 @@ def _only_a_rule_pools_over_a_cut(node):
     return node.kind == "pool_in_rule" and any(axis.is_cut for axis in node.batch)
 
 
+def _is_collective_in_a_rule(node):
+    """JAX may trace a derivative rule once the vmap around it has ended, and unbound its name."""
+    if node.kind != "collective":
+        return False
+    named = [above for above in node.above if above.flag("name") == "own"][-1]
+    between = node.above[node.above.index(named) :]
+    return bool(named.derivatives) and any(above.kind in RULES for above in between)
+
+
 def _meets_others_on_an_outer_cut(node):
     """Whether anything below `node` needs the other examples of a chunked axis above it."""
     cuts = {axis.name for axis in node.axes if axis.is_cut}
@@ -51,6 +60,7 @@ ERRORS = [
     Documented("no batch", "pools, but has no batch", _declines_its_only_axis),
     Documented("per-example cond", "predicate is per example", _pools_across_predicates),
     Documented("pooling only in a rule", "only in a custom deriv", _only_a_rule_pools_over_a_cut),
+    Documented("JAX: a collective in a late rule", "unbound axis name", _is_collective_in_a_rule),
 ]
 WARNINGS = [
     Documented(

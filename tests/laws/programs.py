@@ -286,12 +286,11 @@ def _problems(node):
         yield "no axis to name", not node.meeting_axes
         is_typed = any(n.flag("check_vma") or n.flag("shards") == "explicit" for n in node.above)
         yield "JAX's collectives over a vmap axis fail on types that name a mesh", is_typed
-        maps = [above for above in node.above if above.flag("name") == "own"]
-        is_in_rule = any(n.kind == "custom_vjp" for n in maps[-1].walk() if n in node.above)
-        is_late = is_in_rule and maps[-1].derivatives
-        yield "JAX has unbound a vmap's name when it runs a backward rule from outside", is_late
     if kind == "hook" or flag("operand"):
         yield "a shared operand is mapped", any(axis.members for axis in node.batch)
+    if kind == "example_cond":
+        is_explicit = any(above.flag("shards") == "explicit" for above in node.above)
+        yield "JAX's cond cannot broadcast a NumPy operand along an explicit axis", is_explicit
     if node.is_under("example_cond"):
         yield "cond broadcasts what is shared", node.draws or flag("value") == "parameter"
         yield "devices must agree on a branch", kind in ("collective", "shard_map")

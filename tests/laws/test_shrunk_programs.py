@@ -34,6 +34,10 @@ PROGRAMS = {
         {"derivative": "grad"},
         batch(node("custom_jvp", node("whole")), via="objects"),
     ),
+    "kinds agree on whose pooling a second derivative is": (
+        {},
+        batch(node("jvp", node("grad", node("pool"))), via="objects"),
+    ),
     "the index can take on an explicit sharding": (
         {},
         batch(node("layer", node("pool", fn="index")), shards="explicit", mesh=(2, 2), size=4),
@@ -45,3 +49,10 @@ PROGRAMS = {
 def test_the_program_gives_the_right_answer(name):
     verdict = check(PROGRAMS[name])
     assert verdict.outcome == "agrees", f"{verdict.kind}\n{verdict.details}"
+
+
+@pytest.mark.parametrize("way", [{}, {"via": "chunks", "chunk": 2}, {"via": "objects"}], ids=str)
+def test_pooling_that_has_met_an_inner_batch_still_sees_a_per_example_cond(way):
+    branch = node("example_cond", batch(node("pool", fn="sum"), **way))
+    verdict = check(({"derivative": "grad"}, batch(branch, name="BATCH")))
+    assert verdict[:2] == ("documented error", "per-example cond")
