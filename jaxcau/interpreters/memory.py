@@ -110,7 +110,7 @@ def _options(program: Program, asked: Plan) -> Iterator[_Option]:
     plans = [asked]
     if asked.recompute is None:
         priced = [dataclasses.replace(asked, price=price) for price in planner.distinct_prices()]
-        plans = [dataclasses.replace(asked, recompute=True), *priced]
+        plans = [dataclasses.replace(asked, recompute=True), asked, *priced]
     launch = _LAUNCH.get(jax.default_backend(), _ACCELERATOR_LAUNCH)
     for plan in plans:
         plan = dataclasses.replace(plan, chunk_size=1)
@@ -155,7 +155,7 @@ def _proposals(
     for option in options:
         most = (budget - option.fixed_bytes) / option.bytes_per_example
         enough = local_size * option.work_per_chunk / (_NEGLIGIBLE * option.work + 1)
-        size = asked.chunk_size or _even_size(local_size, int(min(most, enough + 1, local_size)))
+        size = asked.chunk_size or _even_size(local_size, int(min(most, 2 * enough + 1, local_size)))
         if 1 <= size <= most:
             plan = dataclasses.replace(option.plan, chunk_size=size)
             yield option.time(size, local_size), plan, option.memory(size)
@@ -163,7 +163,7 @@ def _proposals(
 
 def _even_size(total: int, most: int) -> int:
     """A chunk size up to `most`. One that leaves no remainder halves the code to compile."""
-    divisors = (size for size in range(most, most * 2 // 3, -1) if total % size == 0)
+    divisors = (size for size in range(most, most // 2, -1) if total % size == 0)
     return next(divisors, most)
 
 

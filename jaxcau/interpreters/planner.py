@@ -33,7 +33,8 @@ class Plan:
     recompute: bool | None = None
     """True stores nothing that can be recomputed, and False recomputes nothing."""
     price: float | None = None
-    """None picks the highest price at which the work stays within bounds."""
+    """Stores only the cuts that are worth it. None also stores what is narrow, and picks the
+    highest price at which the work stays within bounds."""
     progress: bool = False
 
 
@@ -58,7 +59,7 @@ class Planner:
         if plan.recompute:
             return schedule(self._program, ())
         if plan.price is not None:
-            return self._at(plan.price)
+            return schedule(self._program, self._cuts_at(plan.price))
         budget = _MOST_WORK * total_work(self._without_repeats)
         # The chain's estimate is quick, and never too low.
         if self._estimated_work(math.inf) <= budget or total_work(self._at(math.inf)) <= budget:
@@ -86,9 +87,11 @@ class Planner:
     def _estimated_work(self, price: float) -> float:
         return sum(chain.work(price) for chain in self._chains)
 
+    def _cuts_at(self, price: float) -> set[Value]:
+        return {value for chain in self._chains for value in chain.values_to_store(price)}
+
     def _at(self, price: float) -> Schedule:
-        cut = {value for chain in self._chains for value in chain.values_to_store(price)}
-        return schedule(self._program, cut | set(_narrow_values(self._program)))
+        return schedule(self._program, self._cuts_at(price) | set(_narrow_values(self._program)))
 
 
 def _narrow_values(program: Program) -> Iterator[Value]:
