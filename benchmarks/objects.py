@@ -45,7 +45,7 @@ def run() -> Iterator[Row]:
     objects = jax.tree.map(jnp.float32, bodies(300))
     compilers = {str(count): compiler(count) for count in (30, 300, 3000)}
     compilers["jaxoplanet"] = functools.partial(Compiled.of, theirs, objects, TIMES)
-    times = best_times(compilers, 3, before=jax.clear_caches)
+    times = best_times(compilers, 7, before=jax.clear_caches)
     yield time_ratio("Trace and compile: 3,000 objects against 30", times["3000"], times["30"], 1.5)
     measure = "Trace and compile 300, against jaxoplanet"
     yield time_ratio(measure, times["300"], times["jaxoplanet"], 0.1)

@@ -48,9 +48,16 @@ def build_and_map(count: int) -> Callable[[], Any]:
     return lambda: mapped(jaxcau.ObjectStack(*objects))
 
 
+def stack_of(kinds: int) -> Any:
+    return jaxcau.ObjectStack(*[jnp.ones(size + 1) for size in range(kinds)] * 2)
+
+
+def trace_kinds(kinds: int) -> Callable[[], Any]:
+    return functools.partial(jax.jit(centered_sums).lower, stack_of(kinds))
+
+
 def compile_kinds(kinds: int) -> Callable[[], Any]:
-    stack = jaxcau.ObjectStack(*[jnp.ones(size + 1) for size in range(kinds)] * 2)
-    return functools.partial(Compiled.of, centered_sums, stack)
+    return functools.partial(Compiled.of, centered_sums, stack_of(kinds))
 
 
 CASES = [
@@ -59,7 +66,8 @@ CASES = [
     ("Compiling a chunked step: {} pooling points against {}", compile_chunked, 50, 20),
     ("Running a chunked step: {:,} examples against {:,}", run_chunked, 1_000_000, 12),
     ("Stacking and mapping {:,} objects against {:,}", build_and_map, 10_000, 12),
-    ("Compiling for {} kinds against {}", compile_kinds, 200, 12),
+    ("Tracing and lowering {} kinds against {}", trace_kinds, 200, 12),
+    ("The same, with XLA's compilation: {} against {}", compile_kinds, 200, 12),
 ]
 
 

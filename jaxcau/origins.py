@@ -32,7 +32,7 @@ def origins_of(jaxpr: Any) -> Origins:
 
 
 def _origins_in(eqn: core.JaxprEqn) -> Origins:
-    name, count = eqn.primitive.name, len(eqn.outvars)
+    name, count = compat.operation_name(eqn), len(eqn.outvars)
     if eqn.primitive in (detach_p, keep_shared_p):
         return list(range(count))
     if eqn.primitive is layer_cau_p or name in ("jit", "remat2", "cond"):

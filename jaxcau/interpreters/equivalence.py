@@ -24,8 +24,8 @@ def meaning_of(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
 
 def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
     inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in all_equations(jaxpr))
-    names = (own.primitive.name for own in (eqn, *inside))
-    return any(name.startswith((*fingerprint.CUSTOM_DERIVATIVES, compat.HIJAX)) for name in names)
+    names = map(compat.operation_name, (eqn, *inside))
+    return any(name in fingerprint.CUSTOM_DERIVATIVES for name in names)
 
 
 def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, bool]:

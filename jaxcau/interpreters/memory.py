@@ -155,7 +155,9 @@ def _proposals(
     for option in options:
         most = (budget - option.fixed_bytes) / option.bytes_per_example
         enough = local_size * option.work_per_chunk / (_NEGLIGIBLE * option.work + 1)
-        size = asked.chunk_size or _even_size(local_size, int(min(most, 2 * enough + 1, local_size)))
+        size = asked.chunk_size or _even_size(
+            local_size, int(min(most, 2 * enough + 1, local_size))
+        )
         if 1 <= size <= most:
             plan = dataclasses.replace(option.plan, chunk_size=size)
             yield option.time(size, local_size), plan, option.memory(size)

@@ -116,15 +116,15 @@ class _Opener:
 
     def _plain_equation(self, site: Site, mapped: list[bool] | None, inside: _Scope) -> list[Value]:
         """A step, unless something in its jaxprs needs the whole batch."""
-        eqn, name = site.eqn, site.eqn.primitive.name
-        is_checkpoint, pools = name in ("remat2", "checkpoint"), mapped is None
+        eqn, name = site.eqn, compat.operation_name(site.eqn)
+        is_checkpoint, pools = name == "remat2", mapped is None
         # Kinds need not have the same control flow, so they cannot meet for it.
         can_meet = is_checkpoint or len(self.builder.batch.groups) == 1
         is_cuttable = not (pools or (can_meet and shared_work.must_not_repeat(site)))
         if mapped is not None and is_cuttable and not (is_checkpoint and len(set(mapped)) > 1):
             return self._step(site, mapped)
         if is_checkpoint:
-            return self.jaxpr(eqn.params["jaxpr"], site.inputs, inside)
+            return self.jaxpr(next(inner_jaxprs(eqn)), site.inputs, inside)
         if control_flow.has_shared_predicate(site, open_program):
             return control_flow.add(self.builder, site, open_program)
         if pools and name in ("cond", "while") and site.label.user_name not in axis_names(eqn):

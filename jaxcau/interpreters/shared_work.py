@@ -10,7 +10,7 @@ from typing import Any
 from jax.extend import core
 
 from jaxcau.interpreters.sites import Site
-from jaxcau.jaxprs import fingerprint
+from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs, trace
 
@@ -37,10 +37,10 @@ def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """Those inside `eqn`. A custom derivative overrides the ones in it."""
     # A mapped io_callback has become a loop over the examples.
     is_loop_over_batch = eqn.primitive.name == "scan" and eqn.params["length"] == _MARKER
-    if eqn.primitive.name in fingerprint.CUSTOM_DERIVATIVES or is_loop_over_batch:
+    if compat.operation_name(eqn) in fingerprint.CUSTOM_DERIVATIVES or is_loop_over_batch:
         return
     for inner in (own for jaxpr in inner_jaxprs(eqn) for own in jaxpr.eqns):
-        yield from [inner] if inner.primitive.name in _ONCE_ONLY else _once_only(inner)
+        yield from [inner] if compat.operation_name(inner) in _ONCE_ONLY else _once_only(inner)
 
 
 def _is_shared(eqn: core.JaxprEqn) -> bool:

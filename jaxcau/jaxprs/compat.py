@@ -14,6 +14,24 @@ HIJAX = "call_hi_primitive"
 """How the names of JAX's high-level primitives begin. They hide the operations in them."""
 
 
+_HIJAX_NAMES = {
+    "RematTraced": "remat2",
+    "CustomVJPTraced": "custom_vjp_call",
+    "CustomJVPTraced": "custom_jvp_call",
+}
+
+
+def operation_name(eqn: core.JaxprEqn) -> str:
+    """The primitive's name, the same with `jax_remat3` and its kin on or off."""
+    return _HIJAX_NAMES.get(type(eqn.params.get("_prim")).__name__, eqn.primitive.name)
+
+
+def parameters(eqn: core.JaxprEqn) -> dict[str, Any]:
+    """The parameters of `eqn`, or of the high-level checkpoint that it stands for."""
+    is_hidden = operation_name(eqn) == "remat2" != eqn.primitive.name
+    return eqn.params["_prim"].params if is_hidden else eqn.params
+
+
 def close(jaxpr: Any) -> Jaxpr:
     """A jaxpr in either form, as a closed one."""
     return jaxpr if hasattr(jaxpr, "consts") else Jaxpr(jaxpr, ())

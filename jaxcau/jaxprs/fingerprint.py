@@ -64,9 +64,11 @@ def _of_param(param: Any) -> Any:
 
 def of_operation(eqn: core.JaxprEqn) -> Hashable:
     """What `eqn` does to its operands."""
-    params = eqn.params
+    params = compat.parameters(eqn)
     if eqn.primitive.name in CUSTOM_DERIVATIVES:
         params = {"call_jaxpr": params["call_jaxpr"]}
+    elif compat.operation_name(eqn) in CUSTOM_DERIVATIVES:
+        params = {"call_jaxpr": params["_prim"].traced.jaxpr}
     described = tuple((key, _of_param(params[key])) for key in sorted(params))
     return eqn.primitive, described, _of_param(eqn.ctx)
 

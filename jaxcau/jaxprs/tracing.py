@@ -65,7 +65,7 @@ def bind_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
     """The jaxprs among the parameters of `eqn`."""
-    for param in eqn.params.values():
+    for param in compat.parameters(eqn).values():
         yield from filter(compat.is_jaxpr, param if isinstance(param, tuple) else (param,))
 
 

@@ -153,5 +153,7 @@ def _names_in(jaxpr: Any) -> Iterator[str]:
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "name":
             yield eqn.params["name"]
+        elif type(operation := eqn.params.get("_prim")).__name__ == "CheckpointName":
+            yield operation.name  # With jax_remat3.
         for inner in core.jaxprs_in_params(eqn.params):
             yield from _names_in(inner)

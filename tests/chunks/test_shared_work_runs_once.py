@@ -82,3 +82,26 @@ def test_kinds_share_a_rule_that_is_the_same_for_all():
     stack = jaxcau.ObjectStack(np.ones(2), np.ones(3))
     mapped = stack.vmap(lambda xs, w: (scaled(w, xs).sum(), jax.nn.relu(w)), None, (0, None))
     assert_close(jax.value_and_grad(lambda w: sum(map(jnp.sum, mapped(w))))(2.0), (12.0, 2.0))
+
+
+@pytest.fixture
+def _high_level_primitives():
+    names = "jax_remat3", "jax_custom_vjp3"
+    before = [jax.config.values[name] for name in names]
+    for name in names:
+        jax.config.update(name, True)
+    yield
+    for name, value in zip(names, before, strict=True):
+        jax.config.update(name, value)
+
+
+@pytest.mark.usefixtures("_high_level_primitives")
+def test_the_same_holds_or_raises_with_high_level_primitives():
+    clip = jax.custom_vjp(lambda x: x)
+    clip.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+    f = jax.checkpoint(lambda w, x: jaxcau.batch_mean(x) * clip(w))
+    chunked = jaxcau.vmap_chunked(f, (None, 0), chunk_size=2)
+    try:
+        assert jax.value_and_grad(lambda w: chunked(w, XS).sum())(2.0) == (42, 1)
+    except NotImplementedError as error:
+        assert jax.__version_info__ < (0, 11) and "hijax" in str(error)

@@ -30,15 +30,22 @@ class Verdict(NamedTuple):
 
 
 def check(program, product=Product):
+    verdict = _check(program, product, run_interpreted)
+    # StableHLO's interpreter differs from XLA and from eager JAX on a few programs, so
+    # XLA has the last word.
+    return _check(program, product, run_compiled) if verdict.kind.startswith("wrong") else verdict
+
+
+def _check(program, product, run):
     options, root = resolve(program)
     with jax.enable_x64(options.x64):
         inputs = make_inputs(options, root)
         try:
-            actual = _run_product(product(), options, root, inputs)
+            actual = _run_product(product(), options, root, inputs, run)
         except Exception as error:
             return _judge_error(error, root)
         try:
-            expected = run_interpreted(partial(Reference().results, options, root), inputs)
+            expected = run(partial(Reference().results, options, root), inputs)
         except Exception as error:
             return Verdict("fails", f"reference: {_summary(error)}", traceback.format_exc())
 
@@ -56,20 +63,20 @@ def check(program, product=Product):
     return Verdict("agrees")
 
 
-def _run_product(evaluator, options, root, inputs):
+def _run_product(evaluator, options, root, inputs, run):
     with warnings.catch_warnings(), mesh_context(root):
         warnings.simplefilter("error")
         for warning in errors.WARNINGS:
             if any(map(warning.applies, root.walk())):
                 warnings.filterwarnings("ignore", f".*{warning.message}")
-        return _runner(options, root)(partial(evaluator.results, options, root), inputs)
+        return _runner(options, root, run)(partial(evaluator.results, options, root), inputs)
 
 
-def _runner(options, root):
+def _runner(options, root, default):
     if options.run == "eagerly":
         return run_eagerly
     is_sharded = any(node.has_mesh for node in root.walk())
-    return run_compiled if is_sharded or options.run == "compiled" else run_interpreted
+    return run_compiled if is_sharded or options.run == "compiled" else default
 
 
 def _judge_error(error, root):
