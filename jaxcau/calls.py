@@ -81,6 +81,10 @@ class _Slot:
         self.traced = None
 
 
+_TOO_DEEP = (
+    "Layers are nested too deeply for Python's stack, or a hook calls itself. Put the layers side "
+    "by side in one Sequential, or raise sys.setrecursionlimit."
+)
 _traces: LruCache[_Slot] = LruCache(2048)
 
 
@@ -137,7 +141,12 @@ def _trace(
         results.append(result)
         return outputs
 
-    body, captured = trace(flat_function, avals, name)
+    try:
+        body, captured = trace(flat_function, avals, name)
+    except RecursionError as error:
+        if _TOO_DEEP not in getattr(error, "__notes__", ()):
+            error.add_note(_TOO_DEEP)
+        raise
     if path is not None:
         body = with_probe(body, path, contents_of(body).pools)
     return body, captured, results[0]
