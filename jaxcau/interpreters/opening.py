@@ -180,7 +180,7 @@ class _Opener:
         repeat = None
         if not has_side_effects(without_debug_effects(eqn.effects)):
             repeat = functools.partial(_apply, (silence(eqn) or [eqn])[0])
-        return self.builder.step(
+        outputs = self.builder.step(
             eqn.primitive.name,
             functools.partial(_apply, eqn),
             site.inputs,
@@ -193,6 +193,9 @@ class _Opener:
             work=costs.work(eqn),
             scratch=costs.scratch(eqn),
         )
+        if len(self.builder.batch.groups) > 1 and any(site.mapped) and not all(mapped):
+            return shared_work.with_common_outputs(self.builder, site, outputs)
+        return outputs
 
     def _detach(self, value: Value) -> Value:
         identity = functools.partial(str, detach_p)

@@ -1,18 +1,26 @@
-"""Finding work inside an equation that `vmap` does once for the batch, and chunks must not repeat.
+"""Work that `vmap` does once for the batch, inside an equation that also works on each example.
 
-Most shared work can be repeated for every chunk. But a `custom_vjp` must get the whole batch's
-cotangent, since its rule need not be linear, and an `io_callback` is seen from outside.
+Most of it can be repeated for every chunk and kind. But a `custom_vjp` must get the whole batch's
+cotangent, since its rule need not be linear; an `io_callback` is seen from outside; and a result
+that the kinds share must be known to be the same for all.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from jax.extend import core
+from jax.interpreters import partial_eval as pe
 
+from jaxcau.interpreters.builder import Builder
+from jaxcau.interpreters.equivalence import meaning_of
+from jaxcau.interpreters.graph import Value
 from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
-from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs, trace
+from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs, run, trace
+from jaxcau.primitives.contents import contents_of_equation
 
 _ONCE_ONLY = ("custom_vjp_call", "io_callback")
 # A prime that is no likely length of anything else, so the mapped values show by their shapes.
@@ -31,6 +39,29 @@ def must_not_repeat(site: Site) -> bool:
     avals = [axis.add_to(value.aval) if value.mapped else value.aval for value in site.inputs]
     jaxpr, _ = trace(batched, avals, "batching")
     return any(_is_shared(inner) for eqn in jaxpr.eqns for inner in _once_only(eqn))
+
+
+def with_common_outputs(builder: Builder, site: Site, outputs: list[Value]) -> list[Value]:
+    """`outputs`, with those that only shared values reach computed apart, once for all kinds."""
+    if site.eqn.effects or contents_of_equation(site.eqn).pools:
+        return outputs
+    avals = [value.aval for value in site.inputs]
+    jaxpr, captured = trace(lambda *xs: bind_equation(site.eqn, xs), avals, "shared")
+    is_common = [not value.mapped for value in outputs]
+    pruned, used = pe.dce_jaxpr(compat.bare(jaxpr), is_common)
+    inputs = select(site.inputs, used[len(captured) :])
+    if any(used[: len(captured)]) or any(value.group for value in inputs):
+        return outputs
+    apply = functools.partial(run, pruned)
+    common = builder.step(
+        site.eqn.primitive.name,
+        apply,
+        inputs,
+        select(site.out_avals, is_common),
+        identity=lambda: meaning_of(apply, [value.aval for value in inputs]),
+        label=site.label,
+    )
+    return substitute(outputs, is_common, common)
 
 
 def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:

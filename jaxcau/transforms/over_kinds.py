@@ -133,16 +133,10 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
     for i, (path, axis) in enumerate(zip(paths, first.axes, strict=True)):
         if axis is None:
             identities = {outcome.identities[i] for outcome in outcomes}
-            if None in identities:
-                raise ValueError(
-                    f"out_axes is None for result{path}, which differs between the objects. Pool "
-                    "it, or give it an axis."
-                )
-            if len(identities) > 1:
+            if None in identities or len(identities) > 1:
                 raise ValueError(
                     f"out_axes is None for result{path}, which differs between the objects, or "
-                    "comes out of a loop that each kind runs for itself. Pool it, compute it "
-                    "outside the loop, or give it an axis."
+                    "which each kind computes in its own way. Pool it, or give it an axis."
                 )
             leaves.append(first.leaves[i])
         else:

@@ -183,3 +183,13 @@ def test_autobatch_on_an_explicit_mesh(size):
             actual = f(place(mesh, XS, "data"))
             assert_close(actual, expected)
             assert is_sharded_like(actual[0], mesh, "data")
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("transform", [vmap_chunked, apply_chunked])
+def test_an_eager_call_spreads_a_batch_that_is_on_one_device(transform, axis_type):
+    mesh = make_mesh(axis_type)
+    with jax.set_mesh(mesh):
+        ys = transform(jnp.sin, chunk_size=2, axis_0_is_sharded=True)(XS)
+    assert_close(ys, np.sin(XS))
+    assert is_sharded_like(ys, mesh, "data")

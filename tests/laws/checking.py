@@ -73,7 +73,8 @@ def _run_product(evaluator, options, root, inputs, run):
 
 
 def _runner(options, root, default):
-    if options.run == "eagerly":
+    # Outside jit, JAX cannot constrain an array that is on one device.
+    if options.run == "eagerly" and not any(node.flag("shards") == "auto" for node in root.walk()):
         return run_eagerly
     is_sharded = any(node.has_mesh for node in root.walk())
     return run_compiled if is_sharded or options.run == "compiled" else default

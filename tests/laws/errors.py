@@ -50,11 +50,6 @@ def _is_collective_in_a_rule(node):
     return bool(named.derivatives) and any(above.kind in RULES for above in between)
 
 
-def _loops_in_kinds(node):
-    loops = (n for n in node.walk() if n is not node and (n.kind == "scan" or n.flag("chunk")))
-    return node.flag("via") == "objects" and any(n.has_state for m in loops for n in m.walk())
-
-
 def _meets_others_on_an_outer_cut(node):
     """Whether anything below `node` needs the other examples of a chunked axis above it."""
     cuts = {axis.name for axis in node.axes if axis.is_cut}
@@ -65,7 +60,6 @@ ERRORS = [
     Documented("no batch", "pools, but has no batch", _declines_its_only_axis),
     Documented("per-example cond", "predicate is per example", _pools_across_predicates),
     Documented("pooling only in a rule", "only in a custom deriv", _only_a_rule_pools_over_a_cut),
-    Documented("shared result of each kind's loop", "each kind runs for itself", _loops_in_kinds),
     Documented("JAX: a collective in a late rule", "unbound axis name", _is_collective_in_a_rule),
 ]
 WARNINGS = [

@@ -38,6 +38,13 @@ PROGRAMS = {
         {},
         batch(node("jvp", node("grad", node("pool"))), via="objects"),
     ),
+    "kinds share the state that comes out of an inner chunked map": (
+        {"derivative": "grad"},
+        batch(
+            node("layer", batch(node("pool", mask="rows"), members=True, via="chunks", chunk=2)),
+            via="objects",
+        ),
+    ),
     "the index can take on an explicit sharding": (
         {},
         batch(node("layer", node("pool", fn="index")), shards="explicit", mesh=(2, 2), size=4),

@@ -116,3 +116,15 @@ def test_explain_counts_the_objects():
 def test_a_python_number_is_not_squeezed_into_a_narrow_result(number, dtype):
     with pytest.raises(ValueError, match="cannot hold exactly"):
         ObjectStack("a", "b").vmap(lambda name: number if name == "a" else jnp.ones((), dtype))()
+
+
+def test_a_shared_carry_of_a_scan_is_shared_only_if_every_kind_takes_the_same_steps():
+    def total_and_count(xs):
+        return jax.lax.scan(lambda c, x: ((c[0] + x.sum(), c[1] + 1), None), (0.0, 0), xs)[0]
+
+    totals, count = ObjectStack(np.ones((3, 1)), np.ones((3, 2))).vmap(
+        total_and_count, 0, (0, None)
+    )()
+    assert totals.tolist() == [3, 6] and count == 3
+    with pytest.raises(ValueError, match="out_axes is None for result"):
+        ObjectStack(np.ones(3), np.ones(4)).vmap(total_and_count, 0, (0, None))()
