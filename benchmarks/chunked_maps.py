@@ -55,7 +55,7 @@ def without_pooling(xs: jax.Array) -> Iterator[Row]:
     model = models.mlp(SIZES)
     for what, transform in ("Value", lambda f: f), ("Gradient", jax.value_and_grad):
         compiled = {name: Compiled.of(transform(loss_with(name)), model, xs) for name in MAPS}
-        times = race(compiled, 5)
+        times = race(compiled, 9)
         for peer in list(MAPS)[1:]:
             row = time_ratio(f"{what}, against {peer}", times["jaxcau"], times[peer], 1.05)
             memories = f"{compiled['jaxcau'].memory / MIB:.1f} / {compiled[peer].memory / MIB:.1f}"

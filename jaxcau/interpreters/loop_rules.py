@@ -10,23 +10,12 @@ from jax.extend import core
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from jaxcau.interpreters.loop import (
-    ROWS,
-    Loop,
-    Result,
-    chunk_loop_p,
-    effects_of_loop,
-    trace_bodies,
-)
+from jaxcau.interpreters.loop import ROWS, Loop, Result, chunk_loop_p, effects_of_loop, trace_bodies
 from jaxcau.interpreters.loop_lowering import run_loop
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.compiling import run_compiled
-from jaxcau.jaxprs.effects import (
-    axis_names,
-    has_side_effects,
-    without_debug_effects,
-)
+from jaxcau.jaxprs.effects import axis_names, has_side_effects, without_debug_effects
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, register_batching, vmap_flat
 from jaxcau.jaxprs.rewriting import silence

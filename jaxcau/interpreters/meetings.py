@@ -7,9 +7,7 @@ from typing import NamedTuple
 from jaxcau.interpreters.builder import Builder, Signature, describe_types
 from jaxcau.interpreters.graph import Value, Whole
 from jaxcau.interpreters.sites import Site
-from jaxcau.jaxprs.effects import (
-    has_side_effects,
-)
+from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.lists import reject, select
 
 

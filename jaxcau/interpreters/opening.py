@@ -16,11 +16,7 @@ from jaxcau.interpreters.indices import Indices
 from jaxcau.interpreters.reducing_points import Reductions
 from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs import compat, fingerprint
-from jaxcau.jaxprs.effects import (
-    axis_names,
-    has_side_effects,
-    without_debug_effects,
-)
+from jaxcau.jaxprs.effects import axis_names, has_side_effects, without_debug_effects
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.rewriting import silence
 from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs

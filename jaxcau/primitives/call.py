@@ -67,6 +67,10 @@ def share_work(body: Jaxpr, name: str) -> None:
     _jitted[body] = jax.jit(function, inline=True)
 
 
+def shares_work(body: Jaxpr) -> bool:
+    return body in _jitted
+
+
 def run_body(body: Jaxpr, operands: Sequence[Any]) -> list[Any]:
     """Evaluate a call's body, with the calls nested in it opened.
 

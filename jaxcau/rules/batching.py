@@ -14,16 +14,13 @@ from jax.extend import core
 
 from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.effects import (
-    axis_names,
-    is_axis_effect,
-)
+from jaxcau.jaxprs.effects import axis_names, is_axis_effect
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, mapped_outputs, register_batching, vmap_flat
 from jaxcau.jaxprs.rewriting import rename_axis
-from jaxcau.jaxprs.tracing import Aval, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, is_tracer, trace, types_of
 from jaxcau.primitives.axes import BATCH, INDEPENDENT, Label, decide, is_batch_axis, label_of
-from jaxcau.primitives.call import layer_cau_p, run_body
+from jaxcau.primitives.call import layer_cau_p, run_body, share_work, shares_work
 from jaxcau.primitives.contents import contents_of
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
@@ -73,7 +70,9 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
 
     if label.role is BATCH:
         misses.guard_outer_branch(name, body)
-        outputs, mapped = _map_body(body, name, axis, label, operands, operand_dims)
+        is_eager = shares_work(body) and not (body.effects or any(map(is_tracer, operands)))
+        run = _map_body_compiled if is_eager else _map_body
+        outputs, mapped = run(body, name, axis, label, operands, operand_dims)
         return outputs, dims_of(mapped)
 
     mapped = [False] * len(body.out_avals)
@@ -101,6 +100,18 @@ def _map_body(
     if label.role is BATCH and contents.pools_in_branch:
         body = misses.guard_predicates(body, name)
     return vmap_flat(lambda *xs: run_body(body, xs), axis.named(axis_name), operands, dims)
+
+
+def _map_body_compiled(
+    body: Jaxpr, name: str, axis: Axis, label: Label, operands: Values, dims: Dims
+) -> tuple[list[Any], list[bool]]:
+    """The same, as one executable that a repeated eager call finds at once."""
+    mapped_body, captured, mapped = _trace_mapped_body(
+        body, name, axis, label, types_of(operands), tuple(dims)
+    )
+    if not shares_work(mapped_body):
+        share_work(mapped_body, name)
+    return run_body(mapped_body, [*captured, *operands]), mapped
 
 
 @cached_per_jaxpr

@@ -9,9 +9,7 @@ from jax.interpreters import partial_eval as pe
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.effects import (
-    has_side_effects,
-)
+from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.tracing import all_equations
 from jaxcau.primitives.call import effects_of_call, layer_cau_p

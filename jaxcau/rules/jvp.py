@@ -10,9 +10,7 @@ from jax.interpreters import partial_eval as pe
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.effects import (
-    is_axis_effect,
-)
+from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.tracing import Aval, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
