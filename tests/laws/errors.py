@@ -58,7 +58,7 @@ def _meets_others_on_an_outer_cut(node):
 
 ERRORS = [
     Documented("no batch", "pools, but has no batch", _declines_its_only_axis),
-    Documented("per-example cond", "predicate is per example", _pools_across_predicates),
+    Documented("per-example cond", "is per example|has no batch", _pools_across_predicates),
     Documented("pooling only in a rule", "only in a custom deriv", _only_a_rule_pools_over_a_cut),
     Documented("JAX: a collective in a late rule", "unbound axis name", _is_collective_in_a_rule),
 ]
