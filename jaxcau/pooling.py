@@ -157,6 +157,9 @@ def _counts(x: jax.Array, mask: jax.Array | None, dtype: Any) -> jax.Array:
 def _extreme(x: jax.Array, mask: jax.Array | None, names: Names, reduction: Extreme) -> jax.Array:
     if jnp.iscomplexobj(x):
         raise TypeError("batch_max and batch_min take real values. Pool abs(x) or x.real.")
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        # The derivative looks for `x == best`, so XLA must not compute `x` twice, in two ways.
+        x = lax.optimization_barrier(x)
     parts = _fill(x, mask, reduction.identity(x.dtype)), _counts(x, mask, jnp.float32)
     best, ties = pool(reduction, parts, spans=names)
     if not names:

@@ -108,7 +108,7 @@ def dropout_then_pooling_batch(w, xs):
 def ties(w, x):
     """The largest value is reached by several examples, whose tangents differ."""
     h = x @ w
-    return jnp.sign(x) + h - lax.stop_gradient(h)
+    return jnp.sign(x) + (h - lax.stop_gradient(h))
 
 
 def shares(w, x):

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import jaxcau.interpreters.loop_rules  # noqa: F401  (registers them)
 from jaxcau.interpreters.chunking import Chunking
 from jaxcau.interpreters.graph import Arrays, Contribution, Pool, Program, Step, Whole
-from jaxcau.interpreters.loop import Loop, chunk_loop_p, trace_bodies
+from jaxcau.interpreters.loop import Loop
 from jaxcau.interpreters.passes import operands_of, reduce_here, results_of, run_pass
 from jaxcau.interpreters.planner import Plan, Planner
 from jaxcau.interpreters.stages import Pass, passes_of
+from jaxcau.interpreters.winners import bind_loop
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.mapping import Axis, vmap_flat
 from jaxcau.primitives.axes import Label
@@ -65,11 +66,8 @@ def _run_pass(
         axis = batch.shards.axis(label, own.group.size)
         return run_pass(own, axis, {value: arrays[value] for value in values})
     chunking = Chunking(own.group.size, plan.chunk_size, batch.shards)
-    bodies, operands, has_rows = trace_bodies(
-        on_chunk, [arrays[value] for value in values], [value.mapped for value in values], chunking
-    )
-    loop = Loop(chunking, has_rows, results_of(own), title)
-    return chunk_loop_p.bind(*operands, bodies=bodies, loop=loop)
+    loop = Loop(chunking, tuple(value.mapped for value in values), results_of(own), title)
+    return bind_loop(on_chunk, [arrays[value] for value in values], loop)
 
 
 def _finish_pool(node: Pool, partials: dict[Contribution, list[Any]], arrays: Arrays) -> list[Any]:

@@ -23,6 +23,14 @@ def mesh_of(values: Sequence[Any]) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
+def on_active_mesh(aval: Aval) -> Aval:
+    """A type with no mesh, as a NumPy array's, cannot take on an explicitly sharded axis."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not (mesh.explicit_axes and aval.sharding.mesh.empty):
+        return aval
+    return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
+
+
 def with_spec(x: Any, spec: list[Any], mesh: Any = None) -> Any:
     """`x`, resharded if its type has another spec."""
     if jax.P(*spec_of(jax.typeof(x))) == jax.P(*spec):

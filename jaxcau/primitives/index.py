@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxcau.jaxprs.shardings import on_active_mesh
+
 index_p = core.Primitive("index")
 index_p.multiple_results = True
 
 
 @index_p.def_abstract_eval
 def _index_type(*key: Any, count: Any) -> list[Any]:
-    # A type without the mesh could not take on an explicitly sharded axis.
-    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-    return [jax.core.ShapedArray((), np.dtype(t), sharding=sharding) for t in (np.int32, bool)]
+    return [on_active_mesh(jax.core.ShapedArray((), np.dtype(t))) for t in (np.int32, bool)]
 
 
 def example_index(*skipped: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from jaxcau.jaxprs.caching import tracing_context
-from jaxcau.jaxprs.shardings import broadcast_together
+from jaxcau.jaxprs.shardings import broadcast_together, on_active_mesh
 from jaxcau.jaxprs.tracing import Aval, trace
 from jaxcau.primitives.reductions import SUM, Axes, Parts, Reduction
 
@@ -60,6 +60,7 @@ def tangent_sums(
 
 @pool_p.def_abstract_eval
 def _pool_type(*avals: Aval, reduction: Reduction, axes: Axes, **_: Any) -> Sequence[Aval]:
+    avals = tuple(map(on_active_mesh, avals))
     if len(avals) == 1 and not axes:
         return avals
     if all(aval.sharding.mesh.empty and not aval.weak_type for aval in avals):

@@ -14,6 +14,7 @@ from typing import Any
 from jax.extend import core
 
 from jaxcau.jaxprs.mapping import Axis
+from jaxcau.jaxprs.shardings import on_active_mesh
 from jaxcau.jaxprs.tracing import Aval
 
 whole_p = core.Primitive("whole_batch")
@@ -22,7 +23,7 @@ whole_p.multiple_results = True
 
 @whole_p.def_effectful_abstract_eval
 def _whole_type(*_: Aval, out_avals: tuple[Aval, ...], out_effects: Any, **__: Any) -> Any:
-    return out_avals, out_effects
+    return list(map(on_active_mesh, out_avals)), out_effects
 
 
 @dataclasses.dataclass(frozen=True)

@@ -136,3 +136,13 @@ def test_jax_checks_and_leak_checking_pass():
             assert_close(
                 with_gradients(chunked(case))(W, XS[:6]), with_gradients(case.batch)(W, XS[:6])
             )
+
+
+def test_a_maximum_keeps_its_gradient_when_a_chunk_rounds_differently_the_second_time():
+    @jax.custom_jvp
+    def drifting(x):
+        return x
+
+    drifting.defjvp(lambda xs, dxs: (drifting(xs[0]) * (1 + 1e-6), dxs[0]))
+    largest = vmap_chunked(lambda x: jaxcau.batch_max(drifting(x)), out_axes=None, chunk_size=2)
+    assert jax.grad(largest)(jnp.array([1.0, 2.0, 7.0, 3.0, 4.0])).tolist() == [0, 0, 1, 0, 0]

@@ -33,7 +33,8 @@ def check(program, product=Product):
     verdict = _check(program, product, run_interpreted)
     # StableHLO's interpreter differs from XLA and from eager JAX on a few programs, so
     # XLA has the last word.
-    return _check(program, product, run_compiled) if verdict.kind.startswith("wrong") else verdict
+    is_in_doubt = verdict.kind.startswith("wrong") or "interpreter failed" in verdict.kind
+    return _check(program, product, run_compiled) if is_in_doubt else verdict
 
 
 def _check(program, product, run):

@@ -74,6 +74,11 @@ WARNINGS = [
         lambda node: node.flag("chunk") and _meets_others_on_an_outer_cut(node),
     ),
     Documented(
+        "pooling in an inner shard_map",
+        "pooling inside shard_map.* runs on the whole batch",
+        lambda node: node.kind == "shard_map" and _meets_others_on_an_outer_cut(node),
+    ),
+    Documented(
         "estimated memory",
         "memory_limit is applied to an estimate",
         lambda node: node.flag("memory_limit") and node.axes,
