@@ -22,7 +22,7 @@ class FromEquinox(Wrapper):
         state: For a module called as `output, state = module(x, state)`.
         axis_name: The name by which the module's collectives know the batch. By default, that of
             its `BatchNorm` layers, which need the batch in training only.
-        options: `pools`, `method`, `train_kwargs` and `eval_kwargs`, as for `FromLinen`.
+        options: `pools`, `method`, `shared` and the keywords for each mode, as for `FromLinen`.
     """
 
     params: dict[str, jax.Array]

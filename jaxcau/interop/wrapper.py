@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import jax
 
 from jaxcau import Layer, static, whole_batch
+from jaxcau.interop import sharing
 from jaxcau.interop.packing import Opaque, is_array, leaf_names, pack
 
 Pools = Literal["always", "training", "never"]
@@ -39,8 +40,6 @@ class Options:
     def __post_init__(self) -> None:
         if self.pools not in ("always", "training", "never"):
             raise ValueError(f"pools is 'always', 'training' or 'never', not {self.pools!r}.")
-        if not (isinstance(self.shared, tuple) and {*map(type, self.shared)} <= {int, str}):
-            raise TypeError(f"shared is a tuple of positions and keywords, not {self.shared!r}.")
         if self.batched and self.axis_name is not None:
             raise ValueError(
                 "axis_name names the batch of a module that is written for one example. Pass "
@@ -65,7 +64,8 @@ class Wrapper(Layer):
         name = type(module).__name__
         if not callable(getattr(module, options.method, None)):
             raise TypeError(f"{name} has no method {options.method!r}. Name one with method=.")
-        self.source = Opaque(Source(options, parts), name)
+        shared = sharing.all_spellings(options.shared, getattr(module, options.method))
+        self.source = Opaque(Source(dataclasses.replace(options, shared=shared), parts), name)
 
     @property
     def _options(self) -> Options:
@@ -82,6 +82,8 @@ class Wrapper(Layer):
     def _keywords(self, method: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of a call, with those that tell `method` the mode."""
         names = MODE_FLAGS.keys() & inspect.signature(method).parameters.keys()
+        if "inference" in names:  # Equinox keeps the older name only to warn of it.
+            names.discard("deterministic")
         fixed = self._options.train_kwargs if self.training else self._options.eval_kwargs
         own = {name: MODE_FLAGS[name] == self.training for name in names} | dict(fixed)
         for name in own.keys() & kwargs.keys():
@@ -90,6 +92,17 @@ class Wrapper(Layer):
                 "and use train() or eval()."
             )
         return own | dict(kwargs)
+
+    def call_and_update(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+        args, kwargs = sharing.mark(self._options.shared, args, kwargs)
+        return super().call_and_update(*args, **kwargs)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call_and_update(*args, **kwargs)[0]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = sharing.mark(self._options.shared, args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     def _call_and_update(
         self, *args: Any, rng: jax.Array | None = None, **kwargs: Any
@@ -102,7 +115,7 @@ class Wrapper(Layer):
 
         def run(common: Any, inputs: Any, rng: Any) -> tuple[Any, dict[int, Any]]:
             leaves, shared = common
-            arguments = blueprint.fill(inputs | shared)
+            arguments = sharing.unmark(*blueprint.fill(inputs | shared))
             output, updated = structure.unflatten(leaves)._run(*arguments, rng)
             new_leaves = jax.tree.leaves(updated)
             if len(new_leaves) != len(leaves):

@@ -57,9 +57,12 @@ class _Rows:
 
 def choose_marker(jaxpr: Any, size: int) -> int:
     """A marker for the function that gave `jaxpr` on `size` rows. Below `size` if there is one."""
-    atoms = [atom for eqn in all_equations(jaxpr) for atom in (*eqn.invars, *eqn.outvars)]
+    eqns = _live_equations(jaxpr)
+    atoms = [atom for eqn in eqns for atom in (*eqn.invars, *eqn.outvars)]
     atoms += compat.bare(jaxpr).invars
     lengths = {size, *(n for atom in atoms for n in getattr(atom.aval, "shape", ()) if n)}
+    lengths |= {eqn.params["length"] or 1 for eqn in eqns if eqn.primitive.name == "scan"}
+    lengths |= {eqn.params["loop"].chunking.size for eqn in eqns if eqn.primitive is chunk_loop_p}
     return next(
         number
         for number in itertools.chain(range(size, 1, -1), itertools.count(size + 1))
@@ -105,7 +108,7 @@ def _constants(eqns: Sequence[core.JaxprEqn], trace: Trace) -> set[Any]:
             is_inexact = jnp.issubdtype(type_of_atom(atom).dtype, jnp.inexact)
             if is_inexact or eqn.primitive.name in ("mul", "div"):
                 arrays.append(np.asarray(atom.val))
-    constants: set[Any] = set()
+    constants: set[Any] = {eqn.params["y"] for eqn in eqns if eqn.primitive.name == "integer_pow"}
     for array in (array for array in arrays if array.size):
         if np.any(array != array.flat[0]):
             constants.add(fingerprint.of_array(array))
@@ -144,23 +147,29 @@ def _is_left_rearranged(eqns: Sequence[core.JaxprEqn], rows: _Rows) -> bool:
     """Rows may be joined to other rows, or merged with an axis before them, if that is undone."""
     joined: set[Any] = set()
     parted: set[Any] = set()
+
+    def pieces(sizes: Sequence[int]) -> Any:
+        return len(sizes) if len(set(sizes)) == 1 else tuple(sizes)
+
     for eqn in eqns:
         name, params = eqn.primitive.name, eqn.params
-        if name not in ("concatenate", "split", "reshape") or not rows.axes(eqn.invars[0]):
+        if name not in ("concatenate", "tile", "split", "reshape") or not rows.axes(eqn.invars[0]):
             continue
+        axes = rows.axes(eqn.invars[0])
         shapes = [type_of_atom(atom).shape for atom in (*eqn.invars, *eqn.outvars)]
-        if name == "concatenate" and params["dimension"] in rows.axes(eqn.invars[0]):
-            joined.add(tuple(shape[params["dimension"]] for shape in shapes[:-1]))
-        elif name == "split" and params["axis"] in rows.axes(eqn.invars[0]):
-            parted.add(tuple(map(int, params["sizes"])))
+        if name == "concatenate" and params["dimension"] in axes:
+            joined.add(pieces([shape[params["dimension"]] for shape in shapes[:-1]]))
+        elif name == "tile":
+            joined |= {params["reps"][axis] for axis in axes}
+        elif name == "split" and params["axis"] in axes:
+            parted.add(pieces(list(map(int, params["sizes"]))))
         elif name == "reshape":
             old = [shapes[0][axis] for axis in params["dimensions"] or range(len(shapes[0]))]
             before, after = (rows.size_before(shape) for shape in (old, shapes[-1]))
-            if before != after:
-                (joined if before > after else parted).add(max(before / after, after / before))
-        if not parted <= joined:
+            (joined if before > after else parted).add(max(before / after, after / before))
+        if not parted <= joined | {1}:
             return True
-    return any(isinstance(factor, float) for factor in joined - parted)
+    return not joined <= parted | {1}
 
 
 def _pooled_sizes(operator: Any) -> Iterator[int]:
@@ -178,6 +187,8 @@ def _axes_worked_along(eqn: core.JaxprEqn, rows: _Rows) -> Sequence[int]:
         return axes[-1:] if name == "tridiagonal_solve" else axes[-2:]
     if name in ("top_k", "approx_top_k"):
         return [params.get("axis", params.get("reduction_dimension", -1)) % len(shape)]
+    if name.startswith("ragged_dot"):
+        return axes
     if name == "pad":
         return [axis for axis in axes if any(params["padding_config"][axis])]
     if name in ("slice", "dynamic_slice"):

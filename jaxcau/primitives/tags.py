@@ -12,10 +12,14 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxcau.jaxprs.shardings import on_active_mesh
+
 tag_p = core.Primitive("tag")
 """`tag_p.bind(*values, shape=)` is an empty boolean array, mapped when any of the values is."""
 
-tag_p.def_abstract_eval(lambda *_, shape: jax.core.ShapedArray(shape, np.dtype(bool)))
+tag_p.def_abstract_eval(
+    lambda *_, shape: on_active_mesh(jax.core.ShapedArray(shape, np.dtype(bool)))
+)
 
 NEVER_MAPPED = np.False_
 

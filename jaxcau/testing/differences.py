@@ -29,8 +29,24 @@ def check_finite_differences(subject: Subject) -> None:
         except (TypeError, ValueError):  # The layer has dtypes written into it.
             pass
         else:
-            return _compare_slopes(run, *wide)
-    _compare_slopes(subject.flat, *arguments)
+            return _compare_here_or_nearby(run, *wide)
+    _compare_here_or_nearby(subject.flat, *arguments)
+
+
+def _compare_here_or_nearby(run: Callable[..., Any], params: Arrays, *others: Arrays) -> None:
+    try:
+        _compare_slopes(run, params, *others)
+    except Violation:
+        # A parameter that starts at zero may sit on a kink, such as that of relu.
+        random = np.random.default_rng(3)
+        nudged = {
+            name: np.asarray(0.01 * samples.noise(random, to_numpy(x)), x.dtype)
+            for name, x in params.items()
+            if samples.is_inexact(x) and not np.any(x)
+        }
+        if not nudged:
+            raise
+        _compare_slopes(run, params | nudged, *others)
 
 
 def _compare_slopes(

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxcau.axis_specs import flat_axes
+from jaxcau.jaxprs.tracing import types_of
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
 from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind
 from jaxcau.transforms.over_kinds import Outcome, combine, map_over_kinds
@@ -185,7 +186,7 @@ class ObjectStack(Generic[T]):
         def mapped(*args: Any, **kwargs: Any) -> Any:
             by_entry = zip(*(outcome.children() for outcome in run(args, kwargs)), strict=True)
             return spec.unflatten(
-                combine(outcomes) if entry is None else _stack_of(outcomes)
+                combine(outcomes) if entry is None else _stack_of(outcomes, self._stacked())
                 for entry, outcomes in zip(entries, by_entry, strict=True)
             )
 
@@ -224,9 +225,14 @@ class ObjectStack(Generic[T]):
         return run
 
 
-def _stack_of(outcomes: Sequence[Outcome]) -> ObjectStack[Any]:
+def _stack_of(outcomes: Sequence[Outcome], given: Sequence[Stacked]) -> ObjectStack[Any]:
     pieces = []
     for outcome in outcomes:
         kind, data = Kind.of(outcome.structure.unflatten(outcome.leaves))
         pieces.append(Stacked(kind, data, outcome.positions))
-    return object.__new__(ObjectStack)._set(join_equal_kinds(pieces))
+    # An update keeps the stack's structure, even if a change of mode has made two kinds alike.
+    is_update = all(
+        (new.kind, types_of(new.data)) == (old.kind, types_of(old.data))
+        for new, old in zip(pieces, given, strict=True)
+    )
+    return object.__new__(ObjectStack)._set(pieces if is_update else join_equal_kinds(pieces))

@@ -89,6 +89,10 @@ PLAIN_POOLING = {
     "a NumPy fraction": lambda xs: xs * np.full(3, 1 / len(xs)),
     "an integer product": lambda xs: (xs > 0) * len(xs),
     "a table of positions": lambda xs: xs + jnp.arange(99.0)[: len(xs), None],
+    "two copies side by side": lambda xs: jnp.concatenate([xs, -xs]).reshape(len(xs), 6),
+    "tiles side by side": lambda xs: jnp.tile(xs, (2, 1)).reshape(len(xs), 6),
+    "a power": lambda xs: xs ** len(xs),
+    "groups of rows": lambda xs: lax.ragged_dot(xs, jnp.stack([W, -W]), jnp.array([1, 9])),
     "setting a row": lambda xs: xs.at[0].set(0),
     "neighbours": lambda xs: xs[xs.argmax(1)],
     "segments": lambda xs: jax.ops.segment_sum(xs, xs.argmax(1), len(xs)),
@@ -108,6 +112,11 @@ INDEPENDENT_ROWS = {
     "an embedding": lambda xs: jnp.asarray(W)[xs.argmax(1)],
     "a scatter in each": jax.vmap(lambda x: x.at[x.argmax()].set(0)),
     "a decomposition of each": lambda xs: jnp.linalg.qr(xs[:, :, None] * W + jnp.eye(3))[1],
+    "the mean of two views": lambda xs: (
+        dense(W, jnp.concatenate([xs, -2 * xs])).reshape(2, len(xs), -1).mean(0)
+    ),
+    "a loop of a prime length": lambda xs: lax.fori_loop(0, 2, lambda _, h: jnp.sin(h), xs),
+    "interpolation": lambda xs: jnp.interp(xs, jnp.linspace(-3, 3, 9), jnp.arange(9.0) ** 2),
     "time first": lambda xs: jnp.sin(xs.T.reshape(-1, 1)).reshape(3, -1).T,
     "a gradient for each": jax.vmap(jax.grad(lambda x: jnp.convolve(x, x) @ jnp.arange(5.0))),
     "attention in each": lambda xs: jax.nn.dot_product_attention(*[xs[..., None, None]] * 3),

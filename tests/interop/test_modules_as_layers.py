@@ -321,9 +321,27 @@ def test_shared_arguments_reach_the_module_whole(pools):
             return xs * weights / weights.sum() / temperature
 
     xs, weights = normal(0, 4, 3), jnp.array([1.0, 2.0, 5.0])
-    layer = FromLinen(Weighted(), {}, shared=(1, "temperature"), pools=pools)
-    ys = jax.vmap(lambda x: layer(x, weights, temperature=0.5))(xs)
-    assert_close(ys, xs * weights / 4)
+    for spelling in 1, "weights":
+        layer = FromLinen(Weighted(), {}, shared=(spelling, "temperature"), pools=pools)
+        assert_close(
+            jax.vmap(lambda x, f=layer: f(x, weights, temperature=0.5))(xs), xs * weights / 4
+        )
+        by_name = jax.vmap(lambda x, f=layer: f.call(x, weights=weights, temperature=0.5))
+        assert_close(by_name(xs), xs * weights / 4)
+    for wrong in "weight", 2, -1:
+        with pytest.raises(ValueError, match=r"shared names .* takes \(xs, weights, temperature\)"):
+            FromLinen(Weighted(), {}, shared=(wrong,))
+
+
+def test_a_vmap_over_a_shared_argument_is_not_the_batch():
+    class Centered(linen.Module):
+        def __call__(self, xs, gain, width):
+            return gain * (xs - xs.mean(0))[:, :width]
+
+    layer, gains = FromLinen(Centered(), {}, shared=(1, 2)), jnp.array([1.0, 2.0])
+    xs = normal(0, 3, 4)
+    ys = jax.vmap(lambda x: jax.vmap(lambda gain: layer(x, gain, 2))(gains))(xs)
+    assert_close(ys, (xs - xs.mean(0))[:, None, :2] * gains[:, None])
 
 
 def test_a_module_that_sows_into_its_state_is_refused():

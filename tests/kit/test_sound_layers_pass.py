@@ -115,3 +115,13 @@ def test_a_given_batch_is_used_as_it_is():
     with pytest.raises(LayerCheckError, match=r"output at \[2\] is NaN") as caught:
         check_layer(Log(), xs, batched=True)
     assert_equal(caught.value.inputs, {"args[0]": xs})
+
+
+def test_a_bias_that_starts_on_a_kink():
+    class Gate(jaxcau.Layer):
+        bias: jax.Array
+
+        def _call_and_update(self, x):
+            return x + jax.nn.relu(self.bias), self
+
+    assert check_layer(Gate(jnp.zeros(3)), jnp.ones(3))["finite_differences"] == "passed"

@@ -45,6 +45,14 @@ PROGRAMS = {
             via="objects",
         ),
     ),
+    "a tag can take on an explicit sharding": (
+        {},
+        batch(
+            node("grad", node("layer", batch(node("hook", carry=True), members=True))),
+            shards="explicit",
+            size=2,
+        ),
+    ),
     "the index can take on an explicit sharding": (
         {},
         batch(node("layer", node("pool", fn="index")), shards="explicit", mesh=(2, 2), size=4),

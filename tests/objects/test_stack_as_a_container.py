@@ -122,3 +122,11 @@ def test_the_layers_in_a_stack_change_mode():
 def test_a_map_that_changes_the_number_of_leaves_raises():
     with pytest.raises(ValueError, match="one leaf for each"):
         list(jax.tree.map(lambda x: (x, x), ObjectStack(1.0, 2.0)))
+
+
+def test_an_update_keeps_the_kinds_that_a_change_of_mode_made_alike():
+    norm = jaxcau.nn.BatchNorm(1)
+    stack = jaxcau.set_training(ObjectStack(norm, norm.eval()), True)
+    updated = stack.map(lambda own: jax.vmap(own.update, out_axes=None)(jnp.ones((2, 1))))()
+    assert jax.tree.structure(updated) == jax.tree.structure(stack)
+    np.testing.assert_allclose([own.mean[0] for own in updated], [0.1, 0.1], rtol=1e-5)
