@@ -1,7 +1,7 @@
 """Train two towers to match the top half of a digit with its bottom half.
 
-Each pair is told apart from all the others in a batch of 32,768. Under `vmap` the gradient would
-need tens of gigabytes; in chunks it is the same gradient, in megabytes.
+Each pair is told apart from all the others in a batch of 32,768. Under `vmap` the gradient needs
+4 GiB, which grows with the square of the batch; in chunks it is the same gradient, in megabytes.
 """
 
 import argparse
