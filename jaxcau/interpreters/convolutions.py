@@ -15,18 +15,13 @@ from jax.extend import core
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.shardings import spec_of
-from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, trace
+from jaxcau.jaxprs.tracing import equations_in, trace
 
 
 def with_fast_convolutions(body: Jaxpr) -> Jaxpr:
     if jax.default_backend() != "cpu":
         return body
-
-    def has_slow(eqn: core.JaxprEqn) -> bool:
-        inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in all_equations(jaxpr))
-        return _is_slow(eqn) or any(map(_is_slow, inside))
-
-    return rewrite(body, _reorder, concerns=has_slow)
+    return rewrite(body, _reorder, concerns=lambda eqn: any(map(_is_slow, equations_in(eqn))))
 
 
 def _fast_order(rank: int) -> lax.ConvDimensionNumbers:

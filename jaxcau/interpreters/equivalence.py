@@ -10,7 +10,7 @@ from jax.interpreters import partial_eval as pe
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.rewriting import rewrite
-from jaxcau.jaxprs.tracing import Aval, FlatFunction, all_equations, inner_jaxprs, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, FlatFunction, equations_in, trace, types_of
 from jaxcau.primitives.contents import contents_of_equation
 from jaxcau.primitives.whole import whole_p
 from jaxcau.rules.zeros import has_tangent
@@ -23,8 +23,7 @@ def meaning_of(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
 
 
 def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
-    inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in all_equations(jaxpr))
-    names = map(compat.operation_name, (eqn, *inside))
+    names = map(compat.operation_name, equations_in(eqn))
     return any(name in fingerprint.CUSTOM_DERIVATIVES for name in names)
 
 

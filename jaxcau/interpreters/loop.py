@@ -71,6 +71,13 @@ def effects_of_loop(bodies: Sequence[Jaxpr], loop: Loop) -> set[Any]:
     return set(bodies[0].effects) | (set(debug_effects()) if loop.progress else set())
 
 
+def bind_loop(function: Callable[..., Any], operands: Sequence[Any], loop: Loop) -> list[Any]:
+    """The outputs of the loop whose bodies are `function(size, *chunk)`."""
+    bodies, operands, has_rows = trace_bodies(function, operands, loop.has_rows, loop.chunking)
+    loop = dataclasses.replace(loop, has_rows=has_rows)
+    return chunk_loop_p.bind(*operands, bodies=bodies, loop=loop)
+
+
 def trace_bodies(
     function: Callable[..., Sequence[Any]],
     operands: Sequence[Any],

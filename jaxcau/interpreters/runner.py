@@ -13,7 +13,7 @@ from jaxcau.interpreters.loop import Loop
 from jaxcau.interpreters.passes import operands_of, reduce_here, results_of, run_pass
 from jaxcau.interpreters.planner import Plan, Planner
 from jaxcau.interpreters.stages import Pass, passes_of
-from jaxcau.interpreters.winners import bind_loop
+from jaxcau.interpreters.winners import bind_with_winners
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.mapping import Axis, vmap_flat
 from jaxcau.primitives.axes import Label
@@ -67,7 +67,7 @@ def _run_pass(
         return run_pass(own, axis, {value: arrays[value] for value in values})
     chunking = Chunking(own.group.size, plan.chunk_size, batch.shards)
     loop = Loop(chunking, tuple(value.mapped for value in values), results_of(own), title)
-    return bind_loop(on_chunk, [arrays[value] for value in values], loop)
+    return bind_with_winners(on_chunk, [arrays[value] for value in values], loop)
 
 
 def _finish_pool(node: Pool, partials: dict[Contribution, list[Any]], arrays: Arrays) -> list[Any]:

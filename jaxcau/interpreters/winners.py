@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.loop import Loop, Result, chunk_loop_p, trace_bodies
+from jaxcau.interpreters.loop import Loop, Result, bind_loop
 from jaxcau.jaxprs.shardings import broadcast_together
 from jaxcau.primitives.reductions import Axes, Extreme, Parts, Reduction, share_of
 
@@ -37,14 +37,16 @@ class WithWinner(Reduction):
         return share_of(tangents[0], own_ties, all_ties), None, None
 
 
-def bind_loop(function: Callable[..., Any], operands: Sequence[Any], loop: Loop) -> list[Any]:
-    """The outputs of the loop whose bodies are `function(size, *chunk)`."""
+def bind_with_winners(
+    function: Callable[..., Any], operands: Sequence[Any], loop: Loop
+) -> list[Any]:
+    """`bind_loop`, which also tracks the winner of each maximum and minimum."""
     results = tuple(
         Result(WithWinner(own.reduction), 3) if isinstance(own.reduction, Extreme) else own
         for own in loop.results
     )
     if results == loop.results:
-        return _bind(function, operands, loop)
+        return bind_loop(function, operands, loop)
 
     def with_position(size: int, positions: Any, *chunk: Any) -> list[Any]:
         outputs: list[Any] = []
@@ -57,12 +59,6 @@ def bind_loop(function: Callable[..., Any], operands: Sequence[Any], loop: Loop)
 
     positions = jnp.arange(loop.chunking.size, dtype=np.int32)
     extended = dataclasses.replace(loop, has_rows=(True, *loop.has_rows), results=results)
-    totals = extended.by_result(_bind(with_position, [positions, *operands], extended))
+    totals = extended.by_result(bind_loop(with_position, [positions, *operands], extended))
     pairs = zip(loop.results, totals, strict=True)
     return [part for result, (_, parts) in pairs for part in parts[: result.num_parts]]
-
-
-def _bind(function: Callable[..., Any], operands: Sequence[Any], loop: Loop) -> list[Any]:
-    bodies, operands, has_rows = trace_bodies(function, operands, loop.has_rows, loop.chunking)
-    loop = dataclasses.replace(loop, has_rows=has_rows)
-    return chunk_loop_p.bind(*operands, bodies=bodies, loop=loop)

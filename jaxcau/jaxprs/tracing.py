@@ -72,6 +72,11 @@ def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
 def all_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
     """The equations of `jaxpr` at every depth, in program order."""
     for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in inner_jaxprs(eqn):
-            yield from all_equations(inner)
+        yield from equations_in(eqn)
+
+
+def equations_in(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """`eqn`, and those inside it at every depth."""
+    yield eqn
+    for inner in inner_jaxprs(eqn):
+        yield from all_equations(inner)

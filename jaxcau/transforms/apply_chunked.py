@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jaxcau.interpreters.loop_rules  # noqa: F401  (registers them)
 from jaxcau.interpreters.chunking import Chunking, chunk_type, find_shards
-from jaxcau.interpreters.loop import ROWS, Loop, chunk_loop_p, trace_bodies
+from jaxcau.interpreters.loop import ROWS, Loop, bind_loop
 from jaxcau.interpreters.row_mixing import choose_marker, find_mixing
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
@@ -128,9 +128,7 @@ def _run(
         outputs = run(jaxpr, *captured, *chunk)
         return [jnp.moveaxis(y, axis, 0) for y, axis in zip(outputs, axes, strict=True)]
 
-    bodies, operands, has_rows = trace_bodies(on_chunk, rows, [True] * len(rows), chunking)
-    loop = Loop(chunking, has_rows, (ROWS,) * len(axes))
-    outputs = chunk_loop_p.bind(*operands, bodies=bodies, loop=loop)
+    outputs = bind_loop(on_chunk, rows, Loop(chunking, (True,) * len(rows), (ROWS,) * len(axes)))
     return structures[0].unflatten(
         [jnp.moveaxis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True)]
     )
