@@ -1,8 +1,8 @@
 """Write a stateful layer for one example, batch it any way, and get the same answer."""
 
-from jaxcau.explaining import explain
+from jaxcau.transforms.explain import explain
 from jaxcau.fields import carry, state, static
-from jaxcau.interpreters.whole_points import WholeBatchWarning
+from jaxcau.interpreters.plan.report import WholeBatchWarning
 from jaxcau.keys import example_key
 from jaxcau.layer import DroppedUpdateWarning, Layer
 from jaxcau.pooling import (
@@ -19,6 +19,7 @@ from jaxcau.primitives.call import layer_cau_p
 from jaxcau.transforms.apply_chunked import apply_chunked
 from jaxcau.transforms.autobatch import autobatch
 from jaxcau.transforms.batch_apply import BatchApply
+from jaxcau.transforms.chunked import chunked
 from jaxcau.transforms.object_stack import ObjectStack
 from jaxcau.transforms.vmap_chunked import vmap_chunked
 from jaxcau.trees import axes, map_carry, merge, set_training, split
@@ -47,6 +48,7 @@ __all__ = [
     "batch_size",
     "batch_sum",
     "carry",
+    "chunked",
     "example_key",
     "explain",
     "layer_cau_p",

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcau.interpreters.chunking import Shards, chunk_type
-from jaxcau.interpreters.convolutions import with_fast_convolutions
+from jaxcau.interpreters.run.convolutions import with_fast_convolutions
 from jaxcau.interpreters.loop import Loop, output_types
-from jaxcau.interpreters.progress import Bar
+from jaxcau.interpreters.run.progress import Bar
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import dims_of, vmap_flat

@@ -13,6 +13,7 @@ from jaxcau.interpreters.chunking import row_type
 from jaxcau.interpreters.equivalence import meaning_of
 from jaxcau.interpreters.graph import Arrays, Batch, Value
 from jaxcau.interpreters.meetings import Meeting, meet
+from jaxcau.interpreters.plan.report import WholeBatchWarning
 from jaxcau.interpreters.rows import join_rows, take_rows
 from jaxcau.interpreters.sites import Site
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
@@ -21,10 +22,6 @@ from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.axes import BATCH
 from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
 from jaxcau.primitives.whole import Level, levels_of, whole_p
-
-
-class WholeBatchWarning(UserWarning):
-    """Part of a chunked map could not be cut into chunks. The result is still exact."""
 
 
 def add_opaque(builder: Builder, site: Site, what: str) -> list[Value]:

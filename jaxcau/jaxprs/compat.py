@@ -1,9 +1,11 @@
 """Every difference between the supported JAX versions."""
 
 import inspect
+import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -46,6 +48,58 @@ def is_jaxpr(value: Any) -> bool:
     return isinstance(value, core.Jaxpr | Jaxpr)
 
 
+def holds_jaxprs(param: Any) -> bool:
+    return any(map(is_jaxpr, param if isinstance(param, tuple) else (param,)))
+
+
+_CALLEES = {
+    "jit": "jaxpr",
+    "composite": "jaxpr",
+    "call": "call_jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "linear_call": "callee",
+    "remat_opt": "fwd_jaxpr",
+}
+
+
+def callee_of(eqn: core.JaxprEqn) -> tuple[Any, list[bool]] | None:
+    """If `eqn` computes no more than one jaxpr: that jaxpr, and which operands it takes."""
+    name, params = eqn.primitive.name, eqn.params
+    taken = [True] * len(eqn.invars)
+    if name in _CALLEES:
+        return params[_CALLEES[name]], taken
+    if name == "custom_linear_solve":
+        # The constants of matvec, vecmat, solve and transpose_solve come before the right side.
+        lengths = enumerate(params["const_lengths"])
+        constants = [part == 2 for part, length in lengths for _ in range(length)]
+        return params["jaxprs"].solve, constants + taken[len(constants) :]
+    if params.get("branches_platforms") == (("mosaic",), None):  # The first is for Pallas alone.
+        return params["branches"][1], [False, *taken[1:]]
+    return None
+
+
+def operands_behind_barrier(checkpoint: core.JaxprEqn) -> list[bool]:
+    """Which operands a `jax.checkpoint` hides from XLA, so that its recomputation stays."""
+    flags, count = checkpoint.params["prevent_cse"], len(checkpoint.invars)
+    flags = flags if isinstance(flags, tuple) else (flags,) * count
+    return [checkpoint.params["differentiated"] and flag for flag in flags]
+
+
+def uses_refs(effects: Any) -> bool:
+    return any(hasattr(effect, "input") or "Mutable" in type(effect).__name__ for effect in effects)
+
+
+def is_library_call(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` calls a function that is written in JAX itself."""
+    callee = callee_of(eqn)
+    filename = callee and bare(callee[0]).debug_info.func_filename
+    return bool(filename) and pathlib.Path(jax.__file__).parent in pathlib.Path(filename).parents
+
+
 def constants_as_inputs(jaxpr: core.Jaxpr) -> Jaxpr:
     """Close a freshly traced jaxpr. JAX 0.11 has moved the constants already."""
     if jaxpr.constvars:
@@ -72,9 +126,11 @@ def dce_rule(rule: Callable[[list[bool], core.JaxprEqn], Any]) -> Callable[..., 
     return lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
-def register_lowering(primitive: core.Primitive, implementation: Callable[..., Any]) -> None:
+def register_lowering(
+    primitive: core.Primitive, implementation: Callable[..., Any], platform: str | None = None
+) -> None:
     """Lower `primitive` by tracing `implementation`."""
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"platform": platform}
     # From JAX 0.12, `jax_partitioning` asks each primitive for this rule.
     if "shard_map_collective_rule" in inspect.signature(mlir.register_lowering).parameters:
         options["shard_map_collective_rule"] = lambda *_, **__: None

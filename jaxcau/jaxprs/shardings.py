@@ -1,6 +1,6 @@
 """Keeping the sharding, the varying axes and the weakness in an array's type."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -46,6 +46,20 @@ def shard_axis(x: Any, axis: int, mesh_axes: Any, mesh: Any = None) -> Any:
     return with_spec(x, spec, mesh)
 
 
+def without_mesh_axes(sharding: Any, names: Sequence[Hashable], axis: int | None = None) -> Any:
+    """`sharding`, replicated over the mesh axes `names`, and not sharded at all along `axis`."""
+
+    def rest(position: int, entry: Any) -> Any:
+        own = entry if isinstance(entry, tuple) else (entry,)
+        return None if position == axis else tuple(n for n in own if n not in names) or None
+
+    entries = [
+        entry if entry is None or entry is jax.P.UNCONSTRAINED else rest(position, entry)
+        for position, entry in enumerate(sharding.spec)
+    ]
+    return sharding if entries == list(sharding.spec) else sharding.update(spec=jax.P(*entries))
+
+
 def vary(x: Any, manual_axes: frozenset[Any]) -> Any:
     """`x`, varying over at least `manual_axes`."""
     missing = manual_axes - jax.typeof(x).manual_axis_type.varying
@@ -59,6 +73,16 @@ def varying_axes(avals: Sequence[Aval]) -> frozenset[Any]:
 def cast_like(x: Any, aval: Aval) -> Any:
     """`x` with the sharding of `aval`, and varying over at least its manual axes."""
     return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
+
+
+def as_type(x: Any, aval: Aval) -> Any:
+    """`cast_like`, and the dtype and weakness of `aval` too."""
+    if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
+        return x
+    own = jax.typeof(x)
+    if own.dtype != aval.dtype or (own.weak_type and not aval.weak_type):
+        x = lax.convert_element_type(x, aval.dtype)
+    return weakened(cast_like(x, aval)) if aval.weak_type else cast_like(x, aval)
 
 
 def zeros_of(aval: Aval) -> Any:

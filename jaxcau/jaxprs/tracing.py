@@ -14,6 +14,7 @@ from jaxcau.jaxprs.compat import Jaxpr
 
 Aval = Any
 FlatFunction = Callable[..., Sequence[Any]]
+Evaluate = Callable[[Jaxpr, Sequence[Any]], list[Any]]
 
 # Errors and profiles should point at the user's line, not at ours.
 source_info_util.register_exclusion(str(pathlib.Path(__file__).parent.parent) + "/")
@@ -28,6 +29,12 @@ def trace(function: FlatFunction, avals: Sequence[Aval], name: str) -> tuple[Jax
     wrapped = linear_util.wrap_init(lambda *args: list(function(*args)), debug_info=debug_info)
     jaxpr, _, captured = pe.trace_to_jaxpr_dynamic(wrapped, list(avals))
     return compat.constants_as_inputs(jaxpr), list(captured)
+
+
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` without its dead code, and with all its inputs."""
+    used = [True] * len(jaxpr.out_avals)
+    return compat.close(pe.dce_jaxpr(compat.bare(jaxpr), used, instantiate=True)[0])
 
 
 def run(jaxpr: Any, *args: Any) -> list[Any]:

@@ -25,17 +25,17 @@ from jaxcau.jaxprs.tracing import Aval, source_of
 from jaxcau.primitives.tags import NUM_TAGS, tag_p
 
 
-class _CallPrimitive(core.Primitive):
+class CallPrimitive(core.Primitive):
+    """A primitive that means its parameter `body`."""
+
     multiple_results = True
 
     def is_high(self, *avals: Aval, **params: Any) -> bool:
         # Refs have no public discharge rule, but JAX expands a high-level primitive first.
-        effects = params["body"].effects
-        uses_refs = any(hasattr(e, "input") or "Mutable" in type(e).__name__ for e in effects)
-        return uses_refs or super().is_high(*avals, **params)
+        return compat.uses_refs(params["body"].effects) or super().is_high(*avals, **params)
 
 
-layer_cau_p = _CallPrimitive("layer_cau")
+layer_cau_p = CallPrimitive("layer_cau")
 
 
 def effects_of_call(body: Jaxpr, operands: Sequence[Any]) -> set[Any]:

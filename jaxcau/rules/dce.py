@@ -19,7 +19,7 @@ from jaxcau.primitives.tags import NUM_TAGS
 Pruned = tuple[list[bool], core.JaxprEqn | None]
 
 
-def _prune(eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **changes: Any) -> Pruned:
+def prune_equation(eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **changes: Any) -> Pruned:
     if not any(used_out) and not has_side_effects(eqn.effects):
         return [False] * len(eqn.invars), None
     invars, outvars = select(eqn.invars, used_in), select(eqn.outvars, used_out)
@@ -27,7 +27,7 @@ def _prune(eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **chan
 
 
 @cached_per_jaxpr
-def _prune_body(body: Jaxpr, used_out: Sequence[bool]) -> tuple[Jaxpr | None, list[bool]]:
+def prune_body(body: Jaxpr, used_out: Sequence[bool]) -> tuple[Jaxpr | None, list[bool]]:
     pruned, used_in = pe.dce_jaxpr(compat.bare(body), used_out)
     is_same = all(used_in) and all(used_out) and _size(pruned) == _size(body)
     return None if is_same else compat.close(pruned), used_in
@@ -39,20 +39,20 @@ def _size(jaxpr: Any) -> int:
 
 def prune_call(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
     """Prune the body. The tags stay although nothing reads them: a later vmap will."""
-    body, used_in = _prune_body(eqn.params["body"], tuple(used_out))
+    body, used_in = prune_body(eqn.params["body"], tuple(used_out))
     body = eqn.params["body"] if body is None else body
     effects = effects_of_call(body, select(eqn.invars[NUM_TAGS:], used_in))
     params = eqn.params | {"body": body}
-    return _prune(eqn, [True] * NUM_TAGS + used_in, used_out, params=params, effects=effects)
+    return prune_equation(eqn, [True] * NUM_TAGS + used_in, used_out, params=params, effects=effects)
 
 
 def prune_detach(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
-    return _prune(eqn, list(used_out), used_out)
+    return prune_equation(eqn, list(used_out), used_out)
 
 
 def prune_keep_shared(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
     errors = tuple(select(eqn.params["errors"], used_out))
-    return _prune(eqn, [*used_out, *used_out], used_out, params={"errors": errors})
+    return prune_equation(eqn, [*used_out, *used_out], used_out, params={"errors": errors})
 
 
 pe.dce_rules[layer_cau_p] = compat.dce_rule(prune_call)

@@ -12,7 +12,7 @@ from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import select, split_at, substitute
-from jaxcau.jaxprs.tracing import Aval, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.operators import PushForward
@@ -39,13 +39,15 @@ class Linearized(NamedTuple):
 
 
 @cached_per_jaxpr
-def linearize(body: Jaxpr, name: str, avals: Sequence[Aval], nonzero: Sequence[bool]) -> Linearized:
+def linearize(
+    body: Jaxpr, name: str, avals: Sequence[Aval], nonzero: Sequence[bool], evaluate: Evaluate
+) -> Linearized:
     found: list[Any] = []
 
     def forward(*operands: Any) -> list[Any]:
         varied = select(operands, nonzero)
         outputs, push = jax.linearize(
-            lambda *xs: run_body(body, substitute(operands, nonzero, xs)), *varied
+            lambda *xs: evaluate(body, substitute(operands, nonzero, xs)), *varied
         )
         linear, residuals = trace(push, [a.to_tangent_aval() for a in types_of(varied)], name)
         nonzero_out = reached_outputs(linear, [False] * len(residuals) + [True] * len(varied))
@@ -64,7 +66,7 @@ def call_jvp(primals: Values, tangents: Values, *, body: Jaxpr, **params: Any) -
     """jvp(call(body)) = call(forward), call(linear). Both take the call's tags."""
     tags, operands = split_at(primals, NUM_TAGS)
     nonzero = are_nonzero(tangents[NUM_TAGS:])
-    halves = linearize(body, params["name"], types_of(operands), nonzero)
+    halves = linearize(body, params["name"], types_of(operands), nonzero, run_body)
 
     results = layer_cau_p.bind(*tags, *halves.constants, *operands, body=halves.forward, **params)
     outputs, new_residuals = split_at(results, len(body.out_avals))

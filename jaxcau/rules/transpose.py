@@ -10,7 +10,7 @@ from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
-from jaxcau.jaxprs.tracing import Aval, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.operators import PullBack, PushForward
 from jaxcau.primitives.pool import pool_p
@@ -28,7 +28,12 @@ def are_linear(operands: Values) -> tuple[bool, ...]:
 
 @cached_per_jaxpr
 def transpose_body(
-    body: Jaxpr, name: str, avals: Sequence[Aval], linear: Sequence[bool], nonzero: Sequence[bool]
+    body: Jaxpr,
+    name: str,
+    avals: Sequence[Aval],
+    linear: Sequence[bool],
+    nonzero: Sequence[bool],
+    evaluate: Evaluate,
 ) -> tuple[Jaxpr, list[Any]]:
     """`(*other operands, *nonzero cotangents) -> cotangents of the linear operands`."""
 
@@ -37,7 +42,7 @@ def transpose_body(
         operands = scatter([not flag for flag in linear], known)
 
         def linear_function(*xs: Any) -> list[Any]:
-            return select(run_body(body, substitute(operands, linear, xs)), nonzero)
+            return select(evaluate(body, substitute(operands, linear, xs)), nonzero)
 
         return jax.linear_transpose(linear_function, *select(body.in_avals, linear))(cotangents)
 
@@ -55,7 +60,7 @@ def call_transpose(cotangents: Values, *values: Any, body: Jaxpr, **params: Any)
     # are all that is left to tell where the examples are.
     tags = [tag(cotangents) if ad.is_undefined_primal(old) else old for old in tags]
     args = [*reject(operands, linear), *cotangents]
-    transposed, constants = transpose_body(body, params["name"], types_of(args), linear, nonzero)
+    transposed, constants = transpose_body(body, params["name"], types_of(args), linear, nonzero, run_body)
     results = layer_cau_p.bind(*tags, *constants, *args, body=transposed, **params)
     return [None] * NUM_TAGS + scatter(linear, results)
 

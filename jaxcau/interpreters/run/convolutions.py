@@ -4,24 +4,25 @@ XLA's fast CPU kernels take one order of axes, NHWC by HWIO. It transposes other
 as those of a gradient, into that order only outside loops. Inside, they run several times slower.
 """
 
-import functools
 from typing import Any
 
-import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.extend import core
 
+from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.shardings import spec_of
-from jaxcau.jaxprs.tracing import equations_in, trace
+from jaxcau.jaxprs.tracing import equations_in
+from jaxcau.primitives.convolution import conv_in_loop_p
 
 
-def with_fast_convolutions(body: Jaxpr) -> Jaxpr:
-    if jax.default_backend() != "cpu":
-        return body
-    return rewrite(body, _reorder, concerns=lambda eqn: any(map(_is_slow, equations_in(eqn))))
+def with_fast_convolutions(jaxpr: Jaxpr) -> Jaxpr:
+    def mark(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        return [eqn.replace(primitive=conv_in_loop_p) if _is_slow(eqn) else eqn]
+
+    return rewrite(jaxpr, mark, concerns=lambda eqn: any(map(_is_slow, equations_in(eqn))))
 
 
 def _fast_order(rank: int) -> lax.ConvDimensionNumbers:
@@ -37,20 +38,16 @@ def _is_slow(eqn: core.JaxprEqn) -> bool:
     return order != _fast_order(len(order.lhs_spec)) and not is_sharded
 
 
-def _reorder(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-    if not _is_slow(eqn):
-        return [eqn]
-    convolve = jax.jit(functools.partial(_in_fast_order, eqn.params))
-    jaxpr, _ = trace(lambda *xs: [convolve(*xs)], [atom.aval for atom in eqn.invars], "conv")
-    (call,) = jaxpr.eqns
-    return [call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)]
-
-
-def _in_fast_order(params: dict[str, Any], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    def move(x: jax.Array, old: Any, new: Any) -> jax.Array:
+def _in_fast_order(lhs: Array, rhs: Array, **params: Any) -> Array:
+    def move(x: Array, old: Any, new: Any) -> Array:
         return lax.transpose(x, np.take(old, np.argsort(new)).tolist())
 
     given, fast = params["dimension_numbers"], _fast_order(lhs.ndim)
     lhs, rhs = move(lhs, given.lhs_spec, fast.lhs_spec), move(rhs, given.rhs_spec, fast.rhs_spec)
     out = lax.conv_general_dilated_p.bind(lhs, rhs, **params | {"dimension_numbers": fast})
     return move(out, fast.out_spec, given.out_spec)
+
+
+conv_in_loop_p.def_impl(lax.conv_general_dilated_p.bind)
+compat.register_lowering(conv_in_loop_p, lax.conv_general_dilated_p.bind)
+compat.register_lowering(conv_in_loop_p, _in_fast_order, platform="cpu")

@@ -1,14 +1,19 @@
 """`explain`: what each call pools over, and what each chunked map does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+from jax.extend import core
+
 from jaxcau.calls import Skeleton
+from jaxcau.interpreters.run.lowering import describe_chunked
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.jaxprs.tracing import all_equations, trace, types_of
+from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer, pruned, trace, types_of
 from jaxcau.primitives.axes import BATCH, Label
 from jaxcau.primitives.call import layer_cau_p
+from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.probe import call_path, probe_p
 from jaxcau.rules import misses
 from jaxcau.statics import is_array
@@ -36,12 +41,12 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     def flat_function(*arrays: Any) -> list[Any]:
         own_args, own_kwargs = skeleton.fill(substitute(data, traced, arrays))
-        f(*own_args, **own_kwargs)
-        return []
+        return list(filter(is_tracer, jax.tree.leaves(f(*own_args, **own_kwargs))))
 
     with call_path(()):
         jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
 
+    lines = [describe_chunked(**eqn.params) for eqn in _outermost_chunked(pruned(jaxpr))]
     probes: dict[Any, dict[str, Any]] = {}
     for eqn in all_equations(jaxpr):
         if eqn.primitive is layer_cau_p:
@@ -49,7 +54,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         elif eqn.primitive is probe_p:
             probes.setdefault((eqn.params["serial"], eqn.params["axes"]), eqn.params)
 
-    lines, axes_by_path = [], {}
+    axes_by_path = {}
     for probe in probes.values():
         path, axes = probe["path"], probe["axes"]
         axes_by_path[path] = axes
@@ -58,6 +63,14 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             text = path[-1] if probe["pools"] is None else _describe(path[-1], probe["pools"], axes)
             lines += ["  " * (len(path) - 1) + line for line in text.splitlines()]
     return Report("\n".join(lines) or "No layer calls, pooling or chunked maps.")
+
+
+def _outermost_chunked(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is chunked_p:
+            yield eqn
+        else:
+            yield from (own for inner in inner_jaxprs(eqn) for own in _outermost_chunked(inner))
 
 
 def _describe(name: str, pools: bool, axes: tuple[tuple[Label, Any], ...]) -> str:

@@ -1,0 +1,130 @@
+"""Where the rows lie in an array, and which of them a chunk holds."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.jaxprs.shardings import shard_axis, without_mesh_axes
+
+
+def largest_position() -> int:
+    return int(jnp.iinfo(jnp.result_type(int)).max)
+
+
+class Cut(NamedTuple):
+    """An axis of length `outer * rows * inner`, seen as three axes, of which the middle one is cut.
+
+    A batch of shape (N, T, D) is cut by `Cut(0, N)`. Reshaped to (N * T, D) it is cut by
+    `Cut(0, N, inner=T)`, and if it was time-major by `Cut(0, N, outer=T)`.
+    """
+
+    axis: int
+    rows: int
+    outer: int = 1
+    inner: int = 1
+
+    def shape_of(self, shape: tuple[int, ...], rows: int) -> tuple[int, ...]:
+        """`shape`, with another number of rows."""
+        return *shape[: self.axis], self.outer * rows * self.inner, *shape[self.axis + 1 :]
+
+    @property
+    def row_axis(self) -> int:
+        """Where the rows are after `split`."""
+        return self.axis + (self.outer > 1)
+
+    def split(self, x: Array) -> Array:
+        """`x` with an axis for the rows alone."""
+        if self.outer == self.inner == 1:
+            return x
+        rows = x.shape[self.axis] // (self.outer * self.inner)
+        sizes = *[self.outer] * (self.outer > 1), rows, *[self.inner] * (self.inner > 1)
+        x = shard_axis(x, self.axis, None) if self.outer > 1 else x
+        return x.reshape(*x.shape[: self.axis], *sizes, *x.shape[self.axis + 1 :])
+
+    def merge(self, x: Array) -> Array:
+        """The inverse of `split`."""
+        if self.outer == self.inner == 1:
+            return x
+        end = self.row_axis + 1 + (self.inner > 1)
+        length = self.outer * x.shape[self.row_axis] * self.inner
+        x = shard_axis(x, self.row_axis, None) if self.outer > 1 else x
+        return x.reshape(*x.shape[: self.axis], length, *x.shape[end:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """The rows from `start` to `start + size`."""
+
+    start: Any
+    size: int
+    mesh_axes: tuple[Hashable, ...] = ()
+    """The mesh axes that the rows are spread over. A chunk lies on one device of these."""
+    swept: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
+    """The rows that each step with a carry has computed for this chunk, in this pass."""
+
+    def take(self, x: Array, cut: Cut) -> Array:
+        """This chunk of the whole array `x`."""
+        rows = lax.dynamic_slice_in_dim(
+            cut.split(x), self.start, self.size, cut.row_axis, allow_negative_indices=False
+        )
+        return cut.merge(rows)
+
+    def bind(self, node: Node, *operands: Any, axis: int | None = None, **changes: Any) -> Any:
+        """`node.bind`, without the sharding that the whole result has along its cut `axis`."""
+        for key in node.params.keys() & {"sharding", "out_sharding", "dst_sharding"}:
+            if key not in changes and isinstance(node.params[key], jax.NamedSharding):
+                changes[key] = without_mesh_axes(node.params[key], self.mesh_axes, axis)
+        return node.bind(*operands, **changes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """What one chunk holds of the axis along which an equation is cut. A `Way` gets one.
+
+    It is contiguous, unless the rows are not outermost in that axis.
+    """
+
+    node: Node
+    chunk: Chunk
+    cut: Cut
+    """Where the rows lie in that axis. Its own `axis` is that of the first result."""
+
+    @property
+    def size(self) -> int:
+        return self.cut.outer * self.chunk.size * self.cut.inner
+
+    @property
+    def start(self) -> Any:
+        """Its first position in the whole axis."""
+        return self.chunk.start * self.cut.inner
+
+    @functools.cached_property
+    def positions(self) -> Array:
+        """The position of each of its entries in the whole axis."""
+        _, rows, outer, inner = self.cut
+        if outer * rows * inner > largest_position():
+            raise ValueError(
+                f"{self.node.name} at {self.node.user_line()} needs positions along an axis of "
+                f"{outer * rows * inner:,} entries, which int32 cannot hold. Enable jax_enable_x64."
+            )
+        within = self.start + jnp.arange(self.chunk.size * inner)
+        return within if outer == 1 else (jnp.arange(outer)[:, None] * rows * inner + within).ravel()
+
+    def locate(self, positions: Array) -> tuple[Array, Array]:
+        """For `positions` in the whole axis: those in the piece, and whether they fall in it."""
+        _, rows, outer, inner = self.cut
+        block, within = jnp.divmod(positions, rows * inner) if outer > 1 else (0, positions)
+        offset, length = within - self.start, self.chunk.size * inner
+        is_inside = (offset >= 0) & (offset < length) & (block >= 0) & (block < outer)
+        return block * length + offset, is_inside
+
+    def bind(self, *operands: Any, **changes: Any) -> list[Array]:
+        """Apply the equation's primitive to `operands`, with `changes` to its parameters."""
+        axis = self.cut.axis if self.cut.axis >= 0 else None
+        return self.chunk.bind(self.node, *operands, axis=axis, **changes)

@@ -1,0 +1,295 @@
+"""Cutting `scan`, `while_loop`, `cond`, and a chunked call inside another.
+
+There are three outcomes, from best to worst:
+
+1. *Through.* No chunk needs another inside the body. Each chunk runs the whole loop by itself, and
+   a sum that is only added up or stacked stays a part until the pass ends.
+2. *Unrolled.* Chunks meet in the body of a short scan, so its steps are planned with all the rest.
+3. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.building import ChunksMeetError, build_body
+from jaxcau.interpreters.cuts.choosing import Choices, choose
+from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.program import Form, Program, Var, as_part, run_on_chunk
+from jaxcau.interpreters.cuts.propagation import Candidates, Option, links_of
+from jaxcau.interpreters.cuts.ways import SUMMED, Combined, Way
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.lists import scatter, select, split_at
+from jaxcau.jaxprs.shardings import cast_like, vary, varying_axes
+from jaxcau.jaxprs.tracing import trace, types_of
+from jaxcau.primitives.chunked import chunked_p
+
+Layout = Cut | Combined | None
+"""How a chunk holds a value: as rows, as a part of a sum, or whole."""
+
+RunBody = Callable[[int, Sequence[Any]], list[Any]]
+"""From the number of a body and its arguments to its outputs."""
+
+# Each meeting that waits for the one before is a loop to compile, and the others are only equations.
+_MOST_STEPS_UNROLLED = {True: 16, False: 128}
+_MOST_EQUATIONS_UNROLLED = 100_000
+
+
+def rebuild(node: Node, run: RunBody, operands: Sequence[Any]) -> list[Any]:
+    """The control flow of `node` around other bodies. Operands and outputs may be None."""
+    params = node.params
+    if node.name == "scan":
+        consts, first, xs = split_at(operands, *compat.scan_counts(node.eqn))
+
+        def step(carry: list[Any], x: list[Any]) -> Any:
+            return tuple(split_at(run(0, [*consts, *carry, *x]), len(carry)))
+
+        last, ys = lax.scan(step, first, xs, params["length"], params["reverse"], params["unroll"])
+        return [*last, *ys]
+    if node.name == "while":
+        for_test, for_body, first = split_at(operands, params["cond_nconsts"], params["body_nconsts"])
+
+        def iterate(carry: list[Any]) -> list[Any]:
+            new = run(1, [*for_body, *carry])
+            if not node.bodies[0].outputs[0].ndim:
+                return new
+            (goes_on,) = run(0, [*for_test, *carry])
+            spread = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in new]
+            return list(map(jnp.where, spread, new, carry))
+
+        return lax.while_loop(lambda carry: jnp.any(run(0, [*for_test, *carry])[0]), iterate, first)
+    if node.name == "cond":
+        branches = [functools.partial(run, i, operands[1:]) for i in range(len(node.bodies))]
+        if platforms := params.get("branches_platforms"):
+            pairs = zip(platforms, branches, strict=True)
+            named = {name: branch for names, branch in pairs for name in names or ["default"]}
+            return lax.platform_dependent(**named)
+        return lax.switch(operands[0], branches)
+    return run(0, operands)
+
+
+def has_rows(node: Node, candidates: Candidates) -> bool:
+    inner = (x for body in node.bodies for own in body.all_nodes() for x in own.outputs)
+    return any(map(candidates.of, [*node.inputs, *node.outputs, *inner]))
+
+
+def find_options(graph: Graph, candidates: Candidates) -> set[Node]:
+    """Add the options that cut through control flow. Returns what should be inlined instead."""
+    inlined = set()
+    for node in graph.nodes:
+        if not (node.bodies and has_rows(node, candidates)):
+            continue
+        inner = set().union(*(find_options(body, candidates) for body in node.bodies))
+        options, meetings = [], []
+        for fixed in _alternatives(node, candidates):
+            try:
+                options.append(_Through(node, candidates, fixed).option())
+            except ChunksMeetError as error:
+                meetings.append(error)
+        if node not in candidates.options:  # Otherwise it is a scan along the rows.
+            inlined |= inner
+            if not options and not inner and _is_worth_inlining(node, meetings[0]):
+                inlined.add(node)
+        if options:
+            candidates.options.setdefault(node, []).extend(options)
+    return inlined
+
+
+def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cut]]:
+    """For each cut of the largest operand or result that has several, its cuts in the bodies."""
+    links = [(a, b, extra) for a, b, extra in links_of(node) if len(candidates.of(a)) > 1]
+    if not links:
+        yield {}
+        return
+    largest = max((a for a, _, _ in links), key=lambda value: value.size)
+    for cut in candidates.of(largest):
+        yield {b: cut._replace(axis=cut.axis - extra) for a, b, extra in links if a is largest}
+
+
+def _is_worth_inlining(node: Node, meeting: ChunksMeetError) -> bool:
+    if node.name != "scan":
+        return node.name == chunked_p.name
+    (body,), length = node.bodies, node.params["length"]
+    most = _MOST_STEPS_UNROLLED[_feeds_itself(node, meeting)]
+    return 0 < length <= most and length * len(body.nodes) <= _MOST_EQUATIONS_UNROLLED
+
+
+def _feeds_itself(scan: Node, meeting: ChunksMeetError) -> bool:
+    """Whether the `meeting` of one step waits for that of the step before."""
+    (body,), (consts, count) = scan.bodies, compat.scan_counts(scan.eqn)
+    previous = dict(zip(body.inputs[consts : consts + count], body.outputs, strict=False))
+    seen: set[Value] = set()
+    stack: list[Value | None] = [meeting.awaited]
+    while stack:
+        if (value := stack.pop()) and value not in seen:
+            seen.add(value)
+            stack += value.producer.inputs if value.producer else [previous.get(value)]
+    return not meeting.reader or not seen.isdisjoint(meeting.reader.outputs)
+
+
+def _layout_of(var: Var) -> Layout:
+    return SUMMED if var.form is Form.PART else var.cut
+
+
+def _var(value: Value, layout: Layout) -> Var:
+    if isinstance(layout, Cut):
+        return Var(value, Form.ROWS, layout)
+    return Var(value, Form.PART if layout else Form.WHOLE)
+
+
+def _join(a: Layout, b: Layout) -> Layout:
+    """A whole value can be sliced, or made a part. Nothing else converts."""
+    if a and b and a != b:
+        raise ChunksMeetError
+    return a or b
+
+
+class _Through:
+    """Finds the layout of each value that crosses the border of a body, as a fixed point.
+
+    All start whole. An operand becomes rows if every step reads it so, and a result is what its body
+    makes it. A carry, or a result of several branches, is the join of all that it stands for.
+    """
+
+    def __init__(self, node: Node, candidates: Candidates, fixed: dict[Value, Cut]) -> None:
+        self.node, self._candidates = node, candidates
+        self._chosen: list[Choices] = [choose(body, candidates, fixed) for body in node.bodies]
+        self._slots, self._stacked = _slots_of(node)
+        self.layouts: dict[int, Layout] = {}
+        while True:
+            before = dict(self.layouts)
+            self.programs = list(map(self._build, range(len(node.bodies))))
+            self._update_layouts()
+            if self.layouts == before:
+                break
+
+    def _build(self, number: int) -> Program:
+        body, (slots, _) = self.node.bodies[number], self._slots[number]
+        inputs = list(map(_var, body.inputs, map(self.layouts.get, slots)))
+        return build_body(body, self._candidates, self._chosen[number], inputs)
+
+    def _update_layouts(self) -> None:
+        reads: dict[int, set[Cut | None]] = {}
+        for program, (in_slots, out_slots) in zip(self.programs, self._slots, strict=True):
+            slot_of = dict(zip(program.inputs, in_slots, strict=True))
+            for step in program.steps:
+                for var, cut in zip(step.inputs, step.reads, strict=True):
+                    if var in slot_of:
+                        reads.setdefault(slot_of[var], set()).add(cut)
+            for var, slot in zip(program.outputs, out_slots, strict=True):
+                self.layouts[slot] = _join(self.layouts.get(slot), _layout_of(var))
+                if var in slot_of and len(cuts := self._candidates.of(var.value)) == 1:
+                    reads.setdefault(slot_of[var], set()).update(cuts)
+        for slot, cuts_read in reads.items():
+            if len(cuts_read) == 1 and not self.layouts.get(slot):
+                (self.layouts[slot],) = cuts_read
+        if self.node.name == "while" and (test := self.layouts.get(_PREDICATE)):
+            if not isinstance(test, Cut):
+                raise ChunksMeetError
+            for slot in self._slots[1][1]:
+                self.layouts[slot] = _join(self.layouts.get(slot), test)
+
+    def _outer(self, slot: int) -> Any:
+        layout = self.layouts.get(slot)
+        if isinstance(layout, Cut) and slot in self._stacked:
+            return layout._replace(axis=layout.axis + 1)
+        return layout
+
+    def option(self) -> Option:
+        node = self.node
+        operands = [self._outer(slot) for slot in range(len(node.inputs))]
+        outputs = list(map(self._outer, _output_slots(node)))
+        counts = {step.rows for program in self.programs for step in program.steps if step.rows}
+        counts |= {cut.rows for cut in self.layouts.values() if isinstance(cut, Cut)}
+        if len(counts) != 1 or not any(outputs):
+            raise ChunksMeetError
+        if node.name == "while" and node.bodies[0].outputs[0].ndim and not self.layouts[_PREDICATE]:
+            raise ChunksMeetError
+        reads = [cut if isinstance(cut, Cut) else None for cut in operands]
+        results = list(filter(None, outputs))
+        way, cut = Way(reads, results, self._on_chunk), Cut(-1, counts.pop())
+        return Option(way, cut, reads, results, outputs, 0, self.programs, self._shared_outputs)
+
+    def _on_chunk(self, piece: Piece, *operands: Array) -> list[Array]:
+        chunk, node = piece.chunk, self.node
+
+        def run(number: int, arguments: Sequence[Any]) -> list[Any]:
+            program = self.programs[number]
+            results = run_on_chunk(program, chunk, arguments, program.outputs)
+            layouts = map(self.layouts.get, self._slots[number][1])
+            return list(map(functools.partial(_conform, chunk), results, program.outputs, layouts))
+
+        starts = [
+            as_part(x, chunk) if self.layouts.get(slot) is SUMMED else x
+            for slot, x in enumerate(operands)
+        ]
+        wanted = [self.layouts.get(slot) for slot in _output_slots(node)]
+        if node.name == chunked_p.name:
+            return _bind_chunked(node, lambda *xs: select(run(0, xs), wanted), starts, wanted)
+        return select(rebuild(node, run, starts), wanted)
+
+    def _shared_outputs(self, *operands: Any) -> list[Array]:
+        def run(number: int, arguments: Sequence[Any]) -> list[Any]:
+            program = self.programs[number]
+            is_whole = [not self.layouts.get(slot) for slot in self._slots[number][1]]
+            results = run_on_chunk(program, None, arguments, select(program.outputs, is_whole))
+            return scatter(is_whole, results)
+
+        starts = [None if self.layouts.get(slot) else x for slot, x in enumerate(operands)]
+        is_whole = [not self.layouts.get(slot) for slot in _output_slots(self.node)]
+        return select(rebuild(self.node, run, starts), is_whole)
+
+
+def _conform(chunk: Chunk, x: Array, var: Var, layout: Layout) -> Array:
+    if var.form is Form.WHOLE and layout:
+        x = chunk.take(x, layout) if isinstance(layout, Cut) else as_part(x, chunk)
+    return vary(x, varying_axes([var.value.aval])) if var.value.nbytes else x
+
+
+def _bind_chunked(node: Node, function: Any, operands: Sequence[Array], wanted: Any) -> list[Array]:
+    """An inner chunked call goes on cutting, along its own axis, within the outer one's chunk."""
+    body, captured = trace(function, types_of(operands), "chunked")
+    in_axes = (None,) * len(captured) + node.params["in_axes"]
+    out_axes = tuple(select(node.params["out_axes"], wanted))
+    return node.bind(*captured, *operands, body=body, in_axes=in_axes, out_axes=out_axes)
+
+
+# Slots number what crosses the border: first the operands, and then the results that are no carry.
+
+_PREDICATE = -1
+
+
+def _output_slots(node: Node) -> list[int]:
+    count = len(node.inputs)
+    first_carry, num_carry = 0, 0
+    if node.name == "scan":
+        first_carry, num_carry = compat.scan_counts(node.eqn)
+    elif node.name == "while":
+        first_carry, num_carry = count - len(node.outputs), len(node.outputs)
+    others = range(count, count + len(node.outputs) - num_carry)
+    return [*range(first_carry, first_carry + num_carry), *others]
+
+
+def _slots_of(node: Node) -> tuple[list[tuple[list[int], list[int]]], set[int]]:
+    """For each body the slots of its inputs and outputs; and the slots that a scan stacks."""
+    inputs, outputs = list(range(len(node.inputs))), _output_slots(node)
+    if node.name == "while":
+        count = node.params["cond_nconsts"]
+        return [(inputs[:count] + outputs, [_PREDICATE]), (inputs[count:], outputs)], set()
+    if node.name == "scan":
+        first = sum(compat.scan_counts(node.eqn))
+        return [(inputs, outputs)], {slot for slot in (*inputs, *outputs) if slot >= first}
+    return [(inputs[node.name == "cond" :], outputs)] * len(node.bodies), set()
+
+
+def outside(node: Node, programs: Sequence[Program], run: Any, *operands: Array) -> list[Array]:
+    """The `apply` of control flow whose bodies are `programs` with passes of their own."""
+
+    def run_body(number: int, arguments: Sequence[Any]) -> list[Any]:
+        return run(programs[number], arguments)
+
+    return rebuild(node, run_body, list(map(cast_like, operands, (x.aval for x in node.inputs))))

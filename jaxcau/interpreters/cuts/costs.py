@@ -1,0 +1,69 @@
+"""Rough costs of equations. They steer the planner, and never affect a result."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.interpreters.cuts.program import Step
+
+VIEWS = frozenset(
+    """broadcast_in_dim copy name optimization_barrier pvary reshape reshard sharding_constraint
+    squeeze stop_gradient""".split()  # noqa: SIM905
+)
+_PER_ELEMENT = {
+    **dict.fromkeys(VIEWS, 0),
+    **dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "sin", "cos", "pow", "log1p"), 16),
+    **dict.fromkeys(("random_bits", "random_split", "raw_bits", "erf_inv", "fft", "sort"), 128),
+}
+# In operations of a matrix product, which reach the processor's peak as others do not.
+_ORDINARY = 4
+_TRIPS_OF_A_WHILE_LOOP = 10
+
+
+class Work(NamedTuple):
+    total: float = 0
+    products: float = 0
+    """The floating-point operations of matrix products and convolutions alone."""
+
+
+def add_up(costs: Sequence[Work], times: float = 1) -> Work:
+    return Work(times * sum(c.total for c in costs), times * sum(c.products for c in costs))
+
+
+def trips(node: Node) -> float:
+    """How often each body of `node` runs."""
+    if node.name == "cond":
+        return 1 / len(node.bodies)
+    return _TRIPS_OF_A_WHILE_LOOP if node.name == "while" else node.params.get("length", 1)
+
+
+def work_of(node: Node) -> Work:
+    name, params = node.name, node.params
+    if node.bodies:
+        return add_up([work_of(own) for body in node.bodies for own in body.nodes], trips(node))
+    if name == "dot_general":
+        terms = math.prod(node.inputs[0].shape[i] for i in params["dimension_numbers"][0][0])
+    elif name == "conv_general_dilated":
+        kernel = node.inputs[1]
+        terms = kernel.size // max(kernel.shape[params["dimension_numbers"].rhs_spec[0]], 1)
+    elif name == "ragged_dot_general":
+        terms = node.inputs[0].shape[-1]
+    else:
+        read = node.inputs[2:] if name.startswith("scatter") else node.inputs[: name != "gather"]
+        written = [] if name.startswith("scatter") else node.outputs
+        size = max((value.size for value in (*read, *written)), default=0)
+        return Work(_PER_ELEMENT.get(name, _ORDINARY) * size)
+    size = node.outputs[0].size
+    return Work((2 * terms + _ORDINARY) * size, 2 * terms * size)
+
+
+def work_of_step(step: Step) -> Work:
+    """For all its chunks together."""
+    return Work() if step.is_helper else work_of(step.node)
+
+
+def is_light(node: Node) -> bool:
+    """Whether XLA can fuse it, so that it makes no array of its own."""
+    is_product = node.name in ("dot_general", "conv_general_dilated", "ragged_dot_general")
+    return not (is_product or node.bodies or _PER_ELEMENT.get(node.name, 0) > 16)

@@ -1,0 +1,58 @@
+"""The order of work: propagate the cuts, settle the control flow, choose, and build."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from jaxcau.interpreters.cuts import control_flow
+from jaxcau.interpreters.cuts.building import build_program
+from jaxcau.interpreters.cuts.choosing import choose
+from jaxcau.interpreters.cuts.flattening import inline
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.program import Program
+from jaxcau.interpreters.cuts.propagation import Candidates
+from jaxcau.primitives.chunked import Chunking, RowAxes
+
+
+@dataclasses.dataclass(frozen=True)
+class CutFunction:
+    program: Program
+    graph: Graph
+    """What the program was built from."""
+    scales: Mapping[int, Fraction]
+    """For each number of rows, the size of its chunks over the size that the user gives."""
+
+
+def cut(
+    graph: Graph,
+    in_axes: RowAxes,
+    out_axes: RowAxes,
+    chunking: Chunking,
+    *,
+    is_on_device: bool = True,
+    may_inline: bool = True,
+) -> CutFunction:
+    """Cut `graph` along the given axes. `is_on_device` is false if its batch is on the host."""
+    while True:
+        pairs = zip([*graph.inputs, *graph.outputs], [*in_axes, *out_axes], strict=True)
+        seeds = [(value, axis) for value, axis in pairs if axis is not None]
+        candidates = Candidates(graph, seeds, chunking.rows, not chunking.shards.names)
+        inlined = control_flow.find_options(graph, candidates)
+        if not (inlined and may_inline):
+            break
+        graph = inline(graph, inlined)
+
+    def build(graph: Graph, batch: Sequence[Value]) -> Program:
+        chosen = choose(graph, candidates, {})
+        return build_program(graph, candidates, chosen, outside, batch, is_on_device)
+
+    def outside(node: Node) -> tuple[Callable[..., Any], list[Program]] | None:
+        if not (node.bodies and control_flow.has_rows(node, candidates)):
+            return None
+        programs = [build(body, body.inputs) for body in node.bodies]
+        return functools.partial(control_flow.outside, node, programs), programs
+
+    batch = [value for value in graph.inputs if candidates.of(value)]
+    return CutFunction(build(graph, batch), graph, candidates.scales)

@@ -1,0 +1,85 @@
+"""Deciding, from the outputs backward, under which options each node runs.
+
+Mostly that is just the chosen one. There are two exceptions:
+
+- An N × N value that one reader wants by rows and another by columns is computed both ways, which
+  is far cheaper than storing it.
+- Light work on a total, whose result is wanted whole, runs whole. Cutting it would save no memory,
+  and would cost a pass.
+"""
+
+import collections
+from collections.abc import Container
+
+from jaxcau.interpreters.cuts.choosing import Choices
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.cuts.costs import is_light
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.propagation import Candidates, Option
+
+Runs = dict[Node, list[Option | None]]
+"""For each node, the options that it runs under. None is on whole arrays."""
+
+
+def decide_runs(
+    graph: Graph,
+    candidates: Candidates,
+    chosen: Choices,
+    exact: Container[Value],
+    may_run_whole: Container[Node],
+    is_on_device: bool,
+) -> Runs:
+    """`exact` values are computed in one way only. `is_on_device`: whole inputs are at hand."""
+    wanted: dict[Value, set[Cut | None]] = collections.defaultdict(set)
+    outputs, runs = set(graph.outputs), {}
+    for node in reversed(graph.nodes):
+        first = chosen.get(node)
+        if first and _is_better_whole(node, first, wanted, node in may_run_whole, is_on_device):
+            first = None
+        own: dict[Option | None, None] = {}
+        for position, value in enumerate(node.outputs):
+            can_repeat = first and len(candidates.of(value)) > 1 and value not in exact
+            options = [first, *candidates.options[node]] if can_repeat else []
+            for cut in sorted(wanted[value], key=lambda cut: cut or ()):
+                matching = (o for o in options if o and cut and o.outputs[position] == cut)
+                own[next(matching, first)] = None
+            own |= {first: None} if value in outputs else {}
+        runs[node] = sorted(own, key=lambda option: option is not first) or [first]
+        for option in runs[node]:
+            for position, value in enumerate(node.inputs):
+                wanted[value].add(option and option.operands[position])
+    return runs
+
+
+def _is_better_whole(
+    node: Node,
+    option: Option,
+    wanted: dict[Value, set[Cut | None]],
+    starts_whole: bool,
+    is_on_device: bool,
+) -> bool:
+    operands = [value for value, cut in zip(node.inputs, option.operands, strict=True) if cut]
+    if option.way.picks_rows and is_on_device and not any(value.producer for value in operands):
+        return True
+    if not (starts_whole and is_light(node)):
+        return False
+    is_needed_whole = any(
+        not isinstance(cut, Cut) or wanted[value] - {cut}
+        for value, cut in zip(node.outputs, option.outputs, strict=True)
+    )
+    size = max(value.size for value in node.outputs)
+    return is_needed_whole and all(value.size <= max(size, option.cut.rows) for value in operands)
+
+
+def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) -> set[Node]:
+    """The nodes that the `batch`, and anything heavy that is cut, reach only through totals."""
+    rows: set[Value] = set()
+    found = set()
+    for node, option in ((node, chosen[node]) for node in graph.nodes if node in chosen):
+        operands = [value for value, cut in zip(node.inputs, option.operands, strict=True) if cut]
+        if is_light(node) and not any(value in rows or value in batch for value in operands):
+            found.add(node)
+        else:
+            pairs = zip(node.outputs, option.outputs, strict=True)
+            rows.update(value for value, cut in pairs if isinstance(cut, Cut))
+    return found

@@ -1,0 +1,200 @@
+"""Gathers and scatters.
+
+A gather's result, and a scatter's updates, have a *window* for each vector of indices. The axes:
+
+- a *batching* axis pairs each vector with its own slice of the operand, so all are cut together;
+- another axis of the indices lists the windows, and the operand is read, or added into, whole;
+- a window that spans an axis of the operand is cut with it;
+- along an axis that the indices point into, each chunk of the operand serves those that it holds.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.chunks import Piece, largest_position
+from jaxcau.interpreters.cuts.families.reductions import LARGEST, MULTIPLIED, SMALLEST
+from jaxcau.interpreters.cuts.families.slices import has_few_rows, picking
+from jaxcau.interpreters.cuts.graph import Node, Value
+from jaxcau.interpreters.cuts.ways import SUMMED, Carry, Way, other_axes, replaced, rule_for
+from jaxcau.primitives.reductions import MAX, MIN
+
+Mode = lax.GatherScatterMode
+
+
+@rule_for("gather")
+def gather(node: Node) -> Iterable[Way]:
+    (source, indices), (result,) = node.inputs, node.outputs
+    numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
+    listing = other_axes(result.ndim, numbers.offset_dims)
+    batching = dict(
+        zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    dropped = [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]
+
+    def own_rows(column: int, axis: int, piece: Piece, x: Array, at: Array) -> Any:
+        return piece.bind(x, _with_local_positions(at, column, axis))
+
+    def window(axis: int, piece: Piece, x: Array, at: Array) -> list[Array]:
+        return piece.bind(x, at, slice_sizes=replaced(sizes, axis, piece.size))
+
+    def picked(column: int, piece: Piece, x: Array, at: Array) -> list[Array]:
+        at, length = _signed(at), source.shape[numbers.start_index_map[column]]
+        clipped = jnp.clip(at[..., column], 0, length - 1)
+        local, is_found = piece.locate(clipped)
+        if node.params["mode"] == Mode.FILL_OR_DROP:
+            local = jnp.where(clipped == at[..., column], local, -1)
+        mode = Mode.FILL_OR_DROP if node.params["mode"] == Mode.FILL_OR_DROP else Mode.CLIP
+        (rows,) = piece.bind(x, _with_column(at, column, local), mode=mode, **_NO_PROMISES)
+        return [rows, jnp.expand_dims(is_found, numbers.offset_dims)]
+
+    singles = [c for c, axis in enumerate(numbers.start_index_map) if sizes[axis] == 1]
+    for column, axis in _counting_columns(source, indices, numbers.start_index_map, singles):
+        if axis not in batching:
+            apply = functools.partial(own_rows, column, axis)
+            yield Way([numbers.start_index_map[column], axis], [listing[axis]], apply)
+    yield from (Way([batching.get(axis), axis], [out]) for axis, out in enumerate(listing))
+    for axis, out in zip(other_axes(source.ndim, dropped), numbers.offset_dims, strict=True):
+        if sizes[axis] == source.shape[axis]:
+            yield Way([axis, None], [out], functools.partial(window, axis))
+    for column in singles:
+        if has_few_rows(result, source, axis := numbers.start_index_map[column]):
+            yield picking([axis, None], functools.partial(picked, column))
+
+
+_ACCUMULATING = {
+    "scatter-add": (SUMMED, lax.add, lambda dtype: 0),
+    "scatter-sub": (SUMMED, lax.add, lambda dtype: 0),
+    "scatter-mul": (MULTIPLIED, lax.mul, lambda dtype: 1),
+    "scatter-max": (LARGEST, lax.max, MAX.identity),
+    "scatter-min": (SMALLEST, lax.min, MIN.identity),
+}
+_NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}
+
+
+@rule_for("scatter", *_ACCUMULATING)
+def scatter(node: Node) -> Iterable[Way]:
+    (target, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
+    pointed = numbers.scatter_dims_to_operand_dims
+    listing = other_axes(updates.ndim, numbers.update_window_dims)
+    batching = dict(
+        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+    )
+    dropped = [*numbers.inserted_window_dims, *numbers.operand_batching_dims]
+    windows = dict(zip(other_axes(target.ndim, dropped), numbers.update_window_dims, strict=True))
+    sizes = [updates.shape[windows[axis]] if axis in windows else 1 for axis in range(target.ndim)]
+
+    def own_rows(column: int, axis: int, piece: Piece, x: Array, at: Array, new: Array) -> Any:
+        return piece.bind(x, _with_local_positions(at, column, axis), new)
+
+    def into_own_rows(column: int, piece: Piece, x: Array, at: Array, new: Array) -> list[Array]:
+        at = _signed(at)
+        if node.params["mode"] == Mode.CLIP:  # To the whole axis, and not to the chunk.
+            at = jnp.clip(at, 0, jnp.array([target.shape[i] - sizes[i] for i in pointed], at.dtype))
+        local, is_inside = piece.locate(at[..., column])
+        at = _with_column(at, column, jnp.where(is_inside, local, -1))
+        return piece.bind(x, at, new, mode=Mode.FILL_OR_DROP, **_NO_PROMISES)
+
+    singles = [column for column, axis in enumerate(pointed) if sizes[axis] == 1]
+    for column, axis in _counting_columns(target, indices, pointed, singles):
+        if axis not in batching:
+            operands = [pointed[column], axis, listing[axis]]
+            yield Way(operands, [pointed[column]], functools.partial(own_rows, column, axis))
+    for axis, own in batching.items():
+        yield Way([own, axis, listing[axis]], [own])
+    for axis, window in windows.items():
+        if sizes[axis] == target.shape[axis]:
+            yield Way([axis, None, window], [axis])
+    for column in singles:
+        if has_few_rows(updates, target, axis := pointed[column]):
+            yield Way([axis, None, None], [axis], functools.partial(into_own_rows, column))
+    for axis, own in enumerate(listing):
+        if axis not in batching:
+            yield from _into_the_whole_operand(node, [None, axis, own])
+
+
+def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Iterator[Way]:
+    dtype = node.outputs[0].aval.dtype
+
+    def in_order(piece: Piece, state: Sequence[Array], _: Array, at: Array, new: Array) -> Any:
+        return piece.bind(*state, at, new), []
+
+    def accumulate(piece: Piece, total: Array, at: Array, new: Array) -> list[Array]:
+        function = getattr(lax, node.name.replace("-", "_"))
+        numbers, mode = node.params["dimension_numbers"], node.params["mode"]
+        return [function(total, at, new.astype(total.dtype), numbers, mode=mode)]
+
+    if node.name in _ACCUMULATING and dtype != bool:
+        combined, combine, identity = _ACCUMULATING[node.name]
+
+        def finish(totals: Sequence[Array], first: Array, *_: None) -> list[Array]:
+            return [combine(first.astype(totals[0].dtype), totals[0])]
+
+        yield Way(operands, [combined], accumulate, finish, identity=identity(dtype))
+    elif operands[1] == 0 or node.params["unique_indices"]:
+        # Of two writes to one place the later wins, so the chunks must keep their order.
+        yield Way(operands, [], in_order, carry=Carry(lambda first, *_: [first], is_result=True))
+
+
+def _signed(indices: Array) -> Array:
+    """`indices` in a type that holds any position, and -1. What is out of range stays so."""
+    if jnp.iinfo(indices.dtype).max > largest_position():
+        indices = jnp.minimum(indices, largest_position())
+    return indices.astype(int)
+
+
+def _with_column(indices: Array, column: int, new: Array) -> Array:
+    return jnp.where(jnp.arange(indices.shape[-1]) == column, new[..., None], indices)
+
+
+def _with_local_positions(indices: Array, column: int, axis: int) -> Array:
+    local = lax.broadcasted_iota(indices.dtype, indices.shape[:-1], axis)
+    return _with_column(indices, column, local)
+
+
+def _counting_columns(
+    operand: Value, indices: Value, pointed: Sequence[int], columns: Iterable[int]
+) -> Iterator[tuple[int, int]]:
+    """Each `(column, axis)` such that this column of the indices counts along that axis of them.
+
+    That is a batching axis in disguise: `logits[arange(N), labels]` treats each row by itself.
+    """
+    producer = indices.producer
+    is_joined = producer and producer.name == "concatenate"
+    parts = producer.inputs if producer and is_joined else [indices]
+    if [part.shape for part in parts] == [(*indices.shape[:-1], 1)] * len(pointed):
+        for column in columns:
+            axis = _counted_axis(parts[column])
+            length = operand.shape[pointed[column]]
+            if axis is not None and indices.shape[:-1][axis : axis + 1] == (length,):
+                yield column, axis
+
+
+def _counted_axis(value: Value) -> int | None:
+    """The axis along which `value` is 0, 1, 2, ..., if it can be seen to be."""
+    node, dtype = value.producer, value.aval.dtype
+    if node is None or not jnp.issubdtype(dtype, jnp.integer):
+        return None
+    if max(value.shape, default=0) > jnp.iinfo(dtype).max:
+        return None
+    if node.name == "iota":
+        return node.params["dimension"]
+    if node.name == "select_n" and _is_negative_test(node.inputs[0], node.inputs[1]):
+        return _counted_axis(node.inputs[1])  # This is how `x[i]` wraps negative indices.
+    if node.name in ("convert_element_type", "optimization_barrier", "pvary"):
+        return _counted_axis(node.inputs[0])
+    if node.name == "broadcast_in_dim" and (axis := _counted_axis(node.inputs[0])) is not None:
+        new = node.params["broadcast_dimensions"][axis]
+        return new if value.shape[new] == node.inputs[0].shape[axis] else None
+    return None
+
+
+def _is_negative_test(predicate: Value, x: Value) -> bool:
+    node = predicate.producer
+    if node is None or node.name != "lt" or node.inputs[0] is not x:
+        return False
+    bound = node.inputs[1]
+    return bound.constant is not None and not bound.ndim and int(bound.constant) == 0

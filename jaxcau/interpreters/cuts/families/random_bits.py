@@ -1,0 +1,88 @@
+"""Random bits, the same for a chunk as for the whole array.
+
+With JAX's default generator, the bits of an element are the threefry hash of its row-major
+position, as a 64-bit number. So a chunk can draw its own part of one big draw. Other generators
+must draw the whole array at once.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from jaxcau.interpreters.cuts.chunks import Piece
+from jaxcau.interpreters.cuts.families.elementwise import elementwise
+from jaxcau.interpreters.cuts.graph import Node, Value
+from jaxcau.interpreters.cuts.ways import Way, replaced, rule_for, same_axis
+
+_THREEFRY = "key<fry>"
+
+
+def _has_independent_keys(keys: Value) -> bool:
+    """An array of `rbg` keys draws everything from its first key."""
+    return str(keys.aval.dtype).startswith(("key<fry", "key<phx"))
+
+
+@rule_for("random_seed", "random_fold_in")
+def for_each_key(node: Node) -> Iterable[Way]:
+    return elementwise(node) if _has_independent_keys(node.outputs[0]) else ()
+
+
+@rule_for("random_gamma", "random_poisson")
+def rejection_sampler(node: Node) -> Iterable[Way]:
+    """All that one key draws is drawn together."""
+    keys = node.inputs[0]
+    return same_axis(node, range(keys.ndim)) if _has_independent_keys(keys) else ()
+
+
+@rule_for("random_bits", "random_split", "raw_bits")
+def draw(node: Node) -> Iterable[Way]:
+    """The result has the axes of the keys, and then those of `shape`."""
+    (keys,), shape = node.inputs, node.params["shape"]
+    width, streams = node.params.get("bit_width"), len(node.outputs)
+
+    def apply(axis: int, piece: Piece, keys: Array) -> list[Array]:
+        first, second = _hash_positions(keys, shape, axis, piece)
+        if node.name == "random_split":
+            data = jnp.stack([first, second], -1)
+            return [jax.random.wrap_key_data(data, impl=jax.random.key_impl(keys))]
+        dtype = node.outputs[0].aval.dtype
+        if streams == 2:
+            return [first.astype(dtype), second.astype(dtype)]
+        if width == 64:
+            return [first.astype(dtype) << 32 | second.astype(dtype)]
+        return [(first ^ second).astype(dtype)]
+
+    if _has_independent_keys(keys):
+        yield from same_axis(node, range(keys.ndim))
+    is_positional = str(keys.aval.dtype) == _THREEFRY and jax.config.jax_threefry_partitionable
+    if is_positional and streams * (2 if width == 64 else 1) <= 2:
+        for axis in range(len(shape)):
+            yield Way([None], [keys.ndim + axis] * streams, functools.partial(apply, axis))
+
+
+def _hash_positions(keys: Array, shape: Sequence[int], axis: int, piece: Piece) -> list[Array]:
+    own_shape = (*keys.shape, *replaced(shape, axis, piece.size))
+    high = low = jnp.zeros(own_shape, np.uint32)
+    for i, length in enumerate(shape):
+        index = piece.positions if i == axis else jnp.arange(length, dtype=np.uint32)
+        index = lax.broadcast_in_dim(index.astype(np.uint32), own_shape, (keys.ndim + i,))
+        if math.prod(shape) <= 2**32:
+            low = low * np.uint32(length % 2**32) + index
+        else:
+            high, low = _multiply_and_add(high, low, length, index)
+    words = jnp.unstack(jax.random.key_data(keys), axis=-1)
+    words = [lax.broadcast_in_dim(word, own_shape, range(keys.ndim)) for word in words]
+    return threefry2x32_p.bind(*words, high, low)
+
+
+def _multiply_and_add(high: Array, low: Array, factor: int, term: Array) -> tuple[Array, Array]:
+    """`(high, low) * factor + term` in 64 bits, which JAX lacks unless x64 is enabled."""
+    multiplier = np.uint32(factor)
+    new_low = low * multiplier + term
+    return high * multiplier + lax.mulhi(low, multiplier) + (new_low < term), new_low

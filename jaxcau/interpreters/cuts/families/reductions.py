@@ -1,0 +1,142 @@
+"""Reductions. The axes that remain are cut as usual, and a piece of a reduced one gives a part."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.chunks import Piece
+from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.interpreters.cuts.ways import SUMMED, Carry, Combined, Way, other_axes, rule_for
+from jaxcau.jaxprs.shardings import cast_like
+from jaxcau.jaxprs.tracing import run
+from jaxcau.primitives.reductions import SUM, accumulator_dtype
+
+
+def widened(x: Array) -> Array:
+    """`x` in the dtype to add up in. The total is rounded to the result's dtype only once."""
+    return x.astype(accumulator_dtype(x.dtype))
+
+
+LARGEST, SMALLEST = Combined.each(lax.reduce_max), Combined.each(lax.reduce_min)
+MULTIPLIED = Combined.each(lax.reduce_prod)
+
+_COMBINED = {
+    "reduce_sum": SUMMED,
+    "reduce_prod": MULTIPLIED,
+    "reduce_max": LARGEST,
+    "reduce_min": SMALLEST,
+    "reduce_and": Combined.each(lax.reduce_and),
+    "reduce_or": Combined.each(lax.reduce_or),
+    "reduce_xor": Combined.each(lax.reduce_xor),
+}
+_COLLECTIVES = {
+    "psum": (jnp.sum, SUMMED),
+    "psum_invariant": (jnp.sum, SUMMED),
+    "pmax": (lax.reduce_max, LARGEST),
+    "pmin": (lax.reduce_min, SMALLEST),
+}
+
+
+def _remaining_axes(node: Node, reduced: Iterable[int], count: int = 1) -> Iterable[Way]:
+    """For a primitive whose first `count` operands are reduced, and whose others are scalars."""
+    rest = [None] * (len(node.inputs) - count)
+    for axis, source in enumerate(other_axes(node.inputs[0].ndim, reduced)):
+        yield Way([source] * count + rest, [axis] * len(node.outputs))
+
+
+@rule_for(*_COMBINED)
+def reduce_by_name(node: Node) -> Iterable[Way]:
+    combined = _COMBINED[node.name]
+
+    def apply(piece: Piece, x: Array) -> list[Array]:
+        return piece.bind(widened(x) if combined in (SUMMED, MULTIPLIED) else x)
+
+    yield from _remaining_axes(node, node.params["axes"])
+    yield from (Way([axis], [combined], apply) for axis in node.params["axes"])
+
+
+@rule_for(*_COLLECTIVES)
+def collective(node: Node) -> Iterable[Way]:
+    """`vmap` turns the name of its axis into a position. Other names wait for the total."""
+    positions = tuple(axis for axis in node.params["axes"] if isinstance(axis, int))
+    names = tuple(axis for axis in node.params["axes"] if axis not in positions)
+    reducer, combined = _COLLECTIVES[node.name]
+
+    def apply(piece: Piece, x: Array) -> list[Array]:
+        return [reducer(widened(x), positions).astype(accumulator_dtype(x.dtype))]
+
+    def finish(totals: Sequence[Array], _: None) -> list[Array]:
+        return node.bind(*totals, axes=names)
+
+    if len(node.inputs) == 1:
+        yield from _remaining_axes(node, positions)
+        yield from (Way([axis], [combined], apply, finish if names else None) for axis in positions)
+
+
+@rule_for("pool")
+def pool(node: Node) -> Iterable[Way]:
+    reduction, axes = node.params["reduction"], node.params["axes"]
+    shape = jnp.broadcast_shapes(*(part.shape for part in node.inputs))
+    kept = other_axes(len(shape), axes)
+
+    def apply(piece: Piece, *parts: Array) -> list[Array]:
+        return piece.bind(*(map(widened, parts) if reduction == SUM else parts))
+
+    for axis, length in enumerate(shape):
+        operands = [axis if part.shape[axis] == length else None for part in node.inputs]
+        if axis in kept:
+            yield Way(operands, [kept.index(axis)] * len(node.outputs))
+        else:
+            yield Way(operands, [Combined.by(reduction)] * len(node.outputs), apply)
+
+
+@rule_for("argmax", "argmin")
+def argmax(node: Node) -> Iterable[Way]:
+    """Parts: the best value and its position. The first NaN wins, and so does the first of equals."""
+    (axis,) = node.params["axes"]
+    extreme = lax.reduce_max if node.name == "argmax" else lax.reduce_min
+
+    def best_of(values: Array, positions: Array, axis: int) -> list[Array]:
+        best = extreme(values, (axis,))
+        is_best = (values == jnp.expand_dims(best, axis)) | (values != values)
+        return [best, jnp.min(jnp.where(is_best, positions, jnp.iinfo(positions.dtype).max), axis)]
+
+    def apply(piece: Piece, x: Array) -> list[Array]:
+        return best_of(x, jnp.expand_dims(piece.positions, other_axes(x.ndim, [axis])), axis)
+
+    combined = Combined(lambda parts: best_of(parts[0], parts[1], 0))
+    yield from _remaining_axes(node, [axis])
+    yield Way([axis], [combined, combined], apply, lambda totals, _: totals[1:])
+
+
+@rule_for("reduce")
+def reduce_by_function(node: Node) -> Iterable[Way]:
+    """The function is associative, but need not commute, so the chunks go in order.
+
+    The initial value enters once, so it need not be an identity either.
+    """
+    count, axes = len(node.outputs), sorted(node.params["dimensions"])
+    shape = node.outputs[0].shape
+
+    def start(*operands: Array) -> list[Array]:
+        firsts = zip(operands[count:], node.outputs, strict=True)
+        return [cast_like(jnp.broadcast_to(x, shape), result.aval) for x, result in firsts]
+
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        function = functools.partial(run, node.params["jaxpr"])
+        for _ in left[0].shape:
+            function = jax.vmap(function)
+        return function(*left, *right)
+
+    def apply(piece: Piece, totals: Sequence[Array], *operands: Array) -> Any:
+        rows = [jnp.moveaxis(x, axes, range(len(axes))) for x in operands[:count]]
+        prefixes = lax.associative_scan(combine, [x.reshape(-1, *shape) for x in rows])
+        return combine(totals, [x[-1] for x in prefixes]), []
+
+    yield from _remaining_axes(node, axes, count)
+    if axes:
+        yield Way([axes[0]] * count + [None] * count, [], apply, carry=Carry(start, is_result=True))

@@ -1,0 +1,116 @@
+"""Primitives that go along one axis: sorts, the top k, cumulative operations, and `scan`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.chunks import Piece, largest_position
+from jaxcau.interpreters.cuts.families.reductions import widened
+from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.interpreters.cuts.ways import (
+    Carry,
+    Combined,
+    Way,
+    other_axes,
+    replaced,
+    rule_for,
+    same_axis,
+)
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.shardings import shard_axis, vary, varying_axes
+from jaxcau.jaxprs.tracing import run
+from jaxcau.primitives.reductions import MAX, MIN, accumulator_dtype
+
+
+@rule_for("sort", "approx_top_k")
+def sort(node: Node) -> Iterable[Way]:
+    along = node.params.get("dimension", node.params.get("reduction_dimension"))
+    return same_axis(node, other_axes(node.inputs[0].ndim, [along]))
+
+
+@rule_for("top_k")
+def top_k(node: Node) -> Iterable[Way]:
+    """Parts: the best k so far, and their positions. Among equals the first comes first."""
+    axis, k, length = node.params["axis"], node.params["k"], node.inputs[0].shape
+    nowhere = largest_position()
+
+    def apply(piece: Piece, x: Array) -> list[Array]:
+        values, local = piece.bind(x, k=min(k, piece.size))
+        missing = replaced([(0, 0)] * x.ndim, axis, (0, k - values.shape[axis]))
+        positions = jnp.pad(piece.positions[local], missing, constant_values=nowhere)
+        # The padding equals a real entry and stands after it, so `best` can put it last.
+        return [jnp.pad(values, missing, "edge"), positions]
+
+    def best(parts: Sequence[Array]) -> list[Array]:
+        values, positions = (jnp.concatenate(list(shard_axis(x, 0, None)), axis) for x in parts)
+        # Sort by position and then by value, each stably. `top_k` ranks NaN and -0.0 in its own way.
+        positions, values = lax.sort((positions, values), axis, num_keys=1)
+        _, order = lax.top_k(values, values.shape[axis], axis=axis)
+        values, positions = (jnp.take_along_axis(x, order, axis) for x in (values, positions))
+        _, values, positions = lax.sort((positions == nowhere, values, positions), axis, num_keys=1)
+        return [lax.slice_in_dim(x, 0, k, 1, axis) for x in (values, positions)]
+
+    yield from same_axis(node, other_axes(len(length), [axis]))
+    if 0 < k <= max(1024, length[axis] // 64):  # Every chunk sorts 2k entries.
+        yield Way([axis], [Combined(best)] * 2, apply)
+
+
+_CUMULATIVE = {
+    "cumsum": (lax.add, lambda dtype: 0),
+    "cumprod": (lax.mul, lambda dtype: 1),
+    "cummax": (lax.max, MAX.identity),
+    "cummin": (lax.min, MIN.identity),
+    "cumlogsumexp": (jnp.logaddexp, MAX.identity),
+}
+
+
+@rule_for(*_CUMULATIVE)
+def cumulative(node: Node) -> Iterable[Way]:
+    """State: the total of the chunks before, and for a sum what rounding has lost of it."""
+    axis, reverse, aval = node.params["axis"], node.params["reverse"], node.inputs[0].aval
+    combine, identity = _CUMULATIVE[node.name]
+    dtype, shape = accumulator_dtype(aval.dtype), replaced(aval.shape, axis, 1)
+    compensates = node.name == "cumsum" and jnp.issubdtype(dtype, jnp.inexact)
+
+    def start(_: None) -> list[Array]:
+        first = vary(jnp.full(shape, identity(dtype), dtype), varying_axes([aval]))
+        return [first] * (1 + compensates)
+
+    def apply(piece: Piece, state: Sequence[Array], x: Array) -> Any:
+        (own,) = piece.bind(widened(x))
+        own = own + state[1] if compensates else own
+        last = lax.index_in_dim(own, 0 if reverse else -1, axis)
+        total = combine(state[0], last)
+        lost = [jnp.where(jnp.isfinite(total), last - (total - state[0]), 0)] if compensates else []
+        return [total, *lost], [combine(state[0], own).astype(x.dtype)]
+
+    yield from same_axis(node, other_axes(aval.ndim, [axis]))
+    yield Way([axis], [axis], apply, carry=Carry(start, reverse))
+
+
+@rule_for("scan")
+def along_its_steps(node: Node) -> Iterable[Way]:
+    """A scan over the rows, such as `lax.map`, is a shorter scan for each chunk."""
+    num_consts, num_carry = compat.scan_counts(node.eqn)
+    num_whole, reverse = num_consts + num_carry, node.params["reverse"]
+
+    def start(*operands: Array) -> Sequence[Array]:
+        return operands[num_consts:num_whole]
+
+    def apply(piece: Piece, state: Sequence[Array], *operands: Array) -> Any:
+        def step(carry: list[Array], xs: Sequence[Array]) -> Any:
+            results = run(node.params["jaxpr"], *operands[:num_consts], *carry, *xs)
+            return tuple(split_at(results, num_carry))
+
+        xs, unroll = operands[num_whole:], node.params["unroll"]
+        return lax.scan(step, list(state), xs, piece.size, reverse, unroll)
+
+    operands = [None] * num_whole + [0] * (len(node.inputs) - num_whole)
+    results = [0] * (len(node.outputs) - num_carry)
+    if num_carry:
+        yield Way(operands, results, apply, carry=Carry(start, reverse, is_result=True))
+    else:
+        yield Way(operands, results, lambda piece, *operands: apply(piece, [], *operands)[1])

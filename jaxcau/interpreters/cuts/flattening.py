@@ -1,0 +1,188 @@
+"""From a jaxpr to a `Graph`: open every call, and drop what the outputs do not need.
+
+No transformation is left to apply by now. So a custom derivative is just its function, and a
+high-level primitive, of JAX or of jaxcau, is just its implementation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Container, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.lists import select, split_at, substitute
+from jaxcau.jaxprs.tracing import FlatFunction, pruned, trace
+from jaxcau.primitives.chunked import chunked_p
+
+Callers = tuple[core.JaxprEqn, ...]
+
+_IMPLEMENTED = ("layer_cau", "tag", "detach", "keep_shared", "index", "whole_batch", "probe")
+_BODIES = {
+    "scan": lambda params: [params["jaxpr"]],
+    "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],
+    "cond": lambda params: params["branches"],
+    chunked_p.name: lambda params: [params["body"]],
+}
+
+
+def flatten(jaxpr: Any) -> Graph:
+    return flatten_with_variables(jaxpr)[0]
+
+
+def flatten_with_variables(jaxpr: Any) -> tuple[Graph, dict[core.Var, Value]]:
+    """The graph, and the value of each variable of `jaxpr`."""
+    builder = _GraphBuilder()
+    inputs = [Value(var.aval) for var in compat.bare(jaxpr).invars]
+    values: dict[core.Var, Value] = {}
+    outputs = builder.add_jaxpr(jaxpr, inputs, (), values)
+    return builder.finish(inputs, outputs), values
+
+
+def inline(graph: Graph, chosen: Container[Node]) -> Graph:
+    """`graph`, with the `chosen` scans unrolled and the `chosen` chunked calls opened."""
+    builder, inputs = _GraphBuilder(), [Value(value.aval) for value in graph.inputs]
+    return builder.finish(inputs, builder.add_graph(graph, inputs, chosen))
+
+
+def with_outputs(graph: Graph, outputs: list[Value]) -> Graph:
+    """The part of `graph` that `outputs` and the effects need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.nodes):
+        if node.has_effects or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            nodes.append(node)
+    return Graph(graph.inputs, nodes[::-1], outputs)
+
+
+class _GraphBuilder:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def finish(self, inputs: list[Value], outputs: list[Value]) -> Graph:
+        return with_outputs(Graph(inputs, self.nodes, outputs), outputs)
+
+    def add_node(self, template: Node, inputs: Sequence[Value], **changes: Any) -> list[Value]:
+        node = dataclasses.replace(template, inputs=list(inputs), **changes)
+        node.outputs = [Value(value.aval, node) for value in template.outputs]
+        self.nodes.append(node)
+        return node.outputs
+
+    # From jaxprs
+
+    def add_jaxpr(
+        self,
+        jaxpr: Any,
+        arguments: Sequence[Value],
+        callers: Callers,
+        values: dict[core.Var, Value] | None = None,
+    ) -> list[Value]:
+        bare, values = compat.bare(jaxpr), {} if values is None else values
+        for var, constant in zip(bare.constvars, getattr(jaxpr, "consts", ()), strict=True):
+            values[var] = Value(var.aval, constant=constant)
+        values.update(zip(bare.invars, arguments, strict=True))
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, core.Literal)
+            return Value(atom.aval, constant=atom.val) if is_literal else values[atom]
+
+        for eqn in bare.eqns:
+            results = self._add_equation(eqn, list(map(read, eqn.invars)), callers)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, bare.outvars))
+
+    def add_function(
+        self, function: FlatFunction, arguments: Sequence[Value], callers: Callers
+    ) -> list[Value]:
+        jaxpr, captured = trace(function, [value.aval for value in arguments], "expansion")
+        constants = [Value(a, constant=x) for a, x in zip(jaxpr.in_avals, captured, strict=False)]
+        return self.add_jaxpr(pruned(jaxpr), [*constants, *arguments], callers)
+
+    def _add_equation(
+        self, eqn: core.JaxprEqn, inputs: list[Value], callers: Callers
+    ) -> list[Value]:
+        if callers:
+            names = callers[-1].source_info.name_stack + eqn.source_info.name_stack
+            eqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
+        name, inside = eqn.primitive.name, (*callers, eqn)
+        if name == "optimization_barrier":
+            return self._add_barrier(eqn, inputs, callers)
+        if name == "remat2":
+            guarded = compat.operands_behind_barrier(eqn)
+            behind = self._add_barrier(eqn, select(inputs, guarded), callers)
+            return self.add_jaxpr(eqn.params["jaxpr"], substitute(inputs, guarded, behind), inside)
+        if callee := compat.callee_of(eqn):
+            return self.add_jaxpr(callee[0], select(inputs, callee[1]), inside)
+        if name in _IMPLEMENTED or name.startswith(compat.HIJAX):
+            return self.add_function(functools.partial(_implementation, eqn), inputs, inside)
+        bodies = []
+        for body in _BODIES[name](eqn.params) if name in _BODIES else ():
+            builder, arguments = _GraphBuilder(), list(map(Value, body.in_avals))
+            bodies.append(builder.finish(arguments, builder.add_jaxpr(body, arguments, inside)))
+        outputs = [Value(var.aval) for var in eqn.outvars]
+        return self.add_node(Node(eqn, [], outputs, callers, bodies), inputs)
+
+    def _add_barrier(
+        self, eqn: core.JaxprEqn, inputs: list[Value], callers: Callers
+    ) -> list[Value]:
+        group = object()
+        eqn = eqn.replace(primitive=lax.optimization_barrier_p, params={}, effects=set())
+        return [
+            self.add_node(Node(eqn, [], [value], callers, barrier=group), [value])[0]
+            if value.nbytes and value.constant is None
+            else value
+            for value in inputs
+        ]
+
+    # From graphs
+
+    def add_graph(
+        self, graph: Graph, arguments: Sequence[Value], chosen: Container[Node]
+    ) -> list[Value]:
+        values = dict(zip(graph.inputs, arguments, strict=True))
+        groups: dict[object, object] = {None: None}
+        for node in graph.nodes:
+            inputs = [values.get(value, value) for value in node.inputs]
+            if node not in chosen:
+                bodies = [inline(body, chosen) for body in node.bodies]
+                barrier = groups.setdefault(node.barrier, object())
+                results = self.add_node(node, inputs, bodies=bodies, barrier=barrier)
+            elif node.name == "scan":
+                results = self._unroll(node, inputs, chosen)
+            else:
+                results = self.add_graph(node.bodies[0], inputs, chosen)
+            values.update(zip(node.outputs, results, strict=True))
+        return [values.get(value, value) for value in graph.outputs]
+
+    def _unroll(self, scan: Node, inputs: list[Value], chosen: Container[Node]) -> list[Value]:
+        inside = (*scan.callers, scan.eqn)
+        constants, carry, xs = split_at(inputs, *compat.scan_counts(scan.eqn))
+        slices = [self._unstack(x, inside) for x in xs]
+        order = range(scan.params["length"])
+        ys = {}
+        for step in reversed(order) if scan.params["reverse"] else order:
+            arguments = [*constants, *carry, *(own[step] for own in slices)]
+            results = self.add_graph(scan.bodies[0], arguments, chosen)
+            carry, ys[step] = split_at(results, len(carry))
+        columns = zip(*(ys[step] for step in order), strict=True)
+        return carry + [self.add_function(_stack, column, inside)[0] for column in columns]
+
+    def _unstack(self, x: Value, callers: Callers) -> list[Value]:
+        # The residuals of an unrolled scan go straight to its unrolled transpose.
+        if x.producer and x.producer.name == "stack" and x.producer.params["axis"] == 0:
+            return x.producer.inputs
+        return self.add_function(jnp.unstack, [x], callers)
+
+
+def _stack(*xs: Any) -> list[Any]:
+    return [jnp.stack(xs)]
+
+
+def _implementation(eqn: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
+    with eqn.ctx.manager:
+        result = eqn.primitive.to_lojax(*operands, **eqn.params)  # type: ignore[attr-defined]
+    return result if eqn.primitive.multiple_results else [result]

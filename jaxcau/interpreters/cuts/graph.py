@@ -1,0 +1,157 @@
+"""A jaxpr as a flat graph of whole arrays, in which each value knows what produced it."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.effects import has_side_effects
+from jaxcau.jaxprs.tracing import Aval, bind_equation
+
+
+def size_in_bytes(aval: Aval) -> int:
+    """Zero for what takes no temporary memory: a Ref, a token, an array of `float0`."""
+    is_array = isinstance(aval, jax.core.ShapedArray)
+    return math.prod(aval.shape) * aval.dtype.itemsize if is_array else 0
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    aval: Aval
+    producer: "Node | None" = None
+    """None for an input or a constant."""
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return size_in_bytes(self.aval)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One equation. `eqn` gives its primitive, parameters and source, and not its variables."""
+
+    eqn: core.JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value]
+    callers: tuple[core.JaxprEqn, ...] = ()
+    """The calls that were opened to reach it, outermost first."""
+    bodies: Sequence["Graph"] = ()
+    """For control flow: the body of a `scan`, the branches of a `cond`, and so on."""
+    barrier: object = None
+    """An optimization barrier is one node for each operand, so that none waits for another. They
+    share this object."""
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def has_effects(self) -> bool:
+        return has_side_effects(self.eqn.effects)
+
+    def bind(self, *operands: Any, **changes: Any) -> list[Any]:
+        """Apply the primitive to `operands`, with `changes` to its parameters."""
+        eqn = self.eqn.replace(params=self.params | changes) if changes else self.eqn
+        return bind_equation(eqn, operands)
+
+    def user_line(self) -> str:
+        """Where the user's code calls for this equation, as `file:line:column (function)`."""
+        lines = []
+        for eqn in *self.callers, self.eqn:
+            lines.append(source_info_util.summarize(eqn.source_info))
+            if compat.is_library_call(eqn):  # Its trace is cached, with the lines of its first use.
+                break
+        return next(filter(None, reversed(lines)), "an unknown line")
+
+
+@dataclasses.dataclass(eq=False)
+class Graph:
+    inputs: list[Value]
+    nodes: list[Node]
+    """Each after those that it depends on."""
+    outputs: list[Value]
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes at every depth."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.all_nodes()
+
+    def readers(self) -> dict[Value, list[tuple[Node, int]]]:
+        """For each value that a node reads: those nodes, and its position among their inputs."""
+        found: dict[Value, list[tuple[Node, int]]] = {}
+        for node in self.nodes:
+            for position, value in enumerate(node.inputs):
+                found.setdefault(value, []).append((node, position))
+        return found
+
+    def fingerprint(self) -> Hashable:
+        """Equal for graphs that compute the same thing."""
+        numbers = {value: number for number, value in enumerate(self.inputs)}
+
+        def describe(value: Value) -> Hashable:
+            return numbers[value] if value in numbers else _describe_constant(value)
+
+        steps = []
+        for node in self.nodes:
+            steps.append((_describe_operation(node), tuple(map(describe, node.inputs))))
+            for value in node.outputs:
+                numbers[value] = len(numbers)
+        types = tuple(value.aval for value in self.inputs)
+        return types, tuple(steps), tuple(map(describe, self.outputs))
+
+    def first_copies(self) -> dict[Value, Value]:
+        """For each value, the first that is computed in the same way from the same inputs.
+
+        The backward half of a `jax.checkpoint` is such a copy of its forward half.
+        """
+        first: dict[Value, Value] = {}
+        seen: dict[Hashable, list[Value]] = {}
+
+        def identify(value: Value) -> Hashable:
+            return first.get(value, value) if value.constant is None else _describe_constant(value)
+
+        for node in self.nodes:
+            if node.barrier is not None:
+                originals = [first.get(value, value) for value in node.inputs]
+            elif node.has_effects or node.bodies or node.name == "rng_uniform":
+                originals = node.outputs
+            else:
+                key = _describe_operation(node), *map(identify, node.inputs)
+                originals = seen.setdefault(key, node.outputs)
+            first.update(zip(node.outputs, originals, strict=True))
+        return first
+
+
+def _describe_constant(value: Value) -> Hashable:
+    return value.aval, fingerprint.of_array(value.constant)
+
+
+def _describe_operation(node: Node) -> Hashable:
+    if not node.bodies:
+        return fingerprint.of_operation(node.eqn)
+    params = {key: p for key, p in node.params.items() if not compat.holds_jaxprs(p)}
+    bodies = tuple(body.fingerprint() for body in node.bodies)
+    return fingerprint.of_operation(node.eqn.replace(params=params)), bodies

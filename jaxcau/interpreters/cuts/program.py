@@ -1,0 +1,171 @@
+"""A graph after it is cut: steps that work on one chunk, and steps that work on whole arrays."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.chunks import Chunk, Cut
+from jaxcau.interpreters.cuts.graph import Node, Value
+from jaxcau.interpreters.cuts.ways import Combined
+from jaxcau.primitives.reductions import accumulator_dtype
+
+
+class Form(enum.Enum):
+    WHOLE = enum.auto()
+    ROWS = enum.auto()
+    """Each chunk computes a slice of it."""
+    PART = enum.auto()
+    """Each chunk computes a part of a total."""
+    NOTE = enum.auto()
+    """Each chunk leaves a small array for itself, for later passes."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Var:
+    """A value in one form. A value that is wanted along two axes has a variable for each."""
+
+    value: Value
+    form: Form = Form.WHOLE
+    cut: Cut | None = None
+    producer: "Step | None" = None
+    is_transient: bool = False
+    """It must be computed again wherever it is needed, and never read back. See `ties`."""
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Step:
+    node: Node
+    """The equation that it comes from."""
+    inputs: list[Var]
+    reads: Sequence[Cut | None]
+    """For each input, the cut of which the step takes a chunk. None takes the input as it is."""
+    apply: Callable[..., Sequence[Array]]
+    """`apply(chunk, *operands)`. Outside a pass, `chunk` is None."""
+    outputs: list[Var] = dataclasses.field(default_factory=list)
+    rows: int | None = None
+    """How many rows it goes through. None for a step on whole arrays."""
+    runs_once: bool = False
+    """A later pass must read its outputs back, and not compute them again."""
+    folds_into: "Total | None" = None
+    """`apply` then gets that total's state after `chunk`, and returns the new state first."""
+    programs: Sequence["Program"] = ()
+    """For control flow that stays outside the passes: its bodies, each with passes of its own.
+    `apply` then gets, in place of `chunk`, a function `(program, arguments)` that runs one."""
+    inner: Sequence["Program"] = ()
+    """For control flow that is cut through: what its bodies do to a chunk."""
+    is_helper: bool = False
+    """It only prepares for, or tidies up after, the step that does the node's work."""
+
+    def produce(self, outputs: list[Var]) -> list[Var]:
+        self.outputs = outputs
+        for var in outputs:
+            var.producer = self
+        return outputs
+
+    def local_inputs(self) -> Iterator[Var]:
+        """The inputs that can be computed in the same chunk as the step."""
+        if self.rows:
+            for var, cut in zip(self.inputs, self.reads, strict=True):
+                if var.form is not Form.WHOLE and var.cut == cut:
+                    yield var
+
+    def stored_inputs(self) -> Iterator[Var]:
+        """The inputs that are computed in chunks, and that the step needs all of."""
+        for var, cut in zip(self.inputs, self.reads, strict=True):
+            if var.form is Form.ROWS and var.cut != cut:
+                yield var
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Total(Step):
+    """Combines what the chunks computed. `apply(totals, *operands)` then gives its outputs."""
+
+    terms: list[list[Var]]
+    """The parts from each step that contributes. Only a sum has several such steps."""
+    combined: Combined | None
+    """None for the state of a way with a carry."""
+    start: Callable[..., Sequence[Array]] | None = None
+    """For a total that a step folds into: its first state, from that step's whole operands."""
+    reverse: bool | None = None
+    """The order in which the chunks must run, if it matters."""
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    inputs: list[Var]
+    steps: list[Step]
+    """Each after those that it depends on."""
+    outputs: list[Var]
+    from_batch: frozenset[Value] = frozenset()
+    """The values that grow with the batch."""
+
+
+def dependencies(step: Step) -> list[Var]:
+    parts = [var for term in step.terms for var in term] if isinstance(step, Total) else []
+    return [*step.inputs, *parts]
+
+
+def needed_steps(steps: Sequence[Step], outputs: Iterable[Var], effects: bool = True) -> list[Step]:
+    needed, kept = set(outputs), []
+    for step in reversed(steps):
+        if (effects and step.node.has_effects) or not needed.isdisjoint(step.outputs):
+            needed.update(dependencies(step))
+            kept.append(step)
+    return kept[::-1]
+
+
+def as_part(x: Array, chunk: Chunk) -> Array:
+    """A part of a sum whose total is `x`."""
+    x = jnp.asarray(x)
+    return jnp.where(chunk.start == 0, x, jnp.zeros_like(x)).astype(accumulator_dtype(x.dtype))
+
+
+def run_steps(
+    steps: Sequence[Step],
+    chunk: Chunk | None,
+    arrays: dict[Var, Any],
+    read: Callable[[Var, Cut | None], Array],
+    states: dict[Total, Sequence[Array]],
+) -> None:
+    """Add the outputs of `steps` to `arrays`. `read(var, cut)` gives an operand."""
+    for position, step in enumerate(steps):
+        if step.node.barrier is not None and not step.is_helper:
+            if step.outputs[0] not in arrays:
+                group = list(_same_barrier(steps, position))
+                operands = [read(own.inputs[0], own.reads[0]) for own in group]
+                results = lax.optimization_barrier(operands)
+                arrays.update(zip((own.outputs[0] for own in group), results, strict=True))
+            continue
+        operands = list(map(read, step.inputs, step.reads))
+        if total := step.folds_into:
+            states[total], results = step.apply(chunk, states[total], *operands)
+            outputs = [var for var in step.outputs if var.form is not Form.PART]
+        else:
+            results, outputs = step.apply(chunk, *operands), step.outputs
+        arrays.update(zip(outputs, results, strict=True))
+
+
+def _same_barrier(steps: Sequence[Step], first: int) -> Iterator[Step]:
+    for position in range(first, len(steps)):
+        step = steps[position]
+        if step.node.barrier is not steps[first].node.barrier or step.is_helper:
+            return
+        yield step
+
+
+def run_on_chunk(
+    program: Program, chunk: Chunk | None, arguments: Sequence[Any], outputs: Sequence[Var]
+) -> list[Array]:
+    """Some `outputs` of a program whose chunks never meet, such as a body that is cut through."""
+    arrays = dict(zip(program.inputs, arguments, strict=True))
+
+    def read(var: Var, cut: Cut | None) -> Array:
+        x = arrays[var] if var in arrays else var.value.constant
+        return chunk.take(x, cut) if chunk and cut and var.form is Form.WHOLE else x
+
+    run_steps(needed_steps(program.steps, outputs), chunk, arrays, read, {})
+    return [read(var, None) for var in outputs]

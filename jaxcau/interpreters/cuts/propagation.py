@@ -1,0 +1,238 @@
+"""Finding every axis that comes from the batch, and with it the options of each equation.
+
+Invariant: if a value has a cut, and an equation that makes or reads it has a way along that axis,
+then the equation has that option, and all its operands and results have the cuts that go with it.
+
+Most values end with one cut. `a @ b.T` has two, and `choosing` picks between them. None of this can
+change a number: a cut that is missed only leaves an array whole.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.cuts.families import ways_of
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.program import Program
+from jaxcau.interpreters.cuts.ways import Along, Combined, Way, other_axes
+from jaxcau.jaxprs import compat
+from jaxcau.primitives.reductions import Reduction
+
+# An axis that an equation shrinks by more than this is no longer taken for the batch.
+_MOST_SHRINKING = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Option:
+    """A way, applied to certain rows."""
+
+    way: Way
+    cut: Cut
+    """Where the rows lie in the way's axis."""
+    operands: Sequence[Cut | None]
+    results: Sequence[Cut | Combined]
+    """For each result of `way.apply`."""
+    outputs: Sequence[Cut | Combined | None]
+    """For each output of the equation. None if it is neither rows nor a result of `way.apply`."""
+    rank: int = 0
+    """The way's place in its rule's list."""
+    bodies: Sequence[Program] = ()
+    """For control flow that is cut through: what each body does to one chunk."""
+    shared: Callable[..., Sequence[Array]] | None = None
+    """For such control flow: its other outputs, from its operands with None for those cut."""
+
+
+def apply_way(node: Node, way: Way, rows: int, outer: int, inner: int, rank: int = 0) -> Option:
+    def place(entry: Any) -> Any:
+        if isinstance(entry, Reduction):
+            return Combined.by(entry)
+        if entry is None or isinstance(entry, Combined):
+            return entry
+        along = _along(entry)
+        return Cut(along.axis, rows, along.outer * outer, inner * along.inner)
+
+    results = list(map(place, way.results))
+    outputs = [None] * len(node.outputs) if way.finish else _for_outputs(node, results)
+    axis = results[0].axis if results and isinstance(results[0], Cut) else -1
+    cut = Cut(axis, rows, outer, inner)
+    return Option(way, cut, list(map(place, way.operands)), results, outputs, rank)
+
+
+def cuts_under(node: Node, option: Option) -> list[tuple[Value, Cut]]:
+    """The operands and outputs that `option` cuts."""
+    slots = zip([*node.inputs, *node.outputs], [*option.operands, *option.outputs], strict=True)
+    return [(value, cut) for value, cut in slots if isinstance(cut, Cut)]
+
+
+def _for_outputs(node: Node, results: Sequence[Any]) -> list[Any]:
+    """The leading outputs of a way with a carry are its last state."""
+    return [None] * (len(node.outputs) - len(results)) + list(results)
+
+
+def _along(entry: Any) -> Along:
+    return entry if isinstance(entry, Along) else Along(int(entry))
+
+
+def links_of(node: Node) -> Iterator[tuple[Value, Value, int]]:
+    """`(a, b, extra)`: values that hold the same rows, where `a` has `extra` more leading axes."""
+    pairs: list[tuple[Sequence[Value], Sequence[Value], int]] = []
+    if node.name == "scan":
+        (body,), (consts, carry) = node.bodies, compat.scan_counts(node.eqn)
+        end = consts + carry
+        pairs += [(node.inputs[:end], body.inputs[:end], 0)]
+        pairs += [(node.inputs[end:], body.inputs[end:], 1)]
+        pairs += [(node.outputs[carry:], body.outputs[carry:], 1)]
+        pairs += [(node.outputs[:carry], own, 0) for own in (body.inputs[consts:], body.outputs)]
+    elif node.name == "while":
+        (test, body), count = node.bodies, node.params["cond_nconsts"]
+        carry = len(node.outputs)
+        pairs += [(node.inputs[:count], test.inputs, 0), (node.inputs[count:], body.inputs, 0)]
+        inner = test.inputs[count:], body.inputs[len(body.inputs) - carry :], body.outputs
+        pairs += [(node.outputs, own, 0) for own in inner]
+        if test.outputs[0].ndim:  # `vmap` has given each row its own predicate.
+            pairs += [(node.outputs, test.outputs * carry, 0)]
+    else:
+        for body in node.bodies:
+            operands = node.inputs[len(node.inputs) - len(body.inputs) :]
+            pairs += [(operands, body.inputs, 0), (node.outputs, body.outputs, 0)]
+    for outer, own, extra in pairs:
+        yield from ((a, b, extra) for a, b in zip(outer, own, strict=False))
+
+
+class Candidates:
+    """The cuts of each value, and the options of each node, at every depth of a graph."""
+
+    def __init__(self, graph: Graph, seeds: Iterable[tuple[Value, int]], rows: int, ordered: bool):
+        """`ordered` says whether chunks can run one after another, which on a mesh they cannot."""
+        self.cuts: dict[Value, list[Cut]] = {}
+        self.options: dict[Node, list[Option]] = {}
+        self.scales: dict[int, Fraction] = {rows: Fraction(1)}
+        """For each number of rows, the size of its chunks over the size that the user gives."""
+        self._allows_carry = ordered
+        self._ways: dict[Node, list[Way]] = {}
+        self._readers: dict[Value, list[tuple[Node, int]]] = collections.defaultdict(list)
+        self._links: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
+        nodes = list(graph.all_nodes())
+        for node in nodes:
+            for position, value in enumerate(node.inputs):
+                self._readers[value].append((node, position))
+            for a, b, extra in links_of(node):
+                self._links[a].append((b, -extra))
+                self._links[b].append((a, extra))
+        for value, axis in seeds:
+            self.scales.setdefault(value.shape[axis], Fraction(1))
+            self._spread(value, Cut(axis, value.shape[axis]))
+        for node in nodes:
+            self._seed_noise(node, rows)
+
+    def of(self, value: Value) -> Sequence[Cut]:
+        return self.cuts.get(value, ())
+
+    def _seed_noise(self, node: Node, rows: int) -> None:
+        """Noise drawn at the batch's size may never meet the batch, as in a GAN's generator.
+
+        If it does meet it, along another axis, then the equal size was a coincidence.
+        """
+        if node.name in ("random_bits", "random_split", "iota"):
+            value = node.outputs[0]
+            if rows in value.shape and value not in self.cuts:
+                self._spread(value, Cut(value.shape.index(rows), rows), only_if_apart=True)
+
+    def _spread(self, first: Value, cut: Cut, only_if_apart: bool = False) -> None:
+        cuts: dict[Value, list[Cut]] = collections.defaultdict(list)
+        options: dict[Node, dict[tuple[int, Cut], Option]] = collections.defaultdict(dict)
+        queue = collections.deque([(first, cut)])
+        while queue:
+            value, cut = queue.popleft()
+            if only_if_apart and value in self.cuts:
+                return
+            if cut in cuts.get(value, ()) or cut in self.of(value) or not _can_hold(value, cut):
+                continue
+            cuts[value].append(cut)
+            queue += [(b, cut._replace(axis=cut.axis + shift)) for b, shift in self._links[value]]
+            for node, option in self._options_around(value, cut, queue):
+                if options[node].setdefault((option.rank, option.cut), option) is option:
+                    queue += cuts_under(node, option)
+        for value, new_cuts in cuts.items():
+            self.cuts.setdefault(value, []).extend(new_cuts)
+        for node, new in options.items():
+            new |= {(old.rank, old.cut): old for old in self.options.get(node, ())}
+            self.options[node] = sorted(new.values(), key=lambda option: option.rank)
+
+    def _options_around(self, value: Value, cut: Cut, queue: Any) -> Iterator[tuple[Node, Option]]:
+        if node := value.producer:
+            position = node.outputs.index(value)
+            for rank, way in enumerate(self._ways_of(node)):
+                entry = None if way.finish else _for_outputs(node, way.results)[position]
+                if option := self._match(node, way, rank, entry, cut):
+                    yield node, option
+        for node, position in self._readers[value]:
+            ways = list(enumerate(self._ways_of(node)))
+            found = [self._match(node, way, rank, way.operands[position], cut) for rank, way in ways]
+            yield from ((node, option) for option in found if option)
+            if not any(found) and not node.bodies:
+                queue += self._follow(node, position, cut)
+
+    def _ways_of(self, node: Node) -> list[Way]:
+        if node not in self._ways:
+            self._ways[node] = list(ways_of(node))
+        return self._ways[node]
+
+    def _match(self, node: Node, way: Way, rank: int, entry: Any, cut: Cut) -> Option | None:
+        """The option in which the rows of `cut` lie within the factor that `entry` names."""
+        if entry is None or isinstance(entry, Combined | Reduction):
+            return None
+        along = _along(entry)
+        if along.axis != cut.axis or cut.outer % along.outer or cut.inner % along.inner:
+            return None
+        outer, inner = cut.outer // along.outer, cut.inner // along.inner
+        if way.carry and not (outer == 1 and self._allows_carry):
+            return None
+        option = apply_way(node, way, cut.rows, outer, inner, rank)
+        return option if all(_can_hold(*pair) for pair in cuts_under(node, option)) else None
+
+    def _follow(self, node: Node, position: int, cut: Cut) -> list[tuple[Value, Cut]]:
+        """Where the batch goes through an equation that cannot be cut along it. These are guesses."""
+        operand = node.inputs[position]
+        length = operand.shape[cut.axis]
+
+        def regrouped(value: Value, along: Along) -> tuple[Value, Cut]:
+            rows = value.shape[along.axis] // (along.outer * along.inner)
+            self.scales.setdefault(rows, self.scales[cut.rows] * Fraction(rows, cut.rows))
+            return value, Cut(along.axis, rows, along.outer, along.inner)
+
+        # Rows may be cut in groups, as for `x.reshape(-1, 4, D)`.
+        entries = [way.operands[position] for way in self._ways_of(node)]
+        factors = [_along(e) for e in entries if e is not None and _along(e).axis == cut.axis]
+        best = min(factors, key=lambda along: along.outer * along.inner, default=None)
+        if best and cut.rows <= (length // (best.outer * best.inner)) ** 2 < length**2:
+            return [regrouped(operand, best)]
+
+        guesses = []
+        for value in node.outputs:
+            axes = [axis for axis, own in enumerate(value.shape) if own == length]
+            if node.name == "gather":
+                axes = other_axes(value.ndim, node.params["dimension_numbers"].offset_dims)
+                axes.sort(key=lambda axis: -value.shape[axis])  # noqa: B023
+            elif value.ndim == operand.ndim and (position == 0 or node.name == "concatenate"):
+                axes = [cut.axis] if cut.axis in axes or not axes else axes
+            if axes and value.shape[axes[0]] == length:
+                guesses.append((value, cut._replace(axis=axes[0])))
+            elif axes and value.shape[axes[0]] * _MOST_SHRINKING >= length:
+                guesses.append(regrouped(value, Along(axes[0])))
+        return guesses
+
+
+def _can_hold(value: Value, cut: Cut) -> bool:
+    aval = value.aval
+    if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
+        return False
+    if aval.memory_space != jax.memory.Space.Device or not 0 <= cut.axis < value.ndim:
+        return False
+    return cut.rows > 1 and value.shape[cut.axis] == cut.outer * cut.rows * cut.inner

@@ -1,0 +1,7 @@
+"""From a `Program` to a `Schedule`: the passes over the batch, and what each stores for later.
+
+For `y = h - h.mean(0)` with `h = x @ w` there are two passes. The first adds up `h`. The second
+needs `h` again, and either reads it back or computes it from `x`.
+
+Read `stages` first, which finds the passes, and then `storage`, which makes that choice.
+"""

@@ -1,0 +1,64 @@
+"""Which values a chunked function hands on to its derivative, when that is a call of its own.
+
+The derivative can compute everything again from the arguments. But each batch statistic would cost
+it a pass, so it gets the totals, and whatever rows the value's own plan stores.
+"""
+
+from typing import NamedTuple
+
+from jax.extend import core
+
+from jaxcau.interpreters.cuts.cutting import cut
+from jaxcau.interpreters.cuts.flattening import flatten_with_variables, with_outputs
+from jaxcau.interpreters.cuts.graph import Value
+from jaxcau.interpreters.cuts.program import Form, Program, Var, dependencies
+from jaxcau.interpreters.cuts.ties import find_ties
+from jaxcau.interpreters.plan.condensing import NARROW
+from jaxcau.interpreters.plan.planner import Planner
+from jaxcau.interpreters.plan.report import widest_value
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.primitives.chunked import Chunking, RowAxes
+
+
+class Handover(NamedTuple):
+    worth_it: dict[core.Var, int | None]
+    """The variables, each with the axis of its rows if it is known to have one."""
+    out_axes: RowAxes
+
+
+def find_handover(forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking) -> Handover:
+    """`forward` returns the function's results, which `out_axes` describes, and then residuals."""
+    graph, values = flatten_with_variables(forward)
+    # The derivative must find a maximum in its own copy of the values that it compares it with.
+    tied = {value for tie in find_ties(graph) for node in tie.path for value in node.outputs}
+    primal = with_outputs(graph, graph.outputs[: len(out_axes)])
+    function = cut(primal, in_axes, out_axes, chunking, may_inline=False)
+    program = function.program
+
+    planner = Planner(program, chunking.recompute, chunking.shards.count)
+    is_frugal = chunking.memory_limit is not None and chunking.recompute is None
+    schedule = planner.schedule(planner.only_narrow() if is_frugal else planner.default())
+    stored = [var for own in schedule.passes for var in own.stored if var.cut]
+    narrow = widest_value(program) // NARROW
+    whole = [*(var for own in schedule.passes for var in own.written), *_after_passes(program)]
+    kept = [var for var in whole if var.value not in program.from_batch or var.value.nbytes <= narrow]
+
+    def axis_of(var: Var) -> int | None:
+        is_plain = var.cut and var.cut.outer == var.cut.inner == function.scales[var.cut.rows] == 1
+        return var.cut.axis if var.cut and is_plain else None
+
+    axes: dict[Value, int | None] = {var.value: axis_of(var) for var in (*stored, *kept)}
+    worth_it = {
+        var: axes[value] for var, value in values.items() if value in axes and value not in tied
+    }
+    found = zip(program.outputs, out_axes, strict=True)
+    return Handover(worth_it, tuple(axis_of(var) if axis is None else axis for var, axis in found))
+
+
+def _after_passes(program: Program) -> list[Var]:
+    """The whole values that depend on some pass."""
+    late: dict[Var, None] = {}
+    for step in program.steps:
+        if step.rows or step.programs or any(var in late for var in dependencies(step)):
+            late.update(dict.fromkeys(step.outputs))
+    return [var for var in late if var.form is Form.WHOLE]

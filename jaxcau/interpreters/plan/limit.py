@@ -1,0 +1,149 @@
+"""Finding the plan with the least work that fits a memory limit.
+
+A model proposes a plan, and XLA's count for the compiled program accepts it or corrects the model.
+The plan is chosen first, for the smallest chunk of a sane speed, and the chunk then grows into the
+room that is left. So more memory never gives more work.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+
+from jaxcau.interpreters.cuts.cutting import CutFunction
+from jaxcau.interpreters.plan import speed
+from jaxcau.interpreters.plan.memory import Footprint, least_whole_bytes
+from jaxcau.interpreters.plan.planner import Plan, Planner
+from jaxcau.interpreters.plan.report import largest_obstacles, show_bytes
+from jaxcau.interpreters.plan.schedule import Sizes
+from jaxcau.interpreters.plan.storage import Storage
+from jaxcau.primitives.chunked import Chunking
+
+Measure = Callable[[Plan | None], float | None]
+"""The temporary bytes of a plan, or with None of the function as it is. None if it cannot tell."""
+
+# XLA may place a few buffers differently in the user's program than in the trial.
+_MARGIN = 1.02
+_MOST_TRIALS = 8
+# A rung further down the ladder can be better by luck, but not by this much.
+_LUCK = 1.15
+
+
+def fit(function: CutFunction, chunking: Chunking, measure: Measure) -> Plan | None:
+    """None if the function fits as it is."""
+    return _Search(function, chunking, measure).run()
+
+
+class _Search:
+    def __init__(self, function: CutFunction, chunking: Chunking, measure: Measure) -> None:
+        assert chunking.memory_limit is not None
+        self._function, self._chunking, self._measure = function, chunking, measure
+        self._room = (chunking.memory_limit - chunking.reserved) / _MARGIN
+        self._planner = Planner(function.program, chunking.recompute, chunking.shards.count)
+        self._ladder, self._rungs = self._planner.ladder(), list[Storage]()
+        self._footprints: dict[Storage, Footprint] = {}
+        self._measured: dict[tuple[Storage, int], float] = {}
+
+    def run(self) -> Plan | None:
+        chunking, whole = self._chunking, None
+        least = least_whole_bytes(self._function.graph) / chunking.shards.count
+        if chunking.chunk_size is None and least <= self._room:
+            self._say("trying it whole")
+            whole = self._measure(None)
+            if (4 * least if whole is None else whole) <= self._room:
+                return None
+        sane = best = chunking.chunk_size
+        if sane is None or best is None:
+            schedule = self._planner.schedule(self._planner.everything)
+            sane, best = speed.chunk_sizes(schedule, self._sizes(1), chunking.rows)
+
+        error = 0.0
+        for _ in range(_MOST_TRIALS):
+            storage = self._least_work(sane, self._room - error)
+            if storage is None:
+                break
+            size = self._largest_size(storage, sane, best, self._room - error)
+            if self._bytes(storage, size) <= self._room:
+                return self._plan(storage, size)
+            error = max(1.1 * (self._bytes(storage, size) - self._model(storage, size)), 1.1 * error)
+        return self._with_least_memory(sane, whole)
+
+    def _with_least_memory(self, sane: int, whole: float | None) -> Plan:
+        """The model sees no plan at a sane speed. Shrink the chunk, and go by XLA's count alone."""
+        self._rungs += self._ladder
+        smallest = self._chunking.chunk_size or 1
+        storage = min(self._rungs, key=lambda own: (self._model(own, smallest), own.work))
+        least = self._bytes(storage, smallest)
+        if least > self._room:
+            raise self._no_plan_fits(self._plan(storage, smallest), least, whole)
+        size = sane
+        while size > smallest:
+            size = speed.dividing(self._sizes(1).local_rows(self._chunking.rows), size)
+            if (needed := self._bytes(storage, size)) <= self._room:
+                return self._plan(storage, size)
+            # Memory is close to linear in the chunk size.
+            size = int(min(0.9 * size * (self._room - least) / (needed - least), 0.8 * size))
+        return self._plan(storage, smallest)
+
+    def _climb_down(self) -> Iterator[Storage]:
+        yield from list(self._rungs)
+        for storage in self._ladder:
+            self._rungs.append(storage)
+            self._say(f"a plan that stores {show_bytes(storage.peak)}")
+            yield storage
+
+    def _least_work(self, size: int, room: float) -> Storage | None:
+        fitting: list[Storage] = []
+        for storage in self._climb_down():
+            if fitting and storage.work > _LUCK * fitting[0].work:
+                break
+            if storage.peak <= room and self._model(storage, size) <= room:
+                fitting.append(storage)
+                if storage.products <= self._planner.everything.products:
+                    break
+        return min(fitting, key=lambda own: (own.products, own.work), default=None)
+
+    def _largest_size(self, storage: Storage, low: int, high: int, room: float) -> int:
+        sane = low
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = self._model(storage, middle, cautious=True) <= room
+            low, high = (middle, high) if fits else (low, middle - 1)
+        rows = self._sizes(1).local_rows(self._chunking.rows)
+        return self._chunking.chunk_size or speed.dividing(rows, max(low, sane))
+
+    def _sizes(self, chunk_size: int) -> Sizes:
+        return Sizes(chunk_size, self._function.scales, self._chunking.shards)
+
+    def _plan(self, storage: Storage, size: int) -> Plan:
+        return Plan(self._planner, storage, self._sizes(size))
+
+    def _model(self, storage: Storage, size: int, cautious: bool = False) -> float:
+        """The bytes of a chunk are the least certain part. `cautious` allows half as much again."""
+        if storage not in self._footprints:
+            schedule = self._planner.schedule(storage)
+            self._footprints[storage] = Footprint(schedule, self._chunking.shards.count)
+        return self._footprints[storage].at(self._sizes(size + cautious * size // 2))
+
+    def _bytes(self, storage: Storage, size: int) -> float:
+        if (storage, size) not in self._measured:
+            self._say(f"compiling a trial in chunks of {size}")
+            measured = self._measure(self._plan(storage, size))
+            guess = self._model(storage, size, cautious=True)
+            self._measured[storage, size] = guess if measured is None else measured
+        return self._measured[storage, size]
+
+    def _say(self, text: str) -> None:
+        if self._chunking.progress:
+            print(f"{self._chunking.name}, planning: {text}", file=sys.stderr, flush=True)
+
+    def _no_plan_fits(self, smallest: Plan, least: float, whole: float | None) -> ValueError:
+        chunking = self._chunking
+        needed = int(_MARGIN * min(least, least if whole is None else whole)) + 1 + chunking.reserved
+        lines = [
+            f"No plan fits memory_limit={chunking.memory_limit}. The smallest, with "
+            f"chunk_size={smallest.sizes.chunk_size}, needs {needed} bytes ({show_bytes(needed)}). "
+            "Raise the limit to that, or change what takes the most:",
+            *largest_obstacles(smallest),
+        ]
+        if chunking.reserved:
+            lines.append(f"{show_bytes(chunking.reserved)} that the value hands to its derivative")
+        return ValueError("\n  ".join(lines))

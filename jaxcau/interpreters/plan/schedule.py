@@ -1,0 +1,136 @@
+"""A plan, spelled out: what each pass reads, computes and leaves behind."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping
+from fractions import Fraction
+
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.cuts.program import Program, Step, Var
+from jaxcau.interpreters.plan.condensing import Condensed, bits_of, buffer_type
+from jaxcau.interpreters.plan.stages import Order, Pass
+from jaxcau.interpreters.plan.storage import Storage
+from jaxcau.primitives.shards import Shards
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class PlannedPass(Pass):
+    steps: list[Step]
+    sliced: list[tuple[Var, Cut]]
+    """The whole arrays that it takes a chunk of."""
+    shared: list[Var]
+    """The whole arrays that it reads as they are."""
+    recalled: list[Var]
+    """What it reads back, chunk by chunk, from the passes before."""
+    stored: list[Var] = dataclasses.field(default_factory=list)
+    """What it leaves for them, chunk by chunk."""
+    freed: list[Var] = dataclasses.field(default_factory=list)
+    """What no later pass recalls."""
+
+    def reused_buffers(self) -> list[tuple[Var, Var]]:
+        """`(new, old)` for each stored value that overwrites a freed one, chunk by chunk."""
+        free: dict[Hashable, list[Var]] = {}
+        for var in self.freed:
+            if var.cut:
+                free.setdefault(buffer_type(var), []).append(var)
+        return [(var, own.pop()) for var in self.stored if (own := free.get(buffer_type(var)))]
+
+
+@dataclasses.dataclass(eq=False)
+class Schedule:
+    program: Program
+    items: list[Step | PlannedPass]
+    inner: Mapping[Program, "Schedule"]
+    """For the bodies of control flow that stays outside the passes."""
+
+    @property
+    def passes(self) -> list[PlannedPass]:
+        return [item for item in self.items if isinstance(item, PlannedPass)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """How each number of rows is divided among devices and chunks."""
+
+    chunk_size: int
+    scales: Mapping[int, Fraction]
+    shards: Shards
+
+    def shards_for(self, rows: int) -> Shards:
+        return Shards() if rows % self.shards.count else self.shards
+
+    def local_rows(self, rows: int) -> int:
+        return rows // self.shards_for(rows).count
+
+    def chunk(self, rows: int) -> int:
+        return min(math.ceil(self.chunk_size * self.scales.get(rows, 1)), self.local_rows(rows))
+
+    def num_chunks(self, rows: int) -> int:
+        return -(-self.local_rows(rows) // self.chunk(rows))
+
+
+def spell_out(
+    program: Program, order: Order, problem: Condensed, storage: Storage
+) -> list[Step | PlannedPass]:
+    position = {step: number for number, step in enumerate(program.steps)}
+    items: list[Step | PlannedPass] = []
+    passes: list[PlannedPass] = []
+    whole: set[Var] = set()
+    source: dict[Var, PlannedPass] = {}
+    """For each value, the last pass that could have stored it."""
+    last_recall: dict[tuple[Var, PlannedPass], PlannedPass] = {}
+
+    def vars_of(mask: int) -> list[Var]:
+        return list(filter(None, (problem.vars[bit] for bit in bits_of(mask))))
+
+    for item in order:
+        if isinstance(item, Step):
+            items.append(item)
+            continue
+        number = len(passes)
+        kept, given = set(vars_of(storage.kept[number])), set(vars_of(problem.given[number]))
+        new = vars_of(storage.kept[number + 1] & ~storage.kept[number])
+        own = _fill_in(item, new, kept | given, (given - kept) & whole, position)
+        for var in own.recalled:
+            last_recall[var, source[var]] = own
+        once = [var for step in item.goals if step.runs_once for var in step.outputs]
+        source.update(dict.fromkeys([*new, *once], own))
+        whole.update(item.written)
+        items.append(own)
+        passes.append(own)
+    for (var, writer), reader in last_recall.items():
+        writer.stored.append(var)
+        reader.freed.append(var)
+    return items
+
+
+def _fill_in(
+    goals: Pass, new: list[Var], available: set[Var], whole: set[Var], position: dict[Step, int]
+) -> PlannedPass:
+    steps = {step for step in goals.goals if step.runs_once}
+    results = [*goals.written, *(var for _, term in goals.terms for var in term), *new]
+    stack = [*results, *(var for step in steps for var in step.local_inputs())]
+    while stack:
+        var = stack.pop()
+        if var not in available and var.producer and var.producer not in steps:
+            steps.add(var.producer)
+            stack += var.producer.local_inputs()
+    ordered = sorted(steps, key=position.__getitem__)
+
+    sliced: dict[tuple[Var, Cut], None] = {}
+    shared: dict[Var, None] = {}
+    recalled: dict[Var, None] = {}
+    reads = [pair for step in ordered for pair in zip(step.inputs, step.reads, strict=True)]
+    for var, cut in [*reads, *((var, var.cut) for var in results)]:
+        is_local = var.producer and var.producer.rows and var.cut == cut
+        if is_local and var.producer in steps:
+            continue
+        if is_local and var not in whole:
+            recalled[var] = None
+        elif cut:
+            sliced[var, cut] = None
+        else:
+            shared[var] = None
+    return PlannedPass(
+        **vars(goals), steps=ordered, sliced=list(sliced), shared=list(shared), recalled=list(recalled)
+    )

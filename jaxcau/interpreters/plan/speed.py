@@ -1,0 +1,65 @@
+"""Which chunk sizes run at a good speed.
+
+Each chunk has a fixed cost: starting its operations, reading the weights, and adding to their
+gradients. A chunk should be large enough to hide that. On a CPU it should be no larger, so that its
+arrays stay in the cache.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+
+from jaxcau.interpreters.cuts.costs import VIEWS, trips, work_of_step
+from jaxcau.interpreters.cuts.program import Form, Step
+from jaxcau.interpreters.plan.memory import bytes_per_row
+from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
+
+
+class _Machine(NamedTuple):
+    """Costs, in operations of a matrix product."""
+
+    launch: float
+    shared_byte: float
+    cache_bytes: float
+
+
+_CPU = _Machine(launch=2e4, shared_byte=8, cache_bytes=16 * 2**20)
+_ACCELERATOR = _Machine(launch=5e7, shared_byte=50, cache_bytes=math.inf)
+
+
+def chunk_sizes(schedule: Schedule, sizes: Sizes, rows: int) -> tuple[int, int]:
+    """The smallest size whose fixed costs are bearable, and the best size."""
+    machine = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    fixed, work, widest = 0.0, 1.0, 1.0
+    for own in _all_passes(schedule):
+        scale = float(sizes.scales.get(own.rows, 1))
+        fixed += sum(_fixed_cost(step, machine) for step in own.steps) * own.rows / rows / scale
+        work += sum(work_of_step(step).total for step in own.steps)
+        widest = max(widest, bytes_per_row(own) * scale)
+    break_even = fixed * rows / work  # At this size the fixed costs equal the work.
+    best = max(min(64 * break_even, machine.cache_bytes / widest), 8 * break_even)
+    most = max(sizes.local_rows(rows) // 2, 1)
+    return min(math.ceil(break_even), most), min(math.ceil(best), most)
+
+
+def _all_passes(schedule: Schedule) -> list[PlannedPass]:
+    return [*schedule.passes, *(p for own in schedule.inner.values() for p in _all_passes(own))]
+
+
+def _fixed_cost(step: Step, machine: _Machine) -> float:
+    if step.inner:
+        return trips(step.node) * sum(_fixed_cost(s, machine) for body in step.inner for s in body.steps)
+    if step.is_helper or step.node.name in VIEWS:
+        return 0
+    is_sparse = step.node.name.startswith(("gather", "scatter")) or step.node.name.endswith("slice")
+    shared = [var for var, cut in zip(step.inputs, step.reads, strict=True) if not cut]
+    parts = [var for var in step.outputs if var.form is Form.PART]
+    touched = 0 if is_sparse else sum(var.value.nbytes for var in (*shared, *parts))
+    return machine.launch + machine.shared_byte * touched
+
+
+def dividing(total: int, most: int) -> int:
+    """A size up to `most`. One that leaves no remainder halves the code to compile."""
+    divisors = (size for size in range(most, max(most // 2, most - 10_000), -1) if total % size == 0)
+    return next(divisors, most)

@@ -1,0 +1,186 @@
+"""Finding the passes over the batch, and giving each goal to one.
+
+A *goal* is what a pass leaves behind: a term of a total, or rows that something reads whole. A
+step's *stage* is the number of passes that must finish before it:
+
+    stage(step) = max over its inputs of stage(producer) + (1 if the input is a goal, else 0)
+
+Many goals could wait for a later pass. Each goes where it adds the least work, so the loss of a
+masked mean joins the gradient's pass, and not the one that counts the mask.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcau.interpreters.cuts.costs import work_of_step
+from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
+
+# A goal that is free to move is offered this many passes at each end of its range.
+_PASSES_TRIED = 4
+
+
+class Goal(NamedTuple):
+    step: Step
+    var: Var | None = None
+    """Rows to write whole, or the first part of a term. None for a step that just has to run."""
+
+
+@dataclasses.dataclass(eq=False)
+class Pass:
+    rows: int
+    reverse: bool | None = None
+    goals: list[Step] = dataclasses.field(default_factory=list)
+    terms: list[tuple[Total, list[Var]]] = dataclasses.field(default_factory=list)
+    written: list[Var] = dataclasses.field(default_factory=list)
+    """The rows that it writes into whole arrays."""
+
+
+Order = Sequence[Step | Pass]
+"""The passes, and between them the steps on whole arrays."""
+
+
+def passes_of(order: Order) -> list[Pass]:
+    return [item for item in order if isinstance(item, Pass)]
+
+
+def find_order(program: Program) -> Order:
+    goals = _Goals(program)
+    earliest, directions = _stages(program, goals, None)
+    latest = _from_the_end(program, goals, earliest, lambda goal, last: last)
+    placer = _Placer(program, earliest, {goal for goal, last in latest.items() if last == earliest[goal.step]})
+    chosen = _from_the_end(program, goals, earliest, placer.place)
+    stages, _ = _stages(program, goals, chosen)
+
+    whole: dict[int, list[Step]] = collections.defaultdict(list)
+    passes: dict[int, dict[int, Pass]] = collections.defaultdict(dict)
+    for step in program.steps:
+        if not step.rows:
+            whole[stages[step]].append(step)
+            continue
+        for goal in goals.of[step]:
+            key = chosen[goal], step.rows
+            own = passes[key[0]].setdefault(step.rows, Pass(step.rows, directions.get(key)))
+            own.goals.append(step)
+            if goal in goals.terms:
+                own.terms.append(goals.terms[goal])
+            elif goal.var:
+                own.written.append(goal.var)
+    return [item for s in sorted({*whole, *passes}) for item in (*whole[s], *passes[s].values())]
+
+
+class _Goals:
+    def __init__(self, program: Program) -> None:
+        self.terms: dict[Goal, tuple[Total, list[Var]]] = {}
+        self.of: dict[Step, dict[Goal, None]] = collections.defaultdict(dict)
+        for step in program.steps:
+            if step.runs_once:
+                self.of[step][Goal(step)] = None
+            for term in step.terms if isinstance(step, Total) else ():
+                self.terms[_goal_for(term[0])] = step, term  # type: ignore[assignment]
+            for goal in self.awaited_by(step):
+                self.of[goal.step][goal] = None
+        for goal in (_goal_for(var) for var in program.outputs if var.form is Form.ROWS):
+            self.of[goal.step][goal] = None
+
+    @staticmethod
+    def awaited_by(step: Step) -> Iterator[Goal]:
+        yield from map(_goal_for, step.stored_inputs())
+        if isinstance(step, Total):
+            yield from (_goal_for(term[0]) for term in step.terms)
+
+
+def _goal_for(var: Var) -> Goal:
+    assert var.producer is not None
+    return Goal(var.producer, var)
+
+
+def _stages(
+    program: Program, goals: _Goals, chosen: dict[Goal, int] | None
+) -> tuple[dict[Step, int], dict[tuple[int, int], bool]]:
+    """The first stage of each step, and whether each pass that has a carry runs in reverse."""
+    stages: dict[Step, int] = {}
+    directions: dict[tuple[int, int], bool] = {}
+    effect: Step | None = None
+    for step in program.steps:
+        after = [stages[var.producer] for var in step.inputs if var.producer]
+        after += [(chosen[g] if chosen else stages[g.step]) + 1 for g in goals.awaited_by(step)]
+        if step.node.has_effects and not step.is_helper:
+            after += [stages[effect] + _gap(effect, step)] if effect else []
+            effect = step
+        stage = max(after, default=0)
+        if chosen and step.runs_once:
+            stage = chosen[Goal(step)]
+        if step.rows and step.folds_into and (reverse := step.folds_into.reverse) is not None:
+            while directions.setdefault((stage, step.rows), reverse) != reverse:
+                stage += 1
+        stages[step] = stage
+    return stages, directions
+
+
+def _gap(first: Step, second: Step) -> int:
+    """How many stages apart two effects must be, to keep their order."""
+    return int(bool(first.rows) and first.rows != second.rows)
+
+
+def _from_the_end(
+    program: Program, goals: _Goals, earliest: dict[Step, int], place: Callable[[Goal, int], int]
+) -> dict[Goal, int]:
+    """The stage of each goal. `place(goal, last)` picks one, given the last that is in time."""
+    final = max((earliest[step] for step, own in goals.of.items() if own), default=0)
+    needed: dict[Step | Goal, float] = collections.defaultdict(lambda: math.inf)
+    chosen: dict[Goal, int] = {}
+    effect: Step | None = None
+    for step in reversed(program.steps):
+        for goal in goals.of[step]:
+            last = earliest[step] if step.runs_once else int(min(needed[goal], final))
+            chosen[goal] = place(goal, last)
+            needed[step] = min(needed[step], chosen[goal])
+        if step.node.has_effects and not step.is_helper:
+            needed[step] = min(needed[step], needed[effect] - _gap(step, effect) if effect else math.inf)
+            effect = step
+        for producer in filter(None, (var.producer for var in step.inputs)):
+            needed[producer] = min(needed[producer], needed[step])
+        for goal in goals.awaited_by(step):
+            needed[goal] = min(needed[goal], needed[step] - 1)
+    return chosen
+
+
+class _Placer:
+    """Compares passes as if nothing were stored. Sets of steps are the bits of an integer."""
+
+    def __init__(self, program: Program, earliest: dict[Step, int], fixed: set[Goal]) -> None:
+        steps = [step for step in program.steps if step.rows]
+        self._earliest = earliest
+        self._work = np.array([work_of_step(step).total for step in steps], float)
+        self._behind: dict[Step | None, int] = {}
+        for number, step in enumerate(steps):
+            self._behind[step] = 1 << number
+            for var in step.local_inputs():
+                self._behind[step] |= self._behind[var.producer]
+        self._in_pass: dict[int | None, dict[int, int]] = collections.defaultdict(dict)
+        for goal in fixed:
+            self._add(goal.step, earliest[goal.step])
+
+    def _add(self, step: Step, stage: int) -> None:
+        passes = self._in_pass[step.rows]
+        passes[stage] = passes.get(stage, 0) | self._behind[step]
+
+    def place(self, goal: Goal, last: int) -> int:
+        step, passes = goal.step, self._in_pass[goal.step.rows]
+        stages = [stage for stage in sorted(passes) if self._earliest[step] <= stage <= last]
+        if len(stages) > 2 * _PASSES_TRIED:
+            del stages[_PASSES_TRIED:-_PASSES_TRIED]
+
+        def added_work(stage: int) -> float:
+            new = (self._behind[step] & ~passes[stage]).to_bytes(len(self._work) // 8 + 1, "little")
+            flags = np.unpackbits(np.frombuffer(new, np.uint8), bitorder="little")
+            return float(self._work @ flags[: len(self._work)])
+
+        stage = min(stages, key=added_work) if len(stages) > 1 else [*stages, self._earliest[step]][0]
+        self._add(step, stage)
+        return stage

@@ -1,0 +1,283 @@
+"""Choosing which values each pass leaves for later ones, and which are computed again.
+
+`kept[p]` is the set of values that are in memory when pass p starts. The pass computes its goals,
+and whatever is new in `kept[p + 1]`, from `kept[p]` and the inputs:
+
+    work(p)   = the units between those
+    memory(p) = the bytes of kept[p] ∪ kept[p + 1], where a new value takes a dying one's buffer
+
+On a chain this is the checkpointing problem that Griewank's *revolve* solves. A general graph has no
+such recurrence, so this is a local search. It starts with everything stored, and lowers the budget
+a step at a time. The result is a ladder of plans, which does not depend on any limit.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcau.interpreters.plan.condensing import NARROW, Condensed, bits_of
+
+# Writing a byte and reading it back takes about as long as this many operations of a product.
+_WORK_PER_STORED_BYTE = 2
+_STEP_DOWN = 0.93
+_TRIES_PER_RUNG = 24
+# By default a narrow value is stored only if that saves this share of the work.
+_LEAST_SAVING = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    kept: tuple[int, ...]
+    work: float
+    products: float
+    peak: float
+    """The most bytes in any pass, including those that are there whatever the plan."""
+
+
+class _Run(NamedTuple):
+    work: float
+    products: float
+    read: int
+    computed: int
+
+
+class _Span(NamedTuple):
+    """A value, kept from the end of pass `first` to the start of pass `last`."""
+
+    bit: int
+    first: int
+    last: int
+
+
+class Search:
+    def __init__(self, problem: Condensed, fixed: Sequence[float], devices: int) -> None:
+        """`fixed` has, for each pass, the bytes that are in use whatever is stored."""
+        self._problem, self._fixed, self._count = problem, list(fixed), len(problem.goals)
+        self._sizes = [size / devices for size in problem.sizes]
+        self._alike = [(mask, size / devices) for mask, size in problem.alike]
+        self._kept = [0] * (self._count + 1)
+        self._runs = [_Run(0, 0, 0, 0)] * self._count
+        self._memory = np.zeros(self._count)
+        # For each value, as bits over the passes: those that read it back, that compute it, and
+        # at whose start it is kept.
+        self._read_in, self._computed_in, self._kept_at = ([0] * len(self._sizes) for _ in range(3))
+        for p in range(self._count):
+            self._refresh(p)
+
+    # Plans
+
+    def nothing(self) -> Storage:
+        self._load([0] * (self._count + 1))
+        return self._snapshot()
+
+    def everything(self) -> Storage:
+        """No unit runs twice."""
+        problem, done, runs = self._problem, [0], []
+        for goals, given in zip(problem.goals, problem.given, strict=True):
+            runs.append(self._run(goals, done[-1] | given))
+            done.append(done[-1] | runs[-1].computed & problem.storable)
+        kept = [0] * (self._count + 1)
+        for p in reversed(range(self._count)):
+            kept[p] = (kept[p + 1] | runs[p].read) & done[p] & ~problem.given[p]
+        self._load(kept)
+        return self._snapshot()
+
+    def only_narrow(self) -> Storage:
+        """Stores what is far smaller than the values behind it, such as an embedding."""
+        problem, whole = self._problem, self.everything().work
+        self.nothing()
+        for bit in bits_of(problem.storable):
+            share = problem.sizes[bit] / max(problem.widest[bit], 1)
+            passes = list(bits_of(self._computed_in[bit]))
+            if NARROW * share <= 1 and len(passes) > 1:
+                saved = sum(self._saving(bit, p) for p in passes[:-1])
+                if saved > whole * max(_LEAST_SAVING, share):
+                    self._set(_Span(bit, passes[-1], passes[0]), True)
+        return self._snapshot()
+
+    def ladder(self) -> Iterator[Storage]:
+        """Plans with less and less memory, down to one that stores nothing."""
+        self.everything()
+        self._drop_what_is_cheap()
+        floor = max(self._fixed, default=0)
+        while True:
+            yield (plan := self._snapshot())
+            if plan.peak <= floor:
+                return
+            budget = floor + _STEP_DOWN * (plan.peak - floor)
+            self._evict(budget)
+            self._fill(budget)
+            self._improve(budget)
+
+    # The state
+
+    def _snapshot(self) -> Storage:
+        products = sum(run.products for run in self._runs)
+        return Storage(tuple(self._kept), self._work(), products, self._memory.max(initial=0))
+
+    def _work(self) -> float:
+        return sum(run.work for run in self._runs)
+
+    def _run(self, needed: int, available: int) -> _Run:
+        """What it takes to get `needed` from `available`."""
+        units, work, products, computed = self._problem.units, 0.0, 0.0, 0
+        read, missing = needed & available, needed & ~available
+        while missing:
+            unit = units[missing.bit_length() - 1]
+            work, products, computed = work + unit.work, products + unit.products, computed | unit.outputs
+            read |= unit.inputs & available
+            missing = (missing | unit.inputs & ~available) & ~computed
+        return _Run(work, products, read, computed)
+
+    def _needs(self, p: int) -> tuple[int, int]:
+        kept = self._kept
+        return self._problem.goals[p] | kept[p + 1] & ~kept[p], kept[p] | self._problem.given[p]
+
+    def _bytes(self, p: int, before: int, after: int) -> float:
+        either = before | after
+        return self._fixed[p] + sum(
+            size * max((before & mask).bit_count(), (after & mask).bit_count())
+            for mask, size in self._alike
+            if either & mask
+        )
+
+    def _refresh(self, p: int) -> None:
+        old, new = self._runs[p], self._run(*self._needs(p))
+        self._runs[p] = new
+        self._memory[p] = self._bytes(p, self._kept[p], self._kept[p + 1])
+        for bit in bits_of(old.read ^ new.read):
+            self._read_in[bit] ^= 1 << p
+        for bit in bits_of(old.computed ^ new.computed):
+            self._computed_in[bit] ^= 1 << p
+
+    def _load(self, kept: Sequence[int]) -> None:
+        changed = [p for p, own in enumerate(kept) if own != self._kept[p]]
+        for p in changed:
+            for bit in bits_of(kept[p] ^ self._kept[p]):
+                self._kept_at[bit] ^= 1 << p
+        self._kept = list(kept)
+        for p in {q for p in changed for q in (p - 1, p)}:
+            self._refresh(p)
+
+    def _set(self, span: _Span, is_kept: bool) -> None:
+        """Keep a value over a span, or stop keeping it. Then free what nothing reads any more."""
+        bit, first, last = span
+        for p in range(first + 1, last + 1):
+            self._kept[p] = self._kept[p] | 1 << bit if is_kept else self._kept[p] & ~(1 << bit)
+        starts = (1 << last + 1) - (1 << first + 1)
+        self._kept_at[bit] = self._kept_at[bit] | starts if is_kept else self._kept_at[bit] & ~starts
+        self._memory[first + 1 : last] += self._sizes[bit] * (1 if is_kept else -1)
+        readers = self._computed_in[bit] & starts if is_kept else 0
+        touched = {first, last, *bits_of(readers)}
+        for p in touched:
+            self._refresh(p)
+        for p in touched:
+            while unread := self._kept[p] & ~self._kept[p + 1] & ~self._runs[p].read:
+                self._set(self._span_at(unread.bit_length() - 1, p), False)
+
+    def _span_at(self, bit: int, p: int) -> _Span:
+        """The stretch around the start of pass `p` in which a kept value is not used."""
+        below = (1 << p) - 1
+        first = ((self._read_in[bit] | ~self._kept_at[bit]) & below).bit_length() - 1
+        later = (self._read_in[bit] | ~self._kept_at[bit] >> 1) >> p
+        return _Span(bit, first, p + (later & -later).bit_length() - 1)
+
+    def _cost(self, span: _Span) -> float:
+        """The work that is added if a value is not kept over `span`."""
+        available = self._needs(span.last)[1] | self._runs[span.last].computed
+        return self._run(1 << span.bit, available & ~(1 << span.bit)).work
+
+    def _saving(self, bit: int, p: int) -> float:
+        """The work that pass `p` is spared if it can read a value back."""
+        needed, available = self._needs(p)
+        return self._runs[p].work - self._run(needed, available | 1 << bit).work
+
+    # Moves
+
+    def _drop_what_is_cheap(self) -> None:
+        for p in reversed(range(self._count)):
+            for bit in bits_of(self._kept[p] & ~self._kept[p + 1]):
+                if self._kept[p] >> bit & 1:
+                    span = self._span_at(bit, p)
+                    if self._cost(span) < _WORK_PER_STORED_BYTE * self._problem.sizes[bit]:
+                        self._set(span, False)
+
+    def _evict(self, budget: float, protected: int = 0) -> bool:
+        """Drop the spans that cost least for the excess that they remove, until the plan fits."""
+        while (excess := self._memory - budget).max() > 1e-3:
+            p = int(excess.argmax())
+            relief: dict[float, list[float]] = {}
+
+            def price(span: _Span) -> float:
+                size = self._sizes[span.bit]
+                if size not in relief:  # noqa: B023
+                    relief[size] = [0, *np.cumsum(excess.clip(0, size)).tolist()]  # noqa: B023
+                sums = relief[size]  # noqa: B023
+                inside = sums[span.last] - sums[span.first + 1]
+                # At its two ends a span may share a buffer, and then frees nothing.
+                gain = (inside + sums[span.last + 1] - sums[span.first]) / 2
+                return self._cost(span) / (gain + 1e-9)
+
+            spans = [self._span_at(b, q) for q in (p, p + 1) for b in bits_of(self._kept[q] & ~protected)]
+            if not spans:
+                return False
+            self._set(min(dict.fromkeys(spans), key=price), False)
+        return True
+
+    def _possible_spans(self, budget: float | None) -> list[tuple[float, _Span]]:
+        """Spans that would save work, the best for their bytes first. With a budget, those that fit."""
+        problem, found = self._problem, []
+        for p, run in enumerate(self._runs):
+            for bit in bits_of(run.computed & problem.storable & ~self._kept[p]):
+                first = ((self._computed_in[bit] | self._kept_at[bit]) & (1 << p) - 1).bit_length() - 1
+                span = _Span(bit, first, p)
+                if first >= 0 and (budget is None or self._fits(span, budget)):
+                    saving = self._saving(bit, p) - _WORK_PER_STORED_BYTE * problem.sizes[bit]
+                    if saving > 0:
+                        found.append((saving / (self._sizes[bit] * (p - first + 1) + 1), span))
+        return sorted(found, reverse=True)
+
+    def _fits(self, span: _Span, budget: float) -> bool:
+        (bit, first, last), kept = span, self._kept
+        if last > first + 1 and self._memory[first + 1 : last].max() + self._sizes[bit] > budget:
+            return False
+        starts = self._bytes(first, kept[first], kept[first + 1] | 1 << bit)
+        return max(starts, self._bytes(last, kept[last] | 1 << bit, kept[last + 1])) <= budget
+
+    def _is_open(self, span: _Span) -> bool:
+        """Whether the value is still at hand in the first pass, and not kept in between."""
+        bit, first, last = span
+        at_hand = (self._computed_in[bit] | self._kept_at[bit]) >> first & 1
+        return bool(at_hand) and not self._kept_at[bit] >> first + 1 & (1 << last - first) - 1
+
+    def _fill(self, budget: float) -> None:
+        """Use the room that is left."""
+        while spans := self._possible_spans(budget):
+            before = self._work()
+            for _, span in spans:
+                worth = _WORK_PER_STORED_BYTE * self._problem.sizes[span.bit]
+                if self._is_open(span) and self._fits(span, budget):
+                    if self._saving(span.bit, span.last) > worth:
+                        self._set(span, True)
+            if self._work() >= before:
+                return
+
+    def _improve(self, budget: float) -> None:
+        """Force in a span that does not fit, make room for it, and keep the outcome if it is better."""
+        tried: set[_Span] = set()
+        spans = self._possible_spans(None)
+        while len(tried) < _TRIES_PER_RUNG:
+            span = next((span for _, span in spans if span not in tried), None)
+            if span is None:
+                return
+            tried.add(span)
+            before = self._snapshot()
+            self._set(span, True)
+            if fits := self._evict(budget, protected=1 << span.bit):
+                self._fill(budget)
+            if fits and self._work() < before.work:
+                spans = self._possible_spans(None)
+            else:
+                self._load(before.kept)

@@ -1,0 +1,54 @@
+"""Passes on a mesh. Every array in the loop gets an axis for the devices, and each device slices and
+accumulates by itself. They combine once, when the pass ends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.jaxprs.mapping import Dim, vmap_flat
+from jaxcau.jaxprs.shardings import shard_axis, spec_of, with_spec, without_mesh_axes
+from jaxcau.primitives.shards import Shards
+
+
+def replicate(x: Any, shards: Shards) -> Any:
+    """`x`, whole on each of the devices that share the rows."""
+    if not (shards.are_explicit and any(spec_of(aval := jax.typeof(x)))):
+        return x
+    return with_spec(x, list(without_mesh_axes(aval.sharding, shards.names).spec))
+
+
+def by_device(x: Array, cut: Cut, shards: Shards) -> Array:
+    """`x` with an axis for the rows alone and, before it on a mesh, one for the devices."""
+    if not shards.names:
+        return shard_axis(cut.split(x), cut.row_axis, None)
+    if cut.outer > 1 or not (shards.are_explicit and spec_of(jax.typeof(x))[cut.axis]):
+        x = replicate(x, shards)
+    return shards.regroup(cut.split(x), 1, (shards.count, cut.rows // shards.count), cut.row_axis)
+
+
+def from_devices(x: Array, cut: Cut, shards: Shards) -> Array:
+    """The inverse of `by_device`."""
+    return cut.merge(shards.regroup(x, 2, (cut.rows,), cut.row_axis) if shards.names else x)
+
+
+def on_each_device(
+    function: Callable[..., Sequence[Any]],
+    shards: Shards,
+    args: Sequence[Any],
+    in_dims: Sequence[Dim],
+    out_dims: Callable[[int], int] = lambda _: 0,
+) -> list[Any]:
+    """`function(*args)`, mapped over the devices if there are any. Each result gets their axis."""
+    if not shards.names:
+        return list(function(*args))
+    axis = shards.device_axis()
+    outputs, mapped = vmap_flat(function, axis, args, in_dims)
+    placed = [shards.place(y if flag else axis.broadcast(y)) for y, flag in zip(outputs, mapped, strict=True)]
+    return [lax.transpose(y, _moved(y.ndim, out_dims(i))) for i, y in enumerate(placed)]
+
+
+def _moved(ndim: int, position: int) -> list[int]:
+    return [*range(1, position + 1), 0, *range(position + 1, ndim)]

@@ -1,0 +1,235 @@
+"""A pass as one compiled loop over the full chunks.
+
+A remainder runs apart, as a short chunk: padding would repeat effects, and could turn into NaN. It
+runs first where the order is free, so that its parts are the accumulators' first values.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.cuts.program import Total
+from jaxcau.interpreters.cuts.ways import SUMMED
+from jaxcau.interpreters.plan.schedule import PlannedPass, Sizes
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork
+from jaxcau.interpreters.run.devices import by_device, from_devices, replicate
+from jaxcau.interpreters.run.progress import Bar
+from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
+from jaxcau.interpreters.run.whole_steps import Arrays, first_state
+from jaxcau.jaxprs.shardings import as_type, cast_like, zeros_of
+from jaxcau.jaxprs.tracing import Aval
+from jaxcau.primitives.shards import Shards
+
+
+class Stack(NamedTuple):
+    """A stored value."""
+
+    full: Any
+    """Its full chunks, along a new leading axis."""
+    remainder: Any
+
+
+class _Carry(NamedTuple):
+    written: list[Array]
+    stored: list[Any]
+    totals: list[list[Parts]]
+    states: list[Parts]
+    fetched: dict[int, Any]
+    """The next chunk of each recalled value whose buffer is being overwritten."""
+
+
+def run_pass(own: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
+    _Loop(own, sizes, arrays, title).run()
+
+
+class _Loop:
+    def __init__(self, own: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
+        self.own, self.arrays, self.shards = own, arrays, sizes.shards_for(own.rows)
+        self.size, self.local_rows = sizes.chunk(own.rows), sizes.local_rows(own.rows)
+        self.count, self.remainder = divmod(self.local_rows, self.size)
+        self.bar = title and Bar(title, sizes.num_chunks(own.rows))
+        self.work = ChunkWork(own, self.shards)
+        # As a jit, the work is traced once, although its types are needed before the loop is.
+        self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
+        self.shared = [replicate(arrays.whole_of(var), self.shards) for var in own.shared]
+        self.sources = [by_device(arrays.whole_of(var), cut, self.shards) for var, cut in own.sliced]
+        self.recalled: list[Stack] = [arrays.stored[var] for var in own.recalled]
+        self.reused = {own.recalled.index(a): own.stored.index(b) for b, a in own.reused_buffers()}
+
+    def run(self) -> None:
+        own, arrays, work = self.own, self.arrays, self.work
+        folding = {step.folds_into: step for step in own.steps}
+        states: list[Parts] = [
+            list(map(self._for_each_device, first_state(total, folding[total], arrays)))
+            for total in work.folded
+        ]
+        types = self.on_chunk.eval_shape(self.size, self._start(0), self._inputs(0, states, {}))
+        types = jax.tree.map(jax.typeof, types)
+        states = jax.tree.map(as_type, states, types.states)
+        written = [
+            self._new_buffer(aval.update(shape=self._with_all_rows(aval.shape, cut)))
+            for aval, cut in zip(types.written, self._written_cuts, strict=True)
+        ]
+        so_far = [None if self.shards.names else arrays.totals.pop(t, None) for t in work.combined]
+        carry = _Carry(written, [], [[parts] if parts else [] for parts in so_far], states, {})
+
+        is_ordered = own.reverse is False or any(step.node.has_effects for step in own.steps)
+        remainders: list[Any] = [None] * len(own.stored)
+        if self.remainder and not is_ordered:
+            carry, remainders = self._run_remainder(carry, 1)
+        carry = self._run_full_chunks(carry, types, int(bool(self.remainder) and not is_ordered))
+        if self.remainder and is_ordered:
+            carry, remainders = self._run_remainder(carry, self.count + 1)
+        self._finish(carry, remainders)
+
+    # Reading and writing one chunk
+
+    def _start(self, index: Any) -> Array:
+        return jnp.asarray(index, int) * self.size
+
+    def _axis(self, cut: Cut) -> int:
+        return cut.row_axis + bool(self.shards.names)
+
+    def _with_all_rows(self, shape: tuple[int, ...], cut: Cut) -> tuple[int, ...]:
+        return Cut(self._axis(cut), self.local_rows).shape_of(shape, self.local_rows)
+
+    @property
+    def _written_cuts(self) -> list[Cut]:
+        return [var.cut for var in self.own.written if var.cut]
+
+    def _inputs(self, index: Any, states: list[Parts], fetched: dict[int, Any] | None) -> ChunkInputs:
+        """For a full chunk, or without `fetched` for the remainder."""
+        size = self.remainder if fetched is None else self.size
+        sliced = [
+            lax.dynamic_slice_in_dim(
+                x, self._start(index), size, self._axis(cut), allow_negative_indices=False
+            )
+            for x, (_, cut) in zip(self.sources, self.own.sliced, strict=True)
+        ]
+        if fetched is None:
+            return ChunkInputs(self.shared, sliced, [x.remainder for x in self.recalled], states)
+        recalled = [
+            fetched[i] if i in fetched else _chunk_of(stack.full, index)
+            for i, stack in enumerate(self.recalled)
+        ]
+        return ChunkInputs(self.shared, sliced, recalled, states)
+
+    def _write(self, buffers: list[Array], outputs: ChunkOutputs, index: Any) -> list[Array]:
+        return [
+            lax.dynamic_update_slice_in_dim(
+                buffer, piece, self._start(index), self._axis(cut), allow_negative_indices=False
+            )
+            for buffer, piece, cut in zip(buffers, outputs.written, self._written_cuts, strict=True)
+        ]
+
+    # The chunks
+
+    def _run_remainder(self, carry: _Carry, done: int) -> tuple[_Carry, list[Any]]:
+        inputs = self._inputs(self.count, carry.states, None)
+        outputs = self.on_chunk(self.remainder, self._start(self.count), inputs)
+        totals: list[list[Parts]] = [
+            [merge(total.combined or SUMMED, self.shards, old[0], new) if old else new]
+            for total, old, new in zip(self.work.combined, carry.totals, outputs.parts, strict=True)
+        ]
+        self._report(done)
+        written = self._write(carry.written, outputs, self.count)
+        return carry._replace(written=written, totals=totals, states=outputs.states), outputs.stored
+
+    def _run_full_chunks(self, carry: _Carry, types: ChunkOutputs, done: int) -> _Carry:
+        accumulators = [
+            Accumulator(total.combined or SUMMED, self.shards, self.count, starts_empty=not old)
+            for total, old in zip(self.work.combined, carry.totals, strict=True)
+        ]
+        totals = [
+            own.first_state(avals, old[0] if old else None)
+            for own, avals, old in zip(accumulators, types.parts, carry.totals, strict=True)
+        ]
+        old_buffers = {new: self.recalled[old].full for old, new in self.reused.items()}
+        stored = [
+            old_buffers[i] if i in old_buffers else jax.tree.map(self._new_stack, avals)
+            for i, avals in enumerate(types.stored)
+        ]
+
+        def index_of(step: Any) -> Any:
+            return self.count - 1 - step if self.own.reverse else step
+
+        def fetch(stored: list[Any], step: Any) -> dict[int, Any]:
+            # Read after the write, a chunk ahead. XLA would copy a whole buffer to read it before.
+            return {old: _chunk_of(stored[new], index_of(step)) for old, new in self.reused.items()}
+
+        def iterate(step: Array, old: _Carry) -> _Carry:
+            index = index_of(step)
+            inputs = self._inputs(index, old.states, old.fetched)
+            outputs = self.on_chunk(self.size, self._start(index), inputs)
+            stored = jax.tree.map(functools.partial(_put_chunk, index), old.stored, outputs.stored)
+            triples = zip(accumulators, old.totals, outputs.parts, strict=True)
+            totals = [own.add(state, parts, step) for own, state, parts in triples]
+            self._report(done + step + 1)
+            written = self._write(old.written, outputs, index)
+            new = _Carry(written, stored, totals, outputs.states, fetch(stored, step + 1))
+            return jax.tree.map(lambda x, y: cast_like(x, jax.typeof(y)), new, old)
+
+        first = carry._replace(stored=stored, totals=totals, fetched=fetch(stored, 0))
+        return lax.fori_loop(0, self.count, iterate, first)
+
+    def _report(self, done: Any) -> None:
+        if self.bar:
+            jax.debug.callback(self.bar, done)
+
+    # Before and after
+
+    def _for_each_device(self, x: Array) -> Array:
+        if not self.shards.names:
+            return x
+        return self.shards.place(self.shards.device_axis().broadcast(replicate(x, self.shards)))
+
+    def _new_stack(self, aval: Aval) -> Array:
+        return self._new_buffer(core.unmapped_aval(self.count, 0, aval))
+
+    def _new_buffer(self, aval: Aval) -> Array:
+        """An array that will be overwritten. It is filled with a result of the pass before, or XLA
+        would allocate every such buffer at the start of the program."""
+        zeros, latest = zeros_of(aval.update(weak_type=False)), self.arrays.latest
+        if latest is None or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+            return zeros
+        if not jax.typeof(latest).manual_axis_type.varying <= aval.manual_axis_type.varying:
+            return zeros
+        return zeros + (latest != 0).astype(aval.dtype)
+
+    def _finish(self, carry: _Carry, remainders: list[Any]) -> None:
+        own, arrays, shards = self.own, self.arrays, self.shards
+        for var, x, cut in zip(own.written, carry.written, self._written_cuts, strict=True):
+            arrays.whole[var] = as_type(from_devices(x, cut, shards), var.value.aval)
+        for var in own.freed:
+            del arrays.stored[var]
+        arrays.stored.update(zip(own.stored, map(Stack, carry.stored, remainders), strict=True))
+        totals = [*(state[0] for state in carry.totals), *carry.states]
+        for total, parts in zip([*self.work.combined, *self.work.folded], totals, strict=True):
+            arrays.totals[total] = _across_devices(total, parts, shards, arrays.totals.get(total))
+        results = [x for total, _ in own.terms for x in arrays.totals[total]]
+        results += [] if shards.names else carry.written
+        if numbers := [x for x in results if x.size and jnp.issubdtype(x.dtype, jnp.number)]:
+            smallest = min(numbers, key=jnp.size)
+            is_sharded = any(jax.typeof(smallest).sharding.spec)
+            arrays.latest = smallest.sum() if is_sharded else smallest[(0,) * smallest.ndim]
+
+
+def _across_devices(total: Total, parts: Parts, shards: Shards, earlier: Parts | None) -> Parts:
+    if shards.names and total.combined:
+        parts = total.combined.reduce(parts)
+    return parts if earlier is None else merge(SUMMED, Shards(), earlier, parts)
+
+
+def _chunk_of(stack: Any, index: Any) -> Any:
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), stack
+    )
+
+
+def _put_chunk(index: Any, stack: Array, x: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(stack, x, index, 0, allow_negative_indices=False)

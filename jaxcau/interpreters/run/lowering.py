@@ -1,0 +1,150 @@
+"""What `chunked_p` computes: flatten its body, cut it, plan it, and run the plan."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcau.interpreters.cuts.cutting import CutFunction, cut
+from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.plan import limit, report
+from jaxcau.interpreters.plan.planner import Plan, Planner
+from jaxcau.interpreters.plan.schedule import Sizes
+from jaxcau.interpreters.plan.storage import Storage
+from jaxcau.interpreters.run.convolutions import with_fast_convolutions
+from jaxcau.interpreters.run.runner import run_schedule
+from jaxcau.jaxprs.caching import LruCache, tracing_context
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.effects import axis_names
+from jaxcau.jaxprs.shardings import as_type, varying_axes
+from jaxcau.jaxprs.tracing import Aval, all_equations, pruned, run, trace
+from jaxcau.primitives.chunked import Chunking, RowAxes
+
+# Buffers are assigned before machine code is optimised, so a trial can skip that.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+_choices: LruCache[tuple[Storage, int] | tuple[()]] = LruCache(64)
+_executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
+
+
+@dataclasses.dataclass
+class _Call:
+    """The parameters of `chunked_p`, and what follows from them."""
+
+    body: Jaxpr
+    in_axes: RowAxes
+    out_axes: RowAxes
+    chunking: Chunking
+
+    def __post_init__(self) -> None:
+        self.graph = flatten(self.body)
+        self._traces: dict[Hashable, tuple[Jaxpr, list[Any]]] = {}
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        return tracing_context(), self.graph.fingerprint(), self.in_axes, self.out_axes, self.chunking
+
+    @functools.cached_property
+    def function(self) -> CutFunction:
+        return cut(self.graph, self.in_axes, self.out_axes, self.chunking)
+
+    def plan(self) -> Plan | None:
+        """None to run the body as it is."""
+        chunking = self.chunking
+        if has_symbolic_shapes(self.body):
+            warnings.warn(
+                f"{chunking.name} cannot plan for symbolic shapes, so it runs on the whole batch. "
+                "Export with fixed shapes.",
+                report.WholeBatchWarning,
+                stacklevel=2,
+            )
+            return None
+        if chunking.memory_limit is None:
+            size = chunking.chunk_size or chunking.rows
+            is_one_chunk = chunking.rows <= size * chunking.shards.count
+            return None if is_one_chunk and not chunking.progress else self._plan(None, size)
+        if (choice := _choices.get(self.key)) is not None:
+            return self._plan(*choice) if choice else None
+        plan = limit.fit(self.function, chunking, self._measure)
+        _choices.put(self.key, (plan.storage, plan.sizes.chunk_size) if plan else ())
+        return plan
+
+    def _plan(self, storage: Storage | None, size: int) -> Plan:
+        shards = self.chunking.shards
+        planner = Planner(self.function.program, self.chunking.recompute, shards.count)
+        return Plan(planner, storage or planner.default(), Sizes(size, self.function.scales, shards))
+
+    def trace(self, plan: Plan | None) -> tuple[Jaxpr, list[Any]]:
+        """The plan in plain JAX, and the constants that are its leading inputs."""
+        if plan is None:
+            return self.body, []
+
+        def run_plan(*operands: Array) -> list[Array]:
+            outputs = run_schedule(plan.schedule, plan.sizes, self.chunking.progress, operands)
+            return list(map(as_type, outputs, self.body.out_avals))
+
+        key = plan.storage, plan.sizes.chunk_size
+        if key not in self._traces:
+            jaxpr, constants = trace(run_plan, self.body.in_avals, self.chunking.name)
+            self._traces[key] = with_fast_convolutions(pruned(jaxpr)), constants
+        return self._traces[key]
+
+    def planned(self) -> Callable[..., list[Array]]:
+        plan = self.plan()
+        if plan and self.chunking.memory_limit is None:
+            report.warn_of_whole_arrays(self.chunking.name, plan.schedule)
+        jaxpr, constants = self.trace(plan)
+        return functools.partial(run, jaxpr, *constants)
+
+    def _measure(self, plan: Plan | None) -> float | None:
+        jaxpr, constants = self.trace(plan)
+        avals = self.body.in_avals
+        is_manual = varying_axes(avals) or jax.sharding.get_abstract_mesh().manual_axes
+        if is_manual or axis_names(jaxpr):
+            warnings.warn(
+                "memory_limit is applied to an estimate, because this function cannot be compiled "
+                "by itself (as inside shard_map or pmap). Pass chunk_size to be sure.",
+                stacklevel=2,
+            )
+            return None
+        function = jax.jit(lambda *operands: run(jaxpr, *constants, *operands))
+        lowered = function.lower(*map(self._placed, avals, self.in_axes))
+        try:
+            analysis = lowered.compile(_QUICK).memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                return math.inf
+            raise
+        return analysis and analysis.temp_size_in_bytes
+
+    def _placed(self, aval: Aval, axis: int | None) -> Any:
+        shards = self.chunking.shards
+        if axis is None or not shards.names or shards.are_explicit:
+            return aval
+        sharding = jax.NamedSharding(shards.mesh, jax.P(*[None] * axis, shards.names))
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
+    avals = [*jaxpr.in_avals, *(var.aval for eqn in all_equations(jaxpr) for var in eqn.outvars)]
+    return any(jax.export.is_symbolic_dim(n) for aval in avals for n in getattr(aval, "shape", ()))
+
+
+def lower_chunked(*operands: Array, **params: Any) -> Sequence[Array]:
+    return _Call(**params).planned()(*operands)
+
+
+def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
+    """Each eager call has a new trace. An equal one finds the executable of the first."""
+    call = _Call(**params)
+    return _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))(*operands)
+
+
+def describe_chunked(**params: Any) -> str:
+    call = _Call(**params)
+    return report.describe(call.graph, call.plan(), call.chunking)

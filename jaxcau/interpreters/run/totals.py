@@ -1,0 +1,73 @@
+"""Accumulating the parts of a total, one chunk after another.
+
+A long float32 sum stalls: adding 1 to 2²⁴ changes nothing. So the parts are added in groups of about
+√n chunks, and the groups are added in turn. The error then grows as √n, and not as n.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcau.interpreters.cuts.ways import SUMMED, Combined
+from jaxcau.interpreters.run.devices import on_each_device
+from jaxcau.jaxprs.shardings import cast_like, zeros_of
+from jaxcau.jaxprs.tracing import Aval, types_of
+from jaxcau.primitives.shards import Shards
+
+Parts = Sequence[Array]
+
+# Groups need a second accumulator. For a large total that is worth it only after many chunks.
+_LARGE = 1 << 14
+_MOST_CHUNKS_IN_ONE_LEVEL = {False: 8, True: 4096}
+
+
+def merge(combined: Combined, shards: Shards, old: Parts, new: Parts) -> list[Array]:
+    if combined is SUMMED:
+        return [old[0] + new[0]]
+
+    def on_device(*xs: Array) -> Parts:
+        pairs = zip(xs[: len(old)], xs[len(old) :], strict=True)
+        return combined.reduce([jnp.stack(pair) for pair in pairs])
+
+    merged = on_each_device(on_device, shards, [*old, *new], [0] * 2 * len(old))
+    return list(map(cast_like, merged, types_of(old)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulator:
+    """Its state is `[total]`, or `[total, the current group]`."""
+
+    combined: Combined
+    shards: Shards
+    num_chunks: int
+    starts_empty: bool
+
+    def first_state(self, avals: Sequence[Aval], so_far: Parts | None) -> list[Parts]:
+        zeros = [zeros_of(aval.update(weak_type=False)) for aval in avals]
+        is_large = sum(aval.size for aval in avals) > _LARGE * self.shards.count
+        can_drift = self.combined.can_drift and any(jnp.issubdtype(a.dtype, jnp.inexact) for a in avals)
+        has_groups = can_drift and self.num_chunks > _MOST_CHUNKS_IN_ONE_LEVEL[is_large]
+        return [zeros if so_far is None else list(map(cast_like, so_far, avals))] + [zeros] * has_groups
+
+    def add(self, state: list[Parts], parts: Parts, count: Any) -> list[Parts]:
+        """Take in one more chunk, after `count` others."""
+        is_never_empty = self.combined is SUMMED or not self.starts_empty
+        if len(state) == 1:
+            return [self._merge(state[0], parts, is_never_empty or count > 0)]
+        size = math.isqrt(self.num_chunks)
+        group = self._merge(state[1], parts, count % size > 0)
+        total = self._merge(state[0], group, is_never_empty or count >= size)
+        is_last = (count % size == size - 1) | (count == self.num_chunks - 1)
+        return [_where(is_last, total, state[0]), group]
+
+    def _merge(self, old: Parts, new: Parts, has_old: Any) -> Parts:
+        merged = merge(self.combined, self.shards, old, new)
+        return merged if has_old is True else _where(has_old, merged, new)
+
+
+def _where(flag: Array, first: Parts, second: Parts) -> Parts:
+    return [jnp.where(flag, a, b) for a, b in zip(first, second, strict=True)]

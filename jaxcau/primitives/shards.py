@@ -1,0 +1,121 @@
+"""How the rows are spread over devices. Each device cuts its own into chunks."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxcau.jaxprs.mapping import Axis
+from jaxcau.jaxprs.shardings import mesh_of, shard_axis, spec_of
+from jaxcau.jaxprs.tracing import is_tracer
+from jaxcau.primitives.axes import INDEPENDENT
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """The mesh axes that the examples are spread over. By default there are none."""
+
+    names: tuple[Hashable, ...] = ()
+    mesh: Any = None
+
+    def __repr__(self) -> str:
+        return repr(self.names)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.names)
+
+    @property
+    def are_explicit(self) -> bool:
+        return bool(self.names) and self.names[0] in self.mesh.explicit_axes
+
+    def axis(self, name: Hashable, size: int) -> Axis:
+        """A vmap axis over examples that lie on these shards."""
+        if self.are_explicit:
+            return Axis(name, size, explicit_mesh_axis=self.names, mesh=self.mesh)
+        return Axis(name, size)
+
+    def device_axis(self) -> Axis:
+        """A vmap axis with one entry for each shard."""
+        axis = self.axis(INDEPENDENT, self.count)
+        return axis if self.are_explicit else dataclasses.replace(axis, spmd_name=self.names)
+
+    def place(self, x: Any, axis: int = 0) -> Any:
+        """`x`, with one axis spread over the shards."""
+        if not self.names:
+            return x
+        if self.are_explicit:
+            return shard_axis(x, axis, self.names, self.mesh)
+        spec: list[Any] = [jax.P.UNCONSTRAINED if is_tracer(x) else None] * x.ndim
+        spec[axis] = self.names
+        return lax.with_sharding_constraint(x, jax.NamedSharding(self.mesh, jax.P(*spec)))
+
+    def regroup(self, x: Any, old: int, new: tuple[int, ...], axis: int = 0) -> Any:
+        """Reshape `old` axes of `x`, from `axis` on, to `new`, leaving each row on its device."""
+        x, sharding = self.place(x, axis), None
+        if self.are_explicit:
+            spec = spec_of(jax.typeof(x))
+            spec[axis + 1 : axis + old] = [None] * (len(new) - 1)
+            sharding = jax.NamedSharding(self.mesh, jax.P(*spec))
+        shape = *x.shape[:axis], *new, *x.shape[axis + old :]
+        return self.place(lax.reshape(x, shape, out_sharding=sharding), axis)
+
+
+def find_shards(rows: Sequence[Any], dims: Sequence[int], size: int, flag: Any) -> Shards:
+    """How the mapped axis of `rows` is sharded, given the user's `axis_0_is_sharded`."""
+    # A sharding in the type cannot be ignored: JAX would refuse to slice the axis.
+    shards = shards_in_types(rows, dims)
+    if shards is None and flag is not False:
+        shards = _named(rows, flag) if isinstance(flag, str | tuple) else _from_arrays(rows, dims)
+    if shards is None and flag is True:
+        shards = _named(rows, None)
+    if shards is None or (shards.count == 1 and not shards.are_explicit):
+        return Shards()
+    if size % shards.count:
+        raise ValueError(
+            f"A batch of {size} does not divide among the {shards.count} devices of the mesh axes "
+            f"{shards.names}. Pad the batch and mask the padding, or pass axis_0_is_sharded=False."
+        )
+    return shards
+
+
+def _as_names(entry: Any) -> tuple[Hashable, ...]:
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+def shards_in_types(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
+    for x, dim in zip(rows, dims, strict=True):
+        aval = jax.typeof(x)
+        if entry := spec_of(aval)[dim]:
+            return Shards(_as_names(entry), aval.sharding.mesh)
+    return None
+
+
+def _from_arrays(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
+    for x, dim in zip(rows, dims, strict=True):
+        sharding = None if is_tracer(x) else getattr(x, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding) and any(sharding.spec[dim : dim + 1]):
+            return Shards(_as_names(sharding.spec[dim]), sharding.mesh)
+    return None
+
+
+def _named(rows: Sequence[Any], names: Any) -> Shards | None:
+    """The given axes of the active mesh, or of the arrays' own. By default its first."""
+    own = [x.sharding for x in rows if isinstance(x, jax.Array) and not is_tracer(x)]
+    meshes = [sharding.mesh for sharding in own if isinstance(sharding, jax.NamedSharding)]
+    mesh = meshes[0] if meshes else mesh_of(rows)
+    if mesh is None:
+        if jax.device_count() == 1:
+            return None
+        raise ValueError(
+            f"axis_0_is_sharded is set, but there is no mesh for the {jax.device_count()} devices. "
+            "Enter one with jax.set_mesh, or place the batch with a NamedSharding."
+        )
+    free = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
+    names = free[:1] if names is None else _as_names(names)
+    if not set(names) <= set(free):
+        raise ValueError(f"axis_0_is_sharded names {names}, but the mesh has the axes {free}.")
+    return Shards(names, mesh) if names else None

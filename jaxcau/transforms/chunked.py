@@ -1,0 +1,135 @@
+"""`chunked`: any function of whole arrays, in the memory of one chunk."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+import jaxcau.rules  # noqa: F401  (registers them)
+from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
+from jaxcau.primitives.chunked import Chunking, chunked_p
+from jaxcau.primitives.shards import find_shards
+from jaxcau.transforms.arguments import Arguments, check_callable
+from jaxcau.transforms.in_place import call_watching_arguments
+from jaxcau.transforms.options import check_options
+
+
+def chunked(
+    f: Callable[..., Any],
+    in_axes: Any = 0,
+    *,
+    chunk_size: int | None = None,
+    memory_limit: int | float | str | None = None,
+    recompute: bool | None = None,
+    axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
+    progress: bool = False,
+) -> Callable[..., Any]:
+    """`f`, computed a few rows at a time. It equals `f` under every transformation.
+
+    `f` is written for the whole batch and sees its true shape. Means, batch statistics, random
+    numbers and products between rows are all those of `f`. What cannot be cut runs on whole arrays,
+    with a `WholeBatchWarning` if they are large. Wrap a whole training step, gradient included.
+
+    >>> import jax.numpy as jnp, jaxcau
+    >>> center = jaxcau.chunked(lambda x: x - x.mean(), chunk_size=2)
+    >>> center(jnp.array([0.0, 1.0, 5.0])).tolist()
+    [-2.0, -1.0, 3.0]
+
+    Args:
+        in_axes: The axis to cut in each positional argument, or None, as for `jax.vmap`. Keywords
+            are passed whole.
+        chunk_size: Rows at a time on each device. With neither this nor a limit, it calls `f`.
+        memory_limit: Temporary bytes on each device, as a number or a string such as "8GiB". Picks
+            what the other arguments leave open. What fits whole runs whole.
+        recompute: True computes again all that a later pass needs, and False stores it all. By
+            default what is narrow is stored, and in a deep network enough to bound the work.
+        axis_0_is_sharded: Cut each shard of the rows where it lies. True uses the arrays' own
+            sharding, or else the first axis of the mesh; mesh axis names choose others. None does
+            so wherever the sharding can be seen, which under jit needs Explicit axes.
+        progress: Show the search for a plan, and a bar for each pass, on standard error.
+    """
+    check_callable("chunked", f)
+    options = check_options("chunked", chunk_size, memory_limit, recompute, axis_0_is_sharded, progress)
+
+    @functools.wraps(f, updated=())
+    def chunked_f(*args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments.of(args, {}, in_axes)
+        if arguments.size is None:
+            raise ValueError(
+                f"in_axes={in_axes!r} cuts no array among the {len(args)} positional arguments, so "
+                "chunked has no rows. Give the axis of one, and pass it by position."
+            )
+        if options.chunk_size is None and options.memory_limit is None:
+            return f(*args, **kwargs)
+
+        def on_rows(*rows: Any) -> Any:
+            return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
+
+        chunking = for_rows(options, arguments, axis_0_is_sharded)
+        return bind_chunked(on_rows, arguments.mapped, arguments.mapped_axes, chunking)
+
+    return chunked_f
+
+
+def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: Any) -> Chunking:
+    """`options`, with the number of rows in `arguments` and how they lie on the devices."""
+    if not isinstance(arguments.size, int):
+        raise TypeError(
+            f"{options.name} needs a concrete batch size to cut into chunks, but it is "
+            f"{arguments.size}. Export with a fixed size, or with chunk_size=None."
+        )
+    shards = find_shards(arguments.mapped, arguments.mapped_axes, arguments.size, axis_0_is_sharded)
+    return dataclasses.replace(options, rows=arguments.size, shards=shards)
+
+
+def bind_chunked(
+    function: Callable[..., Any],
+    rows: Sequence[Any],
+    axes: Sequence[int],
+    chunking: Chunking,
+    out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
+) -> Any:
+    """`function(*rows)` as one equation. Leaves of its result that it does not compute pass by."""
+    results: list[Any] = []
+
+    def flat_function(*xs: Any) -> list[Any]:
+        results.append(function(*xs))
+        return list(filter(is_tracer, jax.tree.leaves(results[0])))
+
+    body, captured = trace(flat_function, types_of(rows), chunking.name)
+    leaves, structure = jax.tree.flatten(results[0])
+    is_computed = list(map(is_tracer, leaves))
+    out_axes = out_axes_of(results.pop()) if out_axes_of else [None] * len(leaves)
+    body, captured = _with_iotas(body, captured, chunking.rows)
+    outputs = chunked_p.bind(
+        *captured,
+        *rows,
+        body=body,
+        in_axes=(None,) * len(captured) + tuple(axes),
+        out_axes=tuple(select(out_axes, is_computed)),
+        chunking=chunking,
+    )
+    return structure.unflatten(substitute(leaves, is_computed, outputs))
+
+
+def _with_iotas(body: Any, captured: list[Any], rows: int) -> tuple[Any, list[Any]]:
+    """`x[np.arange(len(x)), labels]` treats each row by itself, but only an iota shows that."""
+
+    def counts_rows(x: Any) -> bool:
+        is_numpy = not isinstance(x, jax.Array) and np.shape(x) == (rows,)
+        return is_numpy and x.dtype.kind in "iu" and np.array_equal(x, np.arange(rows))
+
+    flags = list(map(counts_rows, captured))
+    if not any(flags):
+        return body, captured
+
+    def function(*xs: Any) -> list[Any]:
+        iotas = [lax.iota(aval.dtype, rows) for aval in select(types_of(captured), flags)]
+        return run(body, *substitute(captured, flags, iotas), *xs)
+
+    return trace(function, body.in_avals[len(captured) :], "chunked")

@@ -1,0 +1,52 @@
+"""Noticing when a function changes, in place, the copy of an argument that it was given."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+
+def changed_in_place(
+    f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[tuple[str, Any]]]:
+    """`f`'s result on copies of the arguments. Also each that it changed and did not return, with
+    the place of the first change."""
+    names = [*(f"args[{i}]" for i in range(len(args))), *kwargs]
+    copies = [jax.tree.map(lambda leaf: leaf, tree) for tree in (*args, *kwargs.values())]
+    before = list(map(_leaves_by_path, copies))
+    result = f(*copies[: len(args)], **dict(zip(kwargs, copies[len(args) :], strict=True)))
+
+    def is_argument(part: Any) -> bool:
+        return any(part is copy for copy in copies)
+
+    returned = set(map(id, jax.tree.leaves(result, is_leaf=is_argument)))
+    changes = [
+        (name + path, copy)
+        for name, copy, old in zip(names, copies, before, strict=True)
+        if id(copy) not in returned
+        for path in list(_differences(old, _leaves_by_path(copy)))[:1]
+    ]
+    return result, changes
+
+
+def _leaves_by_path(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[str]:
+    for path in old | new:
+        if path not in old or path not in new or old[path] is not new[path]:
+            yield jax.tree_util.keystr(path)
+
+
+def call_watching_arguments(
+    f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    result, changes = changed_in_place(f, args, kwargs)
+    for place, argument in changes:
+        raise ValueError(
+            f"The function changed {place}, in its {type(argument).__name__}, in place. It works on "
+            "a copy, so the change would be lost. For Flax NNX, use jaxcau.interop.nnx_chunked. "
+            "Otherwise return the changed argument, or change a copy of it."
+        )
+    return result

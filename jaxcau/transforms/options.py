@@ -1,0 +1,47 @@
+"""Checking the options that all the chunked transformations share."""
+
+import numbers
+import re
+from typing import Any
+
+from jaxcau.primitives.chunked import Chunking
+from jaxcau.transforms.arguments import check_sharded_flag, check_size
+
+_PREFIXES = "KMGT"
+
+
+def check_options(
+    name: str,
+    chunk_size: Any,
+    memory_limit: Any = None,
+    recompute: Any = None,
+    axis_0_is_sharded: Any = None,
+    progress: Any = False,
+) -> Chunking:
+    """The options, as yet with no rows."""
+    size, limit = check_size("chunk_size", chunk_size), _check_limit(memory_limit)
+    check_sharded_flag(axis_0_is_sharded)
+    if not (recompute is None or isinstance(recompute, bool)):
+        raise TypeError(f"recompute must be True, False or None, but is {recompute!r}.")
+    if not isinstance(progress, bool):
+        raise TypeError(f"progress must be True or False, but is {progress!r}.")
+    return Chunking(name, 0, size, limit, recompute, progress=progress)
+
+
+def _check_limit(limit: Any) -> int | None:
+    count = _bytes_in(limit) if isinstance(limit, str) else limit
+    is_real = isinstance(count, numbers.Real) and not isinstance(count, bool)
+    if limit is not None and not (is_real and 1 <= count < float("inf")):
+        raise ValueError(
+            "memory_limit must be None, a positive number of bytes, or a string with a unit of B, "
+            f'KiB, MiB, GiB or TiB such as "8GiB", but is {limit!r}.'
+        )
+    return None if limit is None else int(count)
+
+
+def _bytes_in(text: str) -> float | None:
+    """"GB" is refused: some mean 10⁹ bytes by it, and some 2³⁰."""
+    match = re.fullmatch(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])I)?B\s*", text.upper())
+    if match is None:
+        return None
+    return float(match[1]) * 1024 ** (_PREFIXES.index(match[2]) + 1 if match[2] else 0)
