@@ -23,7 +23,9 @@ def dropout(key: Array, x: Array, rate: float = 0.1) -> Array:
 
 
 def normalise(x: Array, axis: int) -> Array:
-    return (x - x.mean(axis, keepdims=True)) * lax.rsqrt(x.var(axis, keepdims=True) + 1e-5)
+    """As Flax's norms do it."""
+    mean, squares = x.mean(axis, keepdims=True), (x * x).mean(axis, keepdims=True)
+    return (x - mean) * lax.rsqrt(squares - mean * mean + 1e-5)
 
 
 def mlp_params(sizes: Sequence[int] = (64, 512, 512, 512, 10)) -> list[Any]:
@@ -40,7 +42,7 @@ def mlp_loss(params: Any, rows: Any, key: Array, *, norm: bool = False, rate: fl
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def language_model_params(layers: int = 2, width: int = 64, words: int = 1000) -> dict[str, Any]:
+def language_model_params(layers: int = 2, width: int = 64, words: int = 512) -> dict[str, Any]:
     def layer(key: Array) -> dict[str, Array]:
         shapes = {"qkv": 3 * width, "mix": width, "up": 4 * width, "router": 4}
         keys = jax.random.split(key, 5)

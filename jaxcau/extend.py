@@ -1,10 +1,13 @@
-"""The names needed to add a way of pooling: a `Reduction`, or a primitive with its own rules."""
+"""The names needed to add a way of pooling, or to teach `chunked` how to cut a primitive."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from jaxcau import calls
+from jaxcau.interpreters.cuts.chunks import Piece
+from jaxcau.interpreters.cuts.families.foreign import register_cuts
+from jaxcau.interpreters.cuts.ways import Along, Carry, Way
 from jaxcau.jaxprs.mapping import Axis, register_batching
 from jaxcau.primitives.axes import PartialBatchError, is_batch_axis
 from jaxcau.primitives.contents import register_pooling_primitive
@@ -13,15 +16,20 @@ from jaxcau.primitives.reductions import Reduction
 from jaxcau.rules.lowering import implement
 
 __all__ = [
+    "Along",
     "Axis",
+    "Carry",
     "PartialBatchError",
+    "Piece",
     "Reduction",
+    "Way",
     "implement",
     "is_batch_axis",
     "pool",
     "pool_p",
     "pooling_function",
     "register_batching",
+    "register_cuts",
     "register_pooling_primitive",
 ]
 

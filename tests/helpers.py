@@ -1,5 +1,7 @@
 """Comparisons and inputs that all the tests share."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +29,27 @@ def assert_equal(actual, expected):
     """Two pytrees have the same structure, shapes and values. Keys compare by their data."""
     for path, value, reference in _paired_leaves(actual, expected):
         np.testing.assert_array_equal(value, reference, err_msg=path)
+
+
+def shaped(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def temporary_bytes(function, *args):
+    """As XLA counts them. The arguments may be shapes."""
+    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@contextlib.contextmanager
+def compilations():
+    events = []
+
+    def listener(name, *_, **__):
+        events.extend([name] * name.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)
 
 
 def _paired_leaves(actual, expected):

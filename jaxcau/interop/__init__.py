@@ -7,13 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxcau.interop.chunked_nnx import nnx_chunked
     from jaxcau.interop.from_equinox import FromEquinox
     from jaxcau.interop.from_linen import FromLinen
     from jaxcau.interop.from_nnx import FromNNX
     from jaxcau.interop.to_equinox import ToEquinox
     from jaxcau.interop.to_nnx import ToNNX
 
-__all__ = ["FromEquinox", "FromLinen", "FromNNX", "ToEquinox", "ToNNX"]
+__all__ = ["FromEquinox", "FromLinen", "FromNNX", "ToEquinox", "ToNNX", "nnx_chunked"]
 
 _HOMES = {
     "FromEquinox": ("from_equinox", "equinox"),
@@ -21,6 +22,7 @@ _HOMES = {
     "FromNNX": ("from_nnx", "flax"),
     "ToEquinox": ("to_equinox", "equinox"),
     "ToNNX": ("to_nnx", "flax"),
+    "nnx_chunked": ("chunked_nnx", "flax"),
 }
 
 

@@ -93,6 +93,11 @@ def uses_refs(effects: Any) -> bool:
     return any(hasattr(effect, "input") or "Mutable" in type(effect).__name__ for effect in effects)
 
 
+def is_callback_wrapper(function: Callable[..., Any]) -> bool:
+    """Whether this is what `jax.debug.callback` puts around the user's function."""
+    return function.__name__ == "_flat_callback" and function.__module__.startswith("jax.")
+
+
 def is_library_call(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` calls a function that is written in JAX itself."""
     callee = callee_of(eqn)

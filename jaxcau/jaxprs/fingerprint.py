@@ -5,6 +5,7 @@ rules, which are new closures in every trace, so it says nothing about derivativ
 """
 
 import hashlib
+import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -51,15 +52,31 @@ def of_array(value: Any) -> Hashable:
 def _of_param(param: Any) -> Any:
     if compat.is_jaxpr(param):
         return of_jaxpr(param)
+    if type(param) is dict:
+        return _of_param(list(param.items()))
     if isinstance(param, tuple | list):
         return tuple(map(_of_param, param))
     if isinstance(param, np.ndarray):
         return of_array(param)
+    if isinstance(param, types.FunctionType):
+        return _of_function(param)
     try:
         hash(param)
     except TypeError:
         return Identity(param)
     return type(param), param
+
+
+def _of_function(function: types.FunctionType) -> Hashable:
+    """A callback is a new object in each trace. It is the same if it has the same code and cells.
+
+    JAX's own wrappers have new cells too, which nothing assigns to, so those count by content.
+    """
+    cells = function.__closure__ or ()
+    if compat.is_callback_wrapper(function):
+        return function.__code__, _of_param([cell.cell_contents for cell in cells])
+    defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+    return function.__code__, *map(Identity, (function.__globals__, *cells, *defaults))
 
 
 def of_operation(eqn: core.JaxprEqn) -> Hashable:

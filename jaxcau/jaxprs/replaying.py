@@ -56,13 +56,13 @@ def unrepeatable_results(jaxpr: Jaxpr) -> list[core.Var]:
     return [var for eqn in jaxpr.eqns if _must_not_repeat(eqn) for var in eqn.outvars]
 
 
-def replay(jaxpr: Jaxpr, args: Sequence[Any], known: Mapping[core.Var, Any]) -> list[Any]:
+def replay(jaxpr: Jaxpr, args: Sequence[Any], known: Mapping[core.Var, Any], bind: Apply) -> list[Any]:
     """Evaluate `jaxpr` for a second time: with no effects, and with `known` values as they were."""
 
     def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if all(var in known for var in eqn.outvars):
             return [known[var] for var in eqn.outvars]
-        results = bind_equation(silence(eqn)[0], operands)
+        results = bind(silence(eqn)[0], operands)
         return list(map(known.get, eqn.outvars, results))
 
     return interpret(jaxpr, apply, *args)

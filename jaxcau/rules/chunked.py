@@ -26,6 +26,7 @@ from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_c
 from jaxcau.primitives.contents import contents_of
 from jaxcau.rules.dce import Pruned, prune_body, prune_equation
 from jaxcau.rules.jvp import linearize
+from jaxcau.rules.second_copies import bind_second_copy, small_results_of_rules
 from jaxcau.rules.transpose import are_linear, transpose_body
 from jaxcau.rules.zeros import are_nonzero, with_zeros
 
@@ -71,14 +72,15 @@ def _split(
     linearized = linearize(body, chunking.name, avals, nonzero, _evaluate)
     forward, captured = with_jits_opened(linearized.forward)
     constants, count = [*captured, *linearized.constants], len(out_axes)
-    handover = Handover({}, out_axes)
+    handover = Handover({}, out_axes, 0)
     if not has_symbolic_shapes(forward):
         handover = find_handover(forward, (None,) * len(constants) + in_axes, out_axes, chunking)
-    offered = dict.fromkeys(unrepeatable_results(forward)) | handover.worth_it
+    once = [*unrepeatable_results(forward), *small_results_of_rules(forward, handover.affordable)]
+    offered = dict.fromkeys(once) | handover.worth_it
 
     def push_forward(*args: Any) -> list[Any]:
         inputs, known, tangents = split_at(args, len(forward.in_avals), len(offered))
-        results = replay(forward, inputs, dict(zip(offered, known, strict=True)))
+        results = replay(forward, inputs, dict(zip(offered, known, strict=True)), bind_second_copy)
         available = [*inputs[len(constants) :], *results[count:]]
         residuals = [available[place] for place in linearized.residual_sources]
         return run(linearized.linear, *residuals, *tangents)

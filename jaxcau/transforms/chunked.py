@@ -95,16 +95,18 @@ def bind_chunked(
     out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
 ) -> Any:
     """`function(*rows)` as one equation. Leaves of its result that it does not compute pass by."""
-    results: list[Any] = []
+    found: list[Any] = []
 
     def flat_function(*xs: Any) -> list[Any]:
-        results.append(function(*xs))
-        return list(filter(is_tracer, jax.tree.leaves(results[0])))
+        result = function(*xs)
+        leaves, structure = jax.tree.flatten(result)
+        is_computed = list(map(is_tracer, leaves))
+        out_axes = out_axes_of(result) if out_axes_of else [None] * len(leaves)
+        found[:] = structure, is_computed, substitute(leaves, is_computed, is_computed), out_axes
+        return select(leaves, is_computed)
 
     body, captured = trace(flat_function, types_of(rows), chunking.name)
-    leaves, structure = jax.tree.flatten(results[0])
-    is_computed = list(map(is_tracer, leaves))
-    out_axes = out_axes_of(results.pop()) if out_axes_of else [None] * len(leaves)
+    structure, is_computed, leaves, out_axes = found
     body, captured = _with_iotas(body, captured, chunking.rows)
     outputs = chunked_p.bind(
         *captured,
@@ -120,16 +122,20 @@ def bind_chunked(
 def _with_iotas(body: Any, captured: list[Any], rows: int) -> tuple[Any, list[Any]]:
     """`x[np.arange(len(x)), labels]` treats each row by itself, but only an iota shows that."""
 
-    def counts_rows(x: Any) -> bool:
-        is_numpy = not isinstance(x, jax.Array) and np.shape(x) == (rows,)
-        return is_numpy and x.dtype.kind in "iu" and np.array_equal(x, np.arange(rows))
+    def source_of(x: Any) -> Callable[[], Any] | None:
+        if isinstance(x, jax.Array) or np.shape(x) != (rows,):
+            return None
+        if x.dtype.kind in "iu" and np.array_equal(x, np.arange(rows)):
+            return lambda: lax.iota(x.dtype, rows)
+        # Indexing has asked NumPy which of them are negative.
+        return (lambda: lax.full((rows,), False)) if x.dtype == bool and not np.any(x) else None
 
-    flags = list(map(counts_rows, captured))
-    if not any(flags):
+    sources = list(map(source_of, captured))
+    if not any(sources):
         return body, captured
 
     def function(*xs: Any) -> list[Any]:
-        iotas = [lax.iota(aval.dtype, rows) for aval in select(types_of(captured), flags)]
-        return run(body, *substitute(captured, flags, iotas), *xs)
+        made = [source() for source in sources if source]
+        return run(body, *substitute(captured, sources, made), *xs)
 
     return trace(function, body.in_avals[len(captured) :], "chunked")

@@ -1,6 +1,5 @@
 """Memory follows the chunk, and the program does not grow with the batch."""
 
-import contextlib
 import functools
 import itertools
 import re
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, normal
+from helpers import assert_close, compilations, normal, shaped, temporary_bytes
 from jax import lax
 from pooling_cases import KEY, normalise
 
@@ -42,20 +41,12 @@ def training_step(**options):
     return jax.jit(jax.value_and_grad(loss, has_aux=True))
 
 
-def rows(count, width):
-    return jax.ShapeDtypeStruct((count, width), np.float32)
-
-
-def temporary_bytes(function, *args):
-    return function.lower(*args).compile().memory_analysis().temp_size_in_bytes
-
-
 @pytest.mark.parametrize(("norm", "limit"), [(False, 3 * MIB), (True, 10 * MIB)])
 def test_the_memory_of_a_gradient_is_flat_in_the_batch(norm, limit):
     model = jax.eval_shape(lambda: mlp([64, 512, 512, 512, 1], norm))
     step = training_step(chunk_size=128)
     small, large, with_remainder = (
-        temporary_bytes(step, model, rows(count, 64)) for count in (4096, 40_960, 40_961)
+        temporary_bytes(step, model, shaped(count, 64)) for count in (4096, 40_960, 40_961)
     )
     assert large <= limit
     assert max(large, with_remainder) <= 1.5 * small
@@ -74,25 +65,13 @@ def test_gradient_accumulation_holds_no_gradient_for_each_example():
 
     w, xs = normal(0, 64, 64) / 8, normal(1, 100, 64)
     assert_close(accumulate(w, xs), jax.grad(loss)(w, xs), atol=1e-4)
-    assert temporary_bytes(accumulate, w, rows(100_001, 64)) <= 3 * 8 * w.nbytes
+    assert temporary_bytes(accumulate, w, shaped(100_001, 64)) <= 3 * 8 * w.nbytes
 
 
 def test_the_program_does_not_grow_with_the_batch():
     model, step = mlp([4, 8, 1], True), training_step(chunk_size=4)
-    texts = [step.lower(model, rows(count, 4)).as_text() for count in (41, 4_000_001)]
+    texts = [step.lower(model, shaped(count, 4)).as_text() for count in (41, 4_000_001)]
     assert texts[0].count("\n") == texts[1].count("\n")
-
-
-@contextlib.contextmanager
-def compilations():
-    events = []
-
-    def listener(name, *_, **__):
-        events.extend([name] * name.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listener)
 
 
 def test_a_second_eager_call_compiles_nothing():
@@ -126,7 +105,7 @@ def test_memory_limit_holds_and_changes_no_number():
 
 
 def test_a_limit_that_nothing_fits_says_what_would():
-    model, xs = mlp([16, 64, 1], False), rows(256, 16)
+    model, xs = mlp([16, 64, 1], False), shaped(256, 16)
     with pytest.raises(ValueError, match=r"No plan fits memory_limit=100\.") as error:
         training_step(memory_limit=100).lower(model, xs)
     needed = int(re.search(r"needs (\d+) bytes", str(error.value))[1])
@@ -140,7 +119,7 @@ def report(**options):
         return narrow - jaxcau.batch_mean(narrow)
 
     chunked = vmap_chunked(f, (None, 0), chunk_size=10, **options)
-    return jaxcau.explain(chunked, rows(4, 64), rows(1000, 4))
+    return jaxcau.explain(chunked, shaped(4, 64), shaped(1000, 4))
 
 
 def test_the_default_plan_stores_what_is_narrow():
@@ -156,7 +135,7 @@ def test_recompute_overrides_the_plan():
 
 def test_the_default_plan_keeps_the_work_of_a_deep_model_linear():
     model = jax.eval_shape(lambda: mlp([8] * 42, True))
-    text = jaxcau.explain(lambda m, xs: vmap_chunked(m.call, chunk_size=4)(xs), model, rows(64, 8))
+    text = jaxcau.explain(lambda m, xs: vmap_chunked(m.call, chunk_size=4)(xs), model, shaped(64, 8))
     passes, work = re.search(r"(\d+) passes, ([\d.]+) times", text).groups()
     assert int(passes) == 41
     assert float(work) <= 6

@@ -174,7 +174,7 @@ def build_program(
     """`outside(node)` gives the `apply` and `programs` of control flow that makes its own passes."""
     builder = _ProgramBuilder(graph, candidates, chosen)
     light = demands.starting_from_whole(graph, chosen, set(batch))
-    runs = demands.decide_runs(graph, candidates, chosen, builder.exact, light, is_on_device)
+    runs = demands.decide_runs(graph, candidates, chosen, builder.cures.exact, light, is_on_device)
     for node in graph.nodes:
         if builder.reuses_total(node) or builder.joins_sum(node):
             continue
@@ -199,33 +199,8 @@ class _ProgramBuilder(_Builder):
         self._uses.update(graph.outputs)
         self._uses.update(first for copy, first in self._first.items() if copy is not first)
 
-        self.exact: set[Value] = set()
-        self._tied: set[Node] = set()
-        self._snapped: dict[tuple[Node, int], Node] = {}
-        self._notes: dict[Node, Var | None] = {}
-        for tie in ties.find_ties(graph):
-            self._guard(tie, chosen)
-
-    def _guard(self, tie: ties.Tie, chosen: Choices) -> None:
-        self._tied.update(tie.path)
-        if not _meets(tie, chosen):
-            return
-        first, compared = tie.path[0], tie.comparison.inputs[tie.position]
-        first = next((node for node in tie.path if node.inputs[0] is compared), first)
-        extreme, comparison = chosen.get(first), chosen.get(tie.comparison)
-        if (
-            extreme
-            and comparison
-            and ties.takes_largest(first) is not None
-            and first.inputs[0] is compared
-            and isinstance(extreme.results[0], Combined)
-            and extreme.operands[0] == comparison.operands[tie.position]
-            and not extreme.way.finish
-        ):
-            self._snapped[tie.comparison, tie.position] = first
-            self._notes[first] = None
-        else:
-            self.exact.add(tie.source)
+        self.cures = ties.Cures(graph, chosen)
+        self._winners: dict[Node, list[Var]] = {node: [] for node in self.cures.snapped.values()}
 
     def read(self, value: Value, cut: Cut | None) -> Var:
         if value in self._open_sums:
@@ -253,7 +228,7 @@ class _ProgramBuilder(_Builder):
         """A checkpoint's second copy of a batch statistic needs no pass of its own."""
         firsts = [self._first[value] for value in node.outputs]
         is_known = all(first in self._totals or first in self._open_sums for first in firsts)
-        if not firsts or not is_known or node in self._tied:
+        if not firsts or not is_known or node in self.cures.transient:
             return False
         for value, first in zip(node.outputs, firsts, strict=True):
             self.vars[value].append(self.read(first, None))
@@ -285,7 +260,7 @@ class _ProgramBuilder(_Builder):
     def add_cut(self, node: Node, option: Option) -> None:
         step, results = self.cut_step(node, option), _results_of(node, option)
         for position in range(len(node.inputs)):
-            if extreme := self._snapped.get((node, position)):
+            if extreme := self.cures.snapped.get((node, position)):
                 step.inputs[position] = self._snap(extreme, step.inputs[position])
         self.add_shared_outputs(node, option)
         if option.way.carry:
@@ -296,10 +271,10 @@ class _ProgramBuilder(_Builder):
         for var in results:
             if var.form is Form.ROWS:
                 self.vars[var.value].append(var)
-                var.is_transient = node in self._tied and var.value not in self.exact
-                step.runs_once |= var.value in self.exact
-        if node in self._notes and results[0].form is Form.PART:
-            self._add_note(step)
+                var.is_transient = node in self.cures.transient and var.value not in self.cures.exact
+                step.runs_once |= var.value in self.cures.exact
+        if node in self._winners and results[0].form is Form.PART:
+            self._add_winners(step)
 
     def _add_totals(self, step: Step, option: Option) -> None:
         node, way = step.node, option.way
@@ -354,39 +329,35 @@ class _ProgramBuilder(_Builder):
         )
         self.add(replay, rows, publish=False)
 
-    def _add_note(self, step: Step) -> None:
-        apply, note = step.apply, Var(step.outputs[0].value, Form.NOTE, producer=step)
-        step.apply = lambda *args: [*(parts := apply(*args)), parts[0]]
-        step.outputs, step.runs_once = [*step.outputs, note], True
-        self._notes[step.node] = note
+    def _add_winners(self, extreme: Step) -> None:
+        node, best = extreme.node, extreme.outputs[0]
+        step = Step(
+            node=node,
+            inputs=[best],
+            reads=[None],
+            apply=functools.partial(ties.winners_in, node),
+            rows=extreme.rows,
+            is_helper=True,
+        )
+        positions = best.value.aval.update(dtype=jnp.result_type(int), weak_type=False)
+        values = [Value(aval, node) for aval in (best.value.aval, *[positions] * 3)]
+        parts = self.add(step, [Var(value, Form.PART) for value in values], publish=False)
+        total = self._add_total(node, [parts], ties.WINNERS, values)
+        self._winners[node] = [*extreme.inputs[:1], *total.outputs]
 
     def _snap(self, extreme: Node, compared: Var) -> Var:
-        note = self._notes[extreme]
-        source = note and note.producer and note.producer.inputs[0]
-        if not note or source is not compared or not compared.cut:
+        inputs = self._winners[extreme]
+        if inputs[:1] != [compared] or not compared.cut:
             return compared  # It is a whole array, which is computed only once.
         step = Step(
             node=extreme,
-            inputs=[compared, note],
-            reads=[compared.cut, None],
-            apply=lambda _, x, noted: [ties.snap(extreme, x, noted)],
+            inputs=inputs,
+            reads=[compared.cut, None, None, None, None],
+            apply=functools.partial(ties.snap, extreme),
             rows=compared.cut.rows,
         )
         snapped = Var(compared.value, Form.ROWS, compared.cut, is_transient=True)
         return self.add(step, [snapped], publish=False)[0]
-
-
-def _meets(tie: ties.Tie, chosen: Choices) -> bool:
-    """Whether the way from the source to the comparison leaves the chunk."""
-    nodes = {tie.source.producer, *tie.path}
-    for node in *tie.path, tie.comparison:
-        for position, value in enumerate(node.inputs):
-            if (producer := value.producer) and producer in nodes:
-                made, read = chosen.get(producer), chosen.get(node)
-                cut = made and made.outputs[producer.outputs.index(value)]
-                if cut != (read and read.operands[position]) or (read and read.way.carry):
-                    return True
-    return False
 
 
 def _finish(finish: Any, is_whole: list[bool], totals: Sequence[Array], *operands: Array) -> Any:

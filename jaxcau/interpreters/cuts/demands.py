@@ -16,6 +16,7 @@ from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.costs import is_light
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
+from jaxcau.jaxprs.lists import select
 
 Runs = dict[Node, list[Option | None]]
 """For each node, the options that it runs under. None is on whole arrays."""
@@ -34,7 +35,9 @@ def decide_runs(
     outputs, runs = set(graph.outputs), {}
     for node in reversed(graph.nodes):
         first = chosen.get(node)
-        if first and _is_better_whole(node, first, wanted, node in may_run_whole, is_on_device):
+        if first and is_on_device and _picks_from_an_input(node, first):
+            first = None
+        if first and node in may_run_whole and _is_wanted_whole(node, first, wanted):
             first = None
         own: dict[Option | None, None] = {}
         for position, value in enumerate(node.outputs):
@@ -51,24 +54,21 @@ def decide_runs(
     return runs
 
 
-def _is_better_whole(
-    node: Node,
-    option: Option,
-    wanted: dict[Value, set[Cut | None]],
-    starts_whole: bool,
-    is_on_device: bool,
-) -> bool:
-    operands = [value for value, cut in zip(node.inputs, option.operands, strict=True) if cut]
-    if option.way.picks_rows and is_on_device and not any(value.producer for value in operands):
-        return True
-    if not (starts_whole and is_light(node)):
-        return False
-    is_needed_whole = any(
-        not isinstance(cut, Cut) or wanted[value] - {cut}
-        for value, cut in zip(node.outputs, option.outputs, strict=True)
+def _cut_operands(node: Node, option: Option) -> list[Value]:
+    return select(node.inputs, option.operands)
+
+
+def _picks_from_an_input(node: Node, option: Option) -> bool:
+    return option.way.picks_rows and not any(x.producer for x in _cut_operands(node, option))
+
+
+def _is_wanted_whole(node: Node, option: Option, wanted: dict[Value, set[Cut | None]]) -> bool:
+    """And its operands are no larger, so that they may as well be whole too."""
+    pairs = zip(node.outputs, option.outputs, strict=True)
+    size = max(option.cut.rows, *(value.size for value in node.outputs))
+    return any(not isinstance(cut, Cut) or None in wanted[value] for value, cut in pairs) and all(
+        value.size <= size for value in _cut_operands(node, option)
     )
-    size = max(value.size for value in node.outputs)
-    return is_needed_whole and all(value.size <= max(size, option.cut.rows) for value in operands)
 
 
 def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) -> set[Node]:
@@ -76,7 +76,7 @@ def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) 
     rows: set[Value] = set()
     found = set()
     for node, option in ((node, chosen[node]) for node in graph.nodes if node in chosen):
-        operands = [value for value, cut in zip(node.inputs, option.operands, strict=True) if cut]
+        operands = _cut_operands(node, option)
         if is_light(node) and not any(value in rows or value in batch for value in operands):
             found.add(node)
         else:

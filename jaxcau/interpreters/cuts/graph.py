@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from jax.extend import core, source_info_util
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.tracing import Aval, bind_equation
+
+_MOST_FRAMES = 32
+_INSTALLED = re.compile(r"(site|dist)-packages|^<frozen|[/\\]lib[/\\]python\d")
 
 
 def size_in_bytes(aval: Aval) -> int:
@@ -79,10 +83,11 @@ class Node:
         """Where the user's code calls for this equation, as `file:line:column (function)`."""
         lines = []
         for eqn in *self.callers, self.eqn:
-            lines.append(source_info_util.summarize(eqn.source_info))
+            lines += source_info_util.summarize(eqn.source_info, _MOST_FRAMES).splitlines()
             if compat.is_library_call(eqn):  # Its trace is cached, with the lines of its first use.
                 break
-        return next(filter(None, reversed(lines)), "an unknown line")
+        outside_packages = [line for line in lines if not _INSTALLED.search(line)]
+        return (outside_packages or lines or ["an unknown line"])[-1]
 
 
 @dataclasses.dataclass(eq=False)

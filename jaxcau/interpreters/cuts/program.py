@@ -109,13 +109,14 @@ def dependencies(step: Step) -> list[Var]:
     return [*step.inputs, *parts]
 
 
-def needed_steps(steps: Sequence[Step], outputs: Iterable[Var], effects: bool = True) -> list[Step]:
-    needed, kept = set(outputs), []
+def needed_steps(steps: Sequence[Step], outputs: Iterable[Var]) -> list[Step]:
+    needed = set(outputs)
+    kept: set[Step | None] = set()
     for step in reversed(steps):
-        if (effects and step.node.has_effects) or not needed.isdisjoint(step.outputs):
+        if step.node.has_effects or not needed.isdisjoint(step.outputs):
             needed.update(dependencies(step))
-            kept.append(step)
-    return kept[::-1]
+            kept.update([step, step.folds_into])
+    return [step for step in steps if step in kept]
 
 
 def as_part(x: Array, chunk: Chunk) -> Array:

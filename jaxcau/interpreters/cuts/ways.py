@@ -66,10 +66,13 @@ class Carry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Way:
+    """One axis along which an equation can be computed a piece at a time."""
+
     operands: Sequence[int | Along | None]
     """For each operand, the axis that is sliced, or None if it is read whole."""
-    results: Sequence[int | Along | Combined | Reduction]
-    """For each result of `apply`, the axis that it is a slice of, or how its parts combine."""
+    results: Sequence[int | Along | Combined | Reduction | str]
+    """For each result of `apply`, the axis that it is a slice of, or how its parts combine: by "sum",
+    "prod", "max", "min", "and", "or" or "xor", or together with the others of one `Reduction`."""
     apply: Callable[..., Any] | None = None
     """`apply(piece, *operands)` gives the results for one `Piece`. By default the primitive is
     bound with the same parameters. With a carry: `apply(piece, state, *operands)` gives

@@ -4,6 +4,7 @@ The derivative can compute everything again from the arguments. But each batch s
 it a pass, so it gets the totals, and whatever rows the value's own plan stores.
 """
 
+import math
 from typing import NamedTuple
 
 from jax.extend import core
@@ -15,7 +16,7 @@ from jaxcau.interpreters.cuts.program import Form, Program, Var, dependencies
 from jaxcau.interpreters.cuts.ties import find_ties
 from jaxcau.interpreters.plan.condensing import NARROW
 from jaxcau.interpreters.plan.planner import Planner
-from jaxcau.interpreters.plan.report import widest_value
+from jaxcau.interpreters.plan.report import SMALL, widest_value
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.primitives.chunked import Chunking, RowAxes
 
@@ -24,6 +25,8 @@ class Handover(NamedTuple):
     worth_it: dict[core.Var, int | None]
     """The variables, each with the axis of its rows if it is known to have one."""
     out_axes: RowAxes
+    affordable: float
+    """The bytes up to which any other variable may be handed on, if there is a reason."""
 
 
 def find_handover(forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking) -> Handover:
@@ -52,7 +55,9 @@ def find_handover(forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking:
         var: axes[value] for var, value in values.items() if value in axes and value not in tied
     }
     found = zip(program.outputs, out_axes, strict=True)
-    return Handover(worth_it, tuple(axis_of(var) if axis is None else axis for var, axis in found))
+    weights = [value.nbytes for value in graph.inputs if value not in program.from_batch]
+    affordable = math.inf if chunking.recompute is False else max(narrow, SMALL, *weights)
+    return Handover(worth_it, tuple(axis_of(v) if a is None else a for v, a in found), affordable)
 
 
 def _after_passes(program: Program) -> list[Var]:

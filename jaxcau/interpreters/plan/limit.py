@@ -24,7 +24,7 @@ Measure = Callable[[Plan | None], float | None]
 _MARGIN = 1.02
 _MOST_TRIALS = 8
 # A rung further down the ladder can be better by luck, but not by this much.
-_LUCK = 1.15
+_LUCK = 1.25
 
 
 def fit(function: CutFunction, chunking: Chunking, measure: Measure) -> Plan | None:

@@ -16,7 +16,7 @@ from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
 from jaxcau.primitives.chunked import Chunking
 
 # Below the first size nothing is worth a warning. Above the second, even what is narrow is.
-_SMALL, _LARGE = 2**16, 2**28
+SMALL, _LARGE = 2**16, 2**28
 _MOST_LISTED = 4
 
 
@@ -77,7 +77,7 @@ def widest_value(program: Program) -> int:
 
 
 def warn_of_whole_arrays(name: str, schedule: Schedule) -> None:
-    least = max(_SMALL, min(widest_value(schedule.program) // NARROW + 1, _LARGE))
+    least = max(SMALL, min(widest_value(schedule.program) // NARROW + 1, _LARGE))
     if large := [own for own in whole_arrays(schedule) if own.var.value.nbytes >= least]:
         warnings.warn(
             f"{name} must hold these for the whole batch, because the operation cannot be cut along "
@@ -130,8 +130,12 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
         f"{count} pass{'es' * (count != 1)}, {work:.1f} times the work of one, "
         f"in about {show_bytes(plan.modelled_bytes)}",
         *_describe_passes(plan.schedule, plan.sizes, noun),
-        *(f"holds whole {own}" for own in whole_arrays(plan.schedule)),
     ]
+    held = whole_arrays(plan.schedule)
+    lines += [f"holds whole {own}" for own in held[:_MOST_LISTED]]
+    if rest := held[_MOST_LISTED:]:
+        size = show_bytes(sum(own.var.value.nbytes for own in rest))
+        lines.append(f"holds whole {len(rest)} more that are no larger ({size} in all, at most)")
     return "\n  ".join(lines)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from jaxcau.interpreters.cuts.families import (
     elementwise,
+    foreign,
     indexing,
     linalg,
     products,
@@ -23,6 +24,7 @@ from jaxcau.interpreters.cuts.ways import RULES, Way
 
 __all__ = [
     "elementwise",
+    "foreign",
     "indexing",
     "linalg",
     "products",
@@ -40,4 +42,5 @@ def ways_of(node: Node) -> Iterable[Way]:
     """The ways to cut `node`, the better ones first. An effect must see whole values."""
     if node.has_effects:
         return ()
-    return RULES.get(node.name, elementwise.if_batching_says_so)(node)
+    rule = foreign.RULES.get(node.eqn.primitive) or RULES.get(node.name)
+    return (rule or foreign.if_batching_says_so)(node)

@@ -1,15 +1,9 @@
 """Primitives that treat each element by itself: every axis can be cut."""
 
 from collections.abc import Iterable
-from typing import Any
-
-import jax
-from jax.extend import core
 
 from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.interpreters.cuts.ways import Way, rule_for, same_axis
-from jaxcau.jaxprs import fingerprint
-from jaxcau.jaxprs.tracing import trace
 
 _NAMES = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
@@ -46,32 +40,3 @@ def device_put(node: Node) -> Iterable[Way]:
     if len(node.inputs) > 1 or node.inputs[0].aval.memory_space != node.outputs[0].aval.memory_space:
         return ()
     return same_axis(node, range(node.inputs[0].ndim), lambda _, piece, x: [x])
-
-
-def if_batching_says_so(node: Node) -> Iterable[Way]:
-    """The default: a primitive is elementwise if its batching rule maps it along any axis in place.
-
-    A rule that first moves the axis to the front proves nothing. `x - x.mean(-1)` has such a rule,
-    and must not be cut along its last axis.
-    """
-    values = [*(value for value in node.inputs if value.ndim), *node.outputs]
-    if node.bodies or len(values) == len(node.outputs) or len({x.shape for x in values}) > 1:
-        return ()
-    is_elementwise = all(_is_mapped_in_place(node, axis) for axis in range(values[0].ndim + 1))
-    return elementwise(node) if is_elementwise else ()
-
-
-def _is_mapped_in_place(node: Node, axis: int) -> bool:
-    dims = [axis if value.ndim else None for value in node.inputs]
-    avals = [core.unmapped_aval(2, d, x.aval) for x, d in zip(node.inputs, dims, strict=True)]
-
-    def mapped(*xs: Any) -> Any:
-        return jax.vmap(node.bind, tuple(dims), axis)(*xs)
-
-    try:
-        jaxpr, _ = trace(mapped, avals, "batching")
-    except Exception:  # Most foreign primitives have no batching rule, and each refuses differently.
-        return False
-    return [fingerprint.of_operation(eqn)[:2] for eqn in jaxpr.eqns] == [
-        fingerprint.of_operation(node.eqn)[:2]
-    ]

@@ -182,7 +182,7 @@ def _counted_axis(value: Value) -> int | None:
         return None
     if node.name == "iota":
         return node.params["dimension"]
-    if node.name == "select_n" and _is_negative_test(node.inputs[0], node.inputs[1]):
+    if node.name == "select_n" and _is_never_true(node.inputs[0], node.inputs[1]):
         return _counted_axis(node.inputs[1])  # This is how `x[i]` wraps negative indices.
     if node.name in ("convert_element_type", "optimization_barrier", "pvary"):
         return _counted_axis(node.inputs[0])
@@ -192,9 +192,10 @@ def _counted_axis(value: Value) -> int | None:
     return None
 
 
-def _is_negative_test(predicate: Value, x: Value) -> bool:
+def _is_never_true(predicate: Value, counting: Value) -> bool:
+    """Whether it is `counting < 0`, or a constant False."""
     node = predicate.producer
-    if node is None or node.name != "lt" or node.inputs[0] is not x:
+    if not node or not (node.name == "broadcast_in_dim" or (node.name, node.inputs[0]) == ("lt", counting)):
         return False
-    bound = node.inputs[1]
-    return bound.constant is not None and not bound.ndim and int(bound.constant) == 0
+    last = node.inputs[-1]
+    return last.constant is not None and not last.ndim and int(last.constant) == 0

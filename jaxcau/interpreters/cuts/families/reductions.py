@@ -24,7 +24,7 @@ def widened(x: Array) -> Array:
 LARGEST, SMALLEST = Combined.each(lax.reduce_max), Combined.each(lax.reduce_min)
 MULTIPLIED = Combined.each(lax.reduce_prod)
 
-_COMBINED = {
+COMBINED = {
     "reduce_sum": SUMMED,
     "reduce_prod": MULTIPLIED,
     "reduce_max": LARGEST,
@@ -48,9 +48,9 @@ def _remaining_axes(node: Node, reduced: Iterable[int], count: int = 1) -> Itera
         yield Way([source] * count + rest, [axis] * len(node.outputs))
 
 
-@rule_for(*_COMBINED)
+@rule_for(*COMBINED)
 def reduce_by_name(node: Node) -> Iterable[Way]:
-    combined = _COMBINED[node.name]
+    combined = COMBINED[node.name]
 
     def apply(piece: Piece, x: Array) -> list[Array]:
         return piece.bind(widened(x) if combined in (SUMMED, MULTIPLIED) else x)

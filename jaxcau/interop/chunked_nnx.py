@@ -1,0 +1,58 @@
+"""`chunked` for functions that change Flax NNX objects in place."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+import jaxcau
+
+_TAG = "jaxcau.nnx_chunked"
+
+
+def nnx_chunked(f: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Callable[..., Any]:
+    """`jaxcau.chunked`, which also hands back what `f` changes in its NNX arguments, as `nnx.jit`
+    does: parameters, statistics, random counters, the optimiser, and new attributes.
+
+    It takes the arguments of `chunked`. Give None in `in_axes` for each NNX object.
+    """
+    jaxcau.chunked(f, in_axes, **options)  # Bad options raise now.
+
+    def pure(*pure_args: Any, **pure_kwargs: Any) -> Any:
+        args, kwargs = nnx.from_tree((pure_args, pure_kwargs), ctxtag=_TAG, is_inner=True)
+        # Other containers are copies, in which a change would be lost.
+        objects = list(filter(_is_object, jax.tree.leaves((args, kwargs), is_leaf=_is_object)))
+        before = _others((args, kwargs))
+        result = f(*args, **kwargs)
+        returned = jax.tree.leaves(result, is_leaf=lambda part: any(part is x for x in args))
+        after = _others((args, kwargs))
+        for path in before.keys() | after.keys():
+            is_returned = path[0].idx == 0 and any(part is args[path[1].idx] for part in returned)
+            if before.get(path) is not after.get(path) and not is_returned:
+                place = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+                raise ValueError(
+                    f"The function changed {place} in place, which is not in an NNX object, so the "
+                    "change would be lost. Return the changed argument, or change a copy of it."
+                )
+        return nnx.to_tree((objects, result), ctxtag=_TAG)
+
+    @functools.wraps(f, updated=())
+    def chunked_f(*args: Any, **kwargs: Any) -> Any:
+        with nnx.update_context(_TAG):
+            pure_args, pure_kwargs = nnx.to_tree((args, kwargs), ctxtag=_TAG)
+            outputs = jaxcau.chunked(pure, in_axes, **options)(*pure_args, **pure_kwargs)
+            return nnx.from_tree(outputs, ctxtag=_TAG, is_inner=False)[1]
+
+    return chunked_f
+
+
+def _is_object(part: Any) -> bool:
+    return isinstance(part, nnx.Variable) or (
+        nnx.graph.is_graph_node(part) and not isinstance(part, list | dict | tuple)
+    )
+
+
+def _others(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_object))

@@ -1,0 +1,107 @@
+"""Primitives from other libraries: those with a registered rule, and the default for the rest."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from jaxcau.interpreters.cuts.families.elementwise import elementwise
+from jaxcau.interpreters.cuts.families.reductions import COMBINED
+from jaxcau.interpreters.cuts.graph import Node, Value
+from jaxcau.interpreters.cuts.ways import Along, Combined, Rule, Way
+from jaxcau.jaxprs import fingerprint
+from jaxcau.jaxprs.tracing import trace
+from jaxcau.primitives.reductions import Reduction
+
+RULES: dict[core.Primitive, Rule] = {}
+
+
+def register_cuts(primitive: core.Primitive, rule: Callable[..., Iterable[Way]]) -> None:
+    """Teach `chunked` to cut `primitive`. `rule(*avals, **params)` lists each `Way` to do so.
+
+    For a primitive that sums each row of a matrix:
+
+        register_cuts(row_sum_p, lambda x: [Way([0], [0]), Way([1], ["sum"])])
+
+    Register it before the first call that uses the primitive, since plans are cached.
+    """
+    if not isinstance(primitive, core.Primitive) or not callable(rule):
+        raise TypeError(
+            f"register_cuts takes a Primitive and a function, not {primitive!r} and {rule!r}."
+        )
+
+    def checked(node: Node) -> list[Way]:
+        ways = rule(*(value.aval for value in node.inputs), **node.params)
+        return [_checked(node, way) for way in ways]
+
+    RULES[primitive] = checked
+
+
+def _checked(node: Node, way: Way) -> Way:
+    """`way`, with its axes counted from the front and its names of reductions looked up."""
+
+    def fail(reason: str) -> ValueError:
+        types = ", ".join(value.aval.str_short() for value in node.inputs)
+        return ValueError(f"The rule for cutting {node.name}({types}) gave {way!r}, but {reason}.")
+
+    if not isinstance(way, Way):
+        raise fail("it must give instances of jaxcau.extend.Way")
+    skipped = len(node.outputs) - len(way.results)
+    may_differ = way.finish or (way.carry and way.carry.is_result and skipped >= 0)
+    if len(way.operands) != len(node.inputs) or (skipped and not may_differ):
+        raise fail(f"there are {len(node.inputs)} operands and {len(node.outputs)} results")
+    lengths = set()
+
+    def axis(entry: Any, value: Value) -> Along:
+        along = entry if isinstance(entry, Along) else Along(entry)
+        if not (isinstance(along.axis, int) and -value.ndim <= along.axis < value.ndim):
+            raise fail(f"{entry!r} is not an axis of shape {value.shape}")
+        lengths.add(value.shape[along.axis] / (along.outer * along.inner))
+        return along._replace(axis=along.axis % value.ndim)
+
+    def result(position: int, entry: Any) -> Any:
+        if isinstance(entry, str) and f"reduce_{entry}" in COMBINED:
+            return COMBINED[f"reduce_{entry}"]
+        if isinstance(entry, Reduction | Combined):
+            return entry
+        if way.finish:
+            raise fail("with finish, every result must be combined")
+        return axis(entry, node.outputs[skipped + position])
+
+    pairs = zip(way.operands, node.inputs, strict=True)
+    operands = [None if entry is None else axis(entry, value) for entry, value in pairs]
+    results = [result(position, entry) for position, entry in enumerate(way.results)]
+    if len(lengths) != 1:
+        raise fail("it must name one or more axes, all of one length")
+    return dataclasses.replace(way, operands=operands, results=results)
+
+
+def if_batching_says_so(node: Node) -> Iterable[Way]:
+    """The default: a primitive is elementwise if its batching rule maps it along any axis in place.
+
+    A rule that first moves the axis to the front proves nothing. `x - x.mean(-1)` has such a rule,
+    and must not be cut along its last axis.
+    """
+    values = [*(value for value in node.inputs if value.ndim), *node.outputs]
+    if node.bodies or len(values) == len(node.outputs) or len({x.shape for x in values}) > 1:
+        return ()
+    is_elementwise = all(_is_mapped_in_place(node, axis) for axis in range(values[0].ndim + 1))
+    return elementwise(node) if is_elementwise else ()
+
+
+def _is_mapped_in_place(node: Node, axis: int) -> bool:
+    dims = [axis if value.ndim else None for value in node.inputs]
+    avals = [core.unmapped_aval(2, d, x.aval) for x, d in zip(node.inputs, dims, strict=True)]
+
+    def mapped(*xs: Any) -> Any:
+        return jax.vmap(node.bind, tuple(dims), axis)(*xs)
+
+    try:
+        jaxpr, _ = trace(mapped, avals, "batching")
+    except Exception:  # Most foreign primitives have no batching rule, and each refuses differently.
+        return False
+    return [fingerprint.of_operation(eqn)[:2] for eqn in jaxpr.eqns] == [
+        fingerprint.of_operation(node.eqn)[:2]
+    ]

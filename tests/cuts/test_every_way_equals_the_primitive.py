@@ -1,0 +1,90 @@
+"""Each way that a rule offers gives what the uncut primitive gives, however the rows lie in it."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal
+from jax import lax
+from jax.extend import core
+from primitive_cases import CASES, WITHOUT_A_RULE
+
+from jaxcau.interpreters.cuts.building import build_program
+from jaxcau.interpreters.cuts.families import ways_of
+from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.cuts.propagation import Candidates, apply_way
+from jaxcau.interpreters.cuts.ways import RULES, Along
+from jaxcau.interpreters.plan.planner import Planner
+from jaxcau.interpreters.plan.schedule import Sizes
+from jaxcau.interpreters.run.runner import run_schedule
+from jaxcau.primitives.shards import Shards
+
+
+def length_of(node, way):
+    values = [*node.inputs, *node.outputs[len(node.outputs) - len(way.results) :]]
+    entry, value = next(
+        (entry, value)
+        for entry, value in zip([*way.operands, *way.results], values, strict=False)
+        if isinstance(entry, int | np.integer | Along)
+    )
+    along = entry if isinstance(entry, Along) else Along(entry)
+    return value.shape[along.axis] // (along.outer * along.inner)
+
+
+def layouts(length, way):
+    """`(outer, rows, inner, chunk size)`: the plain one, and one with the rows in the middle."""
+    if length > 1:
+        yield 1, length, 1, 2 if length % 2 else 3 if length % 3 else length - 1
+    if length > 3 and length % 2 == 0:
+        inner = 2 if way.carry or length % 12 == 0 else 1
+        outer = 1 if way.carry else 2
+        yield outer, length // (outer * inner), inner, 1
+
+
+def cut_one_node(graph, node, way, layout):
+    outer, rows, inner, size = layout
+    chosen = {node: apply_way(node, way, rows, outer, inner)}
+    nothing = Candidates(graph, [], 0, True)
+    batch = [value for own in graph.nodes for value in own.inputs]
+    planner = Planner(build_program(graph, nothing, chosen, lambda _: None, batch, False), None, 1)
+    schedule = planner.schedule(planner.default())
+    assert schedule.passes
+    return functools.partial(run_schedule, schedule, Sizes(size, {}, Shards()), False)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)
+def test_a_primitive(case):
+    with jax.enable_x64(case.x64):
+        function = lambda *xs: jax.tree.leaves(case.function(*xs))
+        graph = flatten(jax.make_jaxpr(function)(*case.args))
+        node = next(node for node in reversed(graph.nodes) if node.name == case.name)
+        ways = [way for way in ways_of(node) if length_of(node, way) > 1]
+        assert len(ways) == case.count
+        runs = [
+            cut_one_node(graph, node, way, layout)
+            for way in ways
+            for layout in layouts(length_of(node, way), way)
+        ]
+        expected, actual = jax.jit(lambda *xs: (function(*xs), [run(xs) for run in runs]))(*case.args)
+    for own in actual:
+        assert [x.dtype for x in own] == [x.dtype for x in expected]
+        if case.is_exact:
+            assert_equal(own, expected)
+        else:
+            assert_close(own, expected, rtol=case.tolerance, atol=case.tolerance / 10)
+
+
+def test_each_primitive_of_jax_has_a_rule_or_a_reason():
+    exported = {x.name for x in vars(core.primitives).values() if isinstance(x, core.Primitive)}
+    exported |= {x.name for m in (lax, lax.linalg) for x in vars(m).values() if type(x) is core.Primitive}
+    excused = {name for names in WITHOUT_A_RULE.values() for name in names.split()}
+    assert len(exported) > 150
+    assert exported - set(RULES) - excused == set()
+    assert excused & set(RULES) == set()
+
+
+def test_each_rule_has_a_case():
+    # A gather over devices needs a mesh, and is among the tests on one.
+    tested = {RULES[case.name] for case in CASES} | {RULES["all_gather"]}
+    assert {name for name, rule in RULES.items() if rule not in tested} == set()

@@ -1,0 +1,226 @@
+"""What `chunked` takes and refuses, what it does besides computing, and how it is extended."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, compilations, normal, shaped, temporary_bytes
+from jax import lax
+from jax.experimental import io_callback
+from jax.extend import core
+from jax.interpreters import batching
+from whole_batch_cases import FLAT, hidden, narrow, norm, with_gradient
+
+import jaxcau
+from jaxcau import chunked, extend
+
+W, X = normal(0, 4, 4) / 2, normal(1, 10, 4)
+
+
+def never(*args, **kwargs):
+    raise AssertionError("The function was traced.")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("chunk_size", bad) for bad in (0, -1, 2.5, True, "2")]
+    + [("memory_limit", bad) for bad in (0, -1, float("nan"), True, "8GB", "lots", "0MiB", "8")]
+    + [("recompute", "all"), ("progress", 1), ("axis_0_is_sharded", 1)],
+)
+def test_a_bad_option_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=f"^{name} must be .* but is"):
+        chunked(never, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("in_axes", "args", "message"),
+    [
+        (0, (np.ones(16), np.ones(17)), r"args\[0\] is 16, but .* args\[1\] is 17"),
+        (None, (X,), "in_axes=None cuts no array"),
+        (0, (), "in_axes=0 cuts no array among the 0 positional"),
+        (2, (X,), r"axis 2 of args\[0\], which has shape \(10, 4\)"),
+        (0, (X, 1.0), r"args\[1\], which is 1.0. Give None"),
+        ((0, 0), (X,), "in_axes must be .* a prefix"),
+    ],
+)
+def test_bad_axes_raise_before_any_work(in_axes, args, message):
+    with pytest.raises(ValueError, match=message):
+        chunked(never, in_axes, chunk_size=4)(*args, rows=X)
+
+
+def test_keywords_and_python_values_are_passed_as_they_are():
+    def f(tree, count, *, weights, name):
+        return getattr(jnp, name)(tree["x"] @ weights)[:, :count] * len(tree["x"])
+
+    actual = chunked(f, ({"x": 0}, None), chunk_size=3)({"x": X}, 2, weights=W, name="sin")
+    assert_close(actual, 10 * np.sin(X @ W)[:, :2])
+
+
+def test_symbolic_shapes():
+    f = jax.jit(chunked(norm, chunk_size=2))
+    with pytest.raises(TypeError, match="concrete batch size"):
+        jax.export.export(f)(shaped(*jax.export.symbolic_shape("n, 4")))
+    with pytest.warns(jaxcau.WholeBatchWarning, match="symbolic shapes"):
+        exported = jax.export.export(f)(shaped(*jax.export.symbolic_shape("10, d")))
+    assert_close(exported.call(X), norm(X))
+
+
+def test_a_change_in_place_is_returned_or_raises():
+    def count(state, x):
+        state["seen"] += len(x)
+        return x.sum()
+
+    state = {"seen": jnp.int32(0)}
+    with pytest.raises(ValueError, match=r"changed args\[0\]\['seen'\], in its dict"):
+        chunked(count, (None, 0), chunk_size=3)(state, X)
+    with pytest.raises(ValueError, match=r"changed log\[0\], in its list"):
+        chunked(lambda x, log: log.append(x), chunk_size=3)(X, log=[])
+    _, new = chunked(lambda state, x: (count(state, x), state), (None, 0), chunk_size=3)(state, X)
+    assert (state["seen"], new["seen"]) == (0, 10)
+
+
+def test_a_ref_is_changed_as_by_the_function():
+    def f(total, x):
+        total[...] += norm(x)[0]
+        return x * total[...]
+
+    for wrap in lambda g: g, jax.jit:
+        total = jax.new_ref(jnp.ones(4))
+        assert_close(wrap(chunked(f, (None, 0), chunk_size=3))(total, X), X * (1 + norm(X)[0]))
+        assert_close(total[...], 1 + norm(X)[0])
+
+
+def test_a_second_eager_call_compiles_nothing(capsys):
+    def f(w, x):
+        jax.debug.callback(lambda mean: seen.append(mean), x.mean())
+        return FLAT["two norms"](w, x)
+
+    seen, other = [], (W + 1, X + 1)
+    step = with_gradient(chunked(f, (None, 0), chunk_size=5, progress=True))
+    with compilations() as first:
+        step(W, X)
+    with compilations() as second:
+        actual = step(*other)
+    jax.effects_barrier()
+    assert first and not second
+    assert_close(np.array(seen), np.array([X.mean(), X.mean() + 1]))
+    assert_close(actual, with_gradient(f)(*other), atol=1e-3)
+    assert "pass 1 of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_effects_happen_once_in_order_on_whole_values(is_inside):
+    def noting(seen):
+        def note(name, x):
+            jax.debug.callback(lambda x: seen.append((name, x.shape, float(x.sum()))), x, ordered=True)
+
+        def f(w, x):
+            h = norm(hidden(w, x)) + 1
+            note("late", h.mean())
+            note("early", x)
+            h = lax.scan(lambda h, i: (jnp.sin(h), note("step", h.sum())), h, length=2)[0]
+            reply = io_callback(lambda: seen.append(("asked", (), 0)) or np.float32(2), shaped(), ordered=True)
+            return narrow(h * reply)
+
+        return f
+
+    actual, expected, wrap = [], [], lambda f: chunked(f, (None, 0), chunk_size=3)
+    f = noting(actual)
+    step = wrap(with_gradient(f)) if is_inside else with_gradient(wrap(f))
+    assert_close(jax.jit(step)(W, X), jax.jit(with_gradient(noting(expected)))(W, X), atol=1e-4)
+    jax.effects_barrier()
+    assert [own[:2] for own in actual] == [own[:2] for own in expected]
+    assert_close([own[2] for own in actual], [own[2] for own in expected])
+
+
+def test_a_print_of_a_scalar_costs_no_pass():
+    def loss(w, x):
+        jax.debug.print("{}", value := narrow(hidden(w, x)).mean())
+        return value
+
+    assert "1 pass," in jaxcau.explain(chunked(jax.grad(loss), (None, 0), chunk_size=3), W, X)
+
+
+def test_explain_says_what_each_pass_waits_for_and_where():
+    def f(w, x):
+        energies = narrow(hidden(w, x))
+        mean = energies.mean()  # The line.
+        return jnp.sort(energies - mean) * 2
+
+    report = jaxcau.explain(chunked(f, (None, 0), chunk_size=10), W, shaped(1000, 4))
+    line = f.__code__.co_firstlineno + 2
+    assert report.startswith("chunked: 1000 rows in chunks of 10\n  3 passes, 1.0 times the work")
+    assert "pass 1: pools sum; stores float32[] for each row (4,000 bytes)" in report
+    assert f"waits for reduce_sum at {__file__}:{line}:" in report
+    assert f"holds whole float32[1000] (4,000 bytes), for sort at {__file__}:{line + 1}:" in report
+
+
+def test_the_program_does_not_grow_with_the_batch():
+    step = jax.jit(chunked(with_gradient(FLAT["norm and dropout"]), (None, 0), chunk_size=4))
+    texts = [step.lower(W, shaped(count, 4)).as_text() for count in (41, 4_000_001)]
+    assert texts[0].count("\n") == texts[1].count("\n")
+
+
+def foreign(name, function):
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda x: jax.typeof(jax.eval_shape(function, x)))
+    extend.implement(primitive, function)
+    return primitive
+
+
+def test_a_primitive_with_no_rule_is_exact_and_warns_with_the_line():
+    center_p = foreign("center", lambda x: x - x.mean(-1, keepdims=True))
+    # A usual batching rule, which must not be taken to mean that the last axis can be cut.
+    extend.register_batching(center_p, lambda axis, xs, dims: (center_p.bind(axis.to_front(*xs, *dims)), 0))
+    f, x = lambda w, x: narrow(center_p.bind(hidden(w, x).T).T), normal(0, 1024, 4)
+    where = re.escape(f"for center at {__file__}:{f.__code__.co_firstlineno}:")
+    with pytest.warns(jaxcau.WholeBatchWarning, match=rf"float32\[32, 1024\] \(131,072 bytes\), {where}"):
+        assert_close(chunked(f, (None, 0), chunk_size=100)(W, x), f(W, x))
+
+
+def test_a_primitive_that_batches_as_elementwise_needs_no_rule():
+    cube_p = foreign("cube", lambda x: x**3)
+    batching.defvectorized(cube_p)
+    f = chunked(lambda w, x: narrow(cube_p.bind(hidden(w, x))), (None, 0), chunk_size=3)
+    assert_close(f(W, X), narrow(hidden(W, X) ** 3))
+    assert temporary_bytes(f, W, shaped(2**16, 4)) < 2**16
+
+
+def test_a_registered_rule():
+    def rule(x):
+        return [extend.Way([0], ["max"]), extend.Way([-1], [0])]
+
+    peak_p = foreign("peak", lambda x: jnp.abs(x).max(0))
+    extend.register_cuts(peak_p, rule)
+    f = chunked(lambda w, x: [peak_p.bind(h) for h in (hidden(w, x), hidden(w, x).T)], (None, 0), chunk_size=3)
+    assert_close(f(W, X), [np.abs(hidden(W, X)).max(axis) for axis in (0, 1)])
+    assert temporary_bytes(f, W, shaped(2**16, 4)) < 2**16
+
+
+def test_a_registered_rule_with_a_carry():
+    def apply(piece, state, x):
+        return [x[-1:]], [jnp.concatenate([*state, x[:-1]])]
+
+    delay_p = foreign("delay", lambda x: jnp.concatenate([0 * x[:1], x[:-1]]))
+    carry = extend.Carry(lambda _: [jnp.zeros((1, 4))])
+    extend.register_cuts(delay_p, lambda x: [extend.Way([0], [0], apply, carry=carry)])
+    assert_close(chunked(lambda x: norm(delay_p.bind(x)), chunk_size=3)(X), norm(delay_p.bind(X)))
+
+
+@pytest.mark.parametrize(
+    ("way", "message"),
+    [
+        (([0], [0]), "instances of jaxcau.extend.Way"),
+        (extend.Way([0, 0], [0]), "1 operands and 1 results"),
+        (extend.Way([2], [0]), r"2 is not an axis of shape \(10, 4\)"),
+        (extend.Way([0], ["mean"]), "'mean' is not an axis"),
+        (extend.Way([0], [1]), "all of one length"),
+    ],
+)
+def test_a_bad_rule_is_named(way, message):
+    sine_p = foreign("sine", jnp.sin)
+    extend.register_cuts(sine_p, lambda x: [way])
+    with pytest.raises(ValueError, match=f"cutting sine.*{message}"):
+        chunked(sine_p.bind, chunk_size=3)(X)
