@@ -8,7 +8,9 @@ from typing import Any
 def count_products(lowered: Any) -> float:
     """The operations of matrix products and convolutions, each loop counted by its trips."""
     module = lowered.compiler_ir("stablehlo")
-    functions = {own.attributes["sym_name"].value: own for own in module.body if "sym_name" in own.attributes}
+    functions = {
+        own.attributes["sym_name"].value: own for own in module.body if "sym_name" in own.attributes
+    }
     counted: dict[str, float] = {}
 
     def in_function(name: str) -> float:
@@ -45,6 +47,8 @@ def _terms(operation: Any) -> float:
 
 def _trips(loop: Any) -> int:
     """A scan counts from zero up to a constant in its condition."""
-    constants = [own for own in loop.regions[0].blocks[0] if own.operation.name == "stablehlo.constant"]
+    constants = [
+        own for own in loop.regions[0].blocks[0] if own.operation.name == "stablehlo.constant"
+    ]
     (bound,) = constants
     return int(re.search(r"dense<(\d+)>", str(bound.attributes["value"]))[1])

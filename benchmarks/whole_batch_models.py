@@ -62,7 +62,9 @@ def transformer_layer(x: Array, layer: Any, *, rate: float) -> tuple[Array, Arra
     p, key = layer
     first, second = jax.random.split(key)
     drop = functools.partial(dropout, rate=rate) if rate else lambda _, h: h
-    q, k, v = (h.reshape(*x.shape[:2], 4, -1) for h in jnp.split(normalise(x, -1) @ p["qkv"], 3, -1))
+    q, k, v = (
+        h.reshape(*x.shape[:2], 4, -1) for h in jnp.split(normalise(x, -1) @ p["qkv"], 3, -1)
+    )
     attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
     x = x + drop(first, attended @ p["mix"])
     tokens = normalise(x, -1).reshape(-1, x.shape[-1])
@@ -73,7 +75,13 @@ def transformer_layer(x: Array, layer: Any, *, rate: float) -> tuple[Array, Arra
 
 
 def language_model_loss(
-    params: Any, rows: Any, key: Array, *, balance: bool = False, scan: bool = False, rate: float = 0.1
+    params: Any,
+    rows: Any,
+    key: Array,
+    *,
+    balance: bool = False,
+    scan: bool = False,
+    rate: float = 0.1,
 ) -> Array:
     tokens, mask = rows
     x, depth = params["words"][tokens[:, :-1]], len(params["layers"]["qkv"])
@@ -126,7 +134,9 @@ class Block(linen.Module):
             y = conv_norm(linen.relu(conv_norm(y, self.width, 3, self.stride)), 4 * self.width, 1)
         else:
             y = conv_norm(linen.relu(conv_norm(x, self.width, 3, self.stride)), self.width, 3)
-        return linen.relu(y + (x if x.shape == y.shape else conv_norm(x, y.shape[-1], 1, self.stride)))
+        return linen.relu(
+            y + (x if x.shape == y.shape else conv_norm(x, y.shape[-1], 1, self.stride))
+        )
 
 
 class ResNet(linen.Module):
@@ -156,6 +166,8 @@ def resnet_step(model: ResNet) -> Callable[..., Any]:
         return optax.softmax_cross_entropy_with_integer_labels(logits, rows[1]).mean(), updated
 
     def step(variables: Any, rows: Any, key: Array) -> Any:
-        return jax.value_and_grad(loss, has_aux=True)(variables["params"], variables["batch_stats"], rows)
+        return jax.value_and_grad(loss, has_aux=True)(
+            variables["params"], variables["batch_stats"], rows
+        )
 
     return step

@@ -1,6 +1,5 @@
 """Write a stateful layer for one example, batch it any way, and get the same answer."""
 
-from jaxcau.transforms.explain import explain
 from jaxcau.fields import carry, state, static
 from jaxcau.interpreters.plan.report import WholeBatchWarning
 from jaxcau.keys import example_key
@@ -20,6 +19,7 @@ from jaxcau.transforms.apply_chunked import apply_chunked
 from jaxcau.transforms.autobatch import autobatch
 from jaxcau.transforms.batch_apply import BatchApply
 from jaxcau.transforms.chunked import chunked
+from jaxcau.transforms.explain import explain
 from jaxcau.transforms.object_stack import ObjectStack
 from jaxcau.transforms.vmap_chunked import vmap_chunked
 from jaxcau.trees import axes, map_carry, merge, set_training, split

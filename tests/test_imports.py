@@ -12,17 +12,20 @@ import jaxcau
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxcau").rglob("*.py"))
 
-MAY_IMPORT = {
-    "jaxprs": set(),
-    "primitives": {"jaxprs"},
-    "rules": {"jaxprs", "primitives"},
-    "interpreters": {"jaxprs", "primitives", "rules"},
-    "top level": {"jaxprs", "primitives", "rules"},
-    "transforms": {"jaxprs", "primitives", "rules", "interpreters", "top level"},
-    "nn": {"public"},
-    "testing": {"public"},
-    "interop": {"public"},
-}
+LAYERS = [
+    "jaxprs",
+    "primitives",
+    "interpreters.cuts",
+    "interpreters.plan",
+    "interpreters.run",
+    "interpreters.opaque",
+    "rules",
+    "interpreters.kinds",
+    "top level",
+    "transforms",
+]
+MAY_IMPORT = {part: set(LAYERS[:number]) for number, part in enumerate(LAYERS)}
+MAY_IMPORT |= {part: {"public"} for part in ("nn", "testing", "interop")}
 
 
 def module_name(path):
@@ -46,8 +49,8 @@ def own_imports(path):
 
 
 def part_of(module):
-    first = module.partition(".")[2].partition(".")[0]
-    return "public" if module == "jaxcau" else first if first in MAY_IMPORT else "top level"
+    parts = [part for part in MAY_IMPORT if f"{module}.".startswith(f"jaxcau.{part}.")]
+    return "public" if module == "jaxcau" else parts[0] if parts else "top level"
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)

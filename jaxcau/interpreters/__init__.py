@@ -1,6 +1,6 @@
-"""Running a function of one example on a batch that no single vmap holds.
+"""Running a function on a batch that no single vmap, or no single array, holds.
 
-`opening` turns the function's jaxpr into a `graph` in which the pooling points stand out. `stages`
-orders it into passes, `planner` and `memory` choose what those store, and `runner` runs them:
-with one vmap for each kind of object, or chunk by chunk through the `loop` primitive.
+- `cuts`, `plan` and `run` are the three steps of chunking: find how each equation is cut, order the
+  work into passes, and run those. `opaque` adds what `vmap_chunked` knows about code with no rule.
+- `kinds` maps over unlike objects. A reader of chunking never has to open it.
 """

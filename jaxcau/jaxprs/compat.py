@@ -16,6 +16,9 @@ HIJAX = "call_hi_primitive"
 """How the names of JAX's high-level primitives begin. They hide the operations in them."""
 
 
+# JAX does not export these classes, so they are known by their names, or by a part of them.
+AXIS_EFFECT = "NamedAxisEffect"
+DEBUG_EFFECT = "Debug"
 _HIJAX_NAMES = {
     "RematTraced": "remat2",
     "CustomVJPTraced": "custom_vjp_call",
@@ -29,9 +32,14 @@ def operation_name(eqn: core.JaxprEqn) -> str:
 
 
 def parameters(eqn: core.JaxprEqn) -> dict[str, Any]:
-    """The parameters of `eqn`, or of the high-level checkpoint that it stands for."""
-    is_hidden = operation_name(eqn) == "remat2" != eqn.primitive.name
-    return eqn.params["_prim"].params if is_hidden else eqn.params
+    """The parameters of `eqn`, or of the high-level operation that it stands for.
+
+    Such an operation holds its code as a jaxpr, or as the result of `jit(f).trace`.
+    """
+    if not eqn.primitive.name.startswith(HIJAX):
+        return eqn.params
+    params = eqn.params["_prim"].params
+    return {k: p.jaxpr if isinstance(p, jax.stages.Traced) else p for k, p in params.items()}
 
 
 def close(jaxpr: Any) -> Jaxpr:

@@ -6,14 +6,14 @@ from typing import Any
 
 from jax.extend import core
 
+from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.tracing import inner_jaxprs
 
-_COLLECTIVES_WITHOUT_EFFECT = ("ppermute", "pbroadcast")
 _names_in_jaxpr: weakref.WeakKeyDictionary[Any, frozenset[Hashable]] = weakref.WeakKeyDictionary()
 
 
 def is_axis_effect(effect: Any) -> bool:
-    return type(effect).__name__ == "NamedAxisEffect"
+    return type(effect).__name__ == compat.AXIS_EFFECT
 
 
 def has_side_effects(effects: Any) -> bool:
@@ -22,7 +22,7 @@ def has_side_effects(effects: Any) -> bool:
 
 
 def without_debug_effects(effects: Any) -> set[Any]:
-    return {effect for effect in effects if "Debug" not in type(effect).__name__}
+    return {effect for effect in effects if compat.DEBUG_EFFECT not in type(effect).__name__}
 
 
 def axis_names(code: Any) -> frozenset[Hashable]:
@@ -31,7 +31,7 @@ def axis_names(code: Any) -> frozenset[Hashable]:
         if code not in _names_in_jaxpr:
             _names_in_jaxpr[code] = frozenset().union(*map(axis_names, code.eqns))
         return _names_in_jaxpr[code]
-    if code.primitive.name in _COLLECTIVES_WITHOUT_EFFECT:
+    if "axis_name" in code.params and not any(inner_jaxprs(code)):  # Some have no effect.
         names = code.params["axis_name"]
         return frozenset(names if isinstance(names, tuple) else [names])
     axis_effects: list[Any] = list(filter(is_axis_effect, code.effects))

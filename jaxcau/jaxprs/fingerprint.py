@@ -81,7 +81,8 @@ def _of_function(function: types.FunctionType) -> Hashable:
 
 def of_operation(eqn: core.JaxprEqn) -> Hashable:
     """What `eqn` does to its operands."""
-    params = compat.parameters(eqn)
+    is_checkpoint = compat.operation_name(eqn) == "remat2"
+    params = compat.parameters(eqn) if is_checkpoint else eqn.params
     if eqn.primitive.name in CUSTOM_DERIVATIVES:
         params = {"call_jaxpr": params["call_jaxpr"]}
     elif compat.operation_name(eqn) in CUSTOM_DERIVATIVES:

@@ -70,6 +70,11 @@ def dims_of(mapped: Sequence[bool]) -> list[Dim]:
     return [0 if flag else None for flag in mapped]
 
 
+def moved_by_vmap(position: Dim, new: Dim) -> Dim:
+    """Where the axis at `position` is once vmap has put its own at `new`."""
+    return position if position is None or new is None else position + (new <= position)
+
+
 # Only ever bound directly under a vmap, whose rule answers with a constant.
 _is_mapped_p = core.Primitive("is_mapped")
 batching.fancy_primitive_batchers[_is_mapped_p] = lambda axis, values, dims: (

@@ -56,7 +56,9 @@ def unrepeatable_results(jaxpr: Jaxpr) -> list[core.Var]:
     return [var for eqn in jaxpr.eqns if _must_not_repeat(eqn) for var in eqn.outvars]
 
 
-def replay(jaxpr: Jaxpr, args: Sequence[Any], known: Mapping[core.Var, Any], bind: Apply) -> list[Any]:
+def replay(
+    jaxpr: Jaxpr, args: Sequence[Any], known: Mapping[core.Var, Any], bind: Apply
+) -> list[Any]:
     """Evaluate `jaxpr` for a second time: with no effects, and with `known` values as they were."""
 
     def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:

@@ -75,8 +75,13 @@ def silence(code: Any) -> Any:
     """Drop the prints and result-free callbacks, from code that is about to run a second time."""
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-        names = ("debug_print", "debug_callback", "io_callback", "probe")
-        return [] if eqn.primitive.name in names and not eqn.outvars else [eqn]
+        names = ("debug_print", "debug_callback", "io_callback", "probe", "rowwise")
+        if eqn.primitive.name in names and not eqn.outvars:
+            return []
+        if "is_quiet" in eqn.params:  # It holds Python code, and silences that when it traces it.
+            changes = {"is_quiet": True, "out_effects": frozenset(eqn.effects)}
+            return [eqn.replace(params=eqn.params | changes)]
+        return [eqn]
 
     return rewrite(
         code,

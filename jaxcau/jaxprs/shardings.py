@@ -31,6 +31,16 @@ def on_active_mesh(aval: Aval) -> Aval:
     return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
 
 
+def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis: int = 0) -> Aval:
+    """`aval` with another length along `axis`, sharded there as an axis of `like`, or not at all."""
+    spec, entry = spec_of(aval), like and spec_of(like)[its_axis]
+    spec[axis] = entry
+    sharding = (like if entry else aval).sharding.update(spec=jax.P(*spec))
+    return aval.update(
+        shape=(*aval.shape[:axis], length, *aval.shape[axis + 1 :]), sharding=sharding
+    )
+
+
 def with_spec(x: Any, spec: list[Any], mesh: Any = None) -> Any:
     """`x`, resharded if its type has another spec."""
     if jax.P(*spec_of(jax.typeof(x))) == jax.P(*spec):

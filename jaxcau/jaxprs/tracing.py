@@ -70,6 +70,10 @@ def bind_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
+def as_function(eqn: core.JaxprEqn) -> FlatFunction:
+    return lambda *operands: bind_equation(eqn, operands)
+
+
 def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
     """The jaxprs among the parameters of `eqn`."""
     for param in compat.parameters(eqn).values():

@@ -26,13 +26,14 @@ from jaxcau.primitives.tags import NUM_TAGS, tag_p
 
 
 class CallPrimitive(core.Primitive):
-    """A primitive that means its parameter `body`."""
+    """A primitive that means its body."""
 
     multiple_results = True
+    body_name = "body"
 
     def is_high(self, *avals: Aval, **params: Any) -> bool:
         # Refs have no public discharge rule, but JAX expands a high-level primitive first.
-        return compat.uses_refs(params["body"].effects) or super().is_high(*avals, **params)
+        return compat.uses_refs(params[self.body_name].effects) or super().is_high(*avals, **params)
 
 
 layer_cau_p = CallPrimitive("layer_cau")

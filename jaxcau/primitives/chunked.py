@@ -1,22 +1,22 @@
 """`chunked_p`: a function of whole arrays, which is to be computed in chunks.
 
-    outputs = chunked_p.bind(*operands, body=, in_axes=, out_axes=, chunking=)
+    outputs = chunked_p.bind(*operands, call_jaxpr=, in_axes=, out_axes=, chunking=)
 
-means `body(*operands)`, whatever the other parameters are. Each rule transforms the body and binds
+means `call_jaxpr(*operands)`, whatever the other parameters are. Each rule transforms the body and binds
 again, and only the lowering cuts. So a custom derivative or batching rule sees what it would see
 without chunks, and the forward and backward halves of a gradient are planned together.
 
-- `body`: a jaxpr without constants, traced at the true shapes.
+- `call_jaxpr`: the body, a jaxpr without constants, traced at the true shapes.
 - `in_axes`, `out_axes`: for each operand and result, an axis that is known to hold rows, or None.
-  The lowering starts from these, and finds the rest.
+  The lowering starts from these, and finds the rest. Leading Nones may be left out.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.tracing import Aval
+from jaxcau.jaxprs.tracing import Aval, trace, types_of
 from jaxcau.primitives.call import CallPrimitive, effects_of_call
 from jaxcau.primitives.probe import debug_effects
 from jaxcau.primitives.shards import Shards
@@ -36,7 +36,23 @@ class Chunking:
     shards: Shards = dataclasses.field(default_factory=Shards)
     progress: bool = False
     reserved: int = 0
-    """The bytes of the limit that are taken by what a value hands on to its derivative."""
+    """The bytes of the limit that are taken outside, between a value and its derivative."""
+    gradient: Callable[[], dict[str, Any]] | None = dataclasses.field(default=None, compare=False)
+    """For a value that is being differentiated: the parameters of its gradient's call. If no plan
+    fits the limit, the error can then give the least that is enough for both."""
+
+    @property
+    def is_one_chunk(self) -> bool:
+        """Whether there is nothing to cut, to keep within a limit, or to show."""
+        fits = self.rows <= (self.chunk_size or self.rows) * self.shards.count
+        return fits and self.memory_limit is None and not self.progress
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of a full chunk, and of the remainder if there is one."""
+        local = self.rows // self.shards.count
+        size = self.chunk_size or local
+        return (size, local % size) if local % size else (size,)
 
     def __repr__(self) -> str:
         options = {key: getattr(self, key) for key in ("chunk_size", "memory_limit", "recompute")}
@@ -44,7 +60,26 @@ class Chunking:
         return f"({', '.join(given)})"
 
 
-chunked_p = CallPrimitive("chunked")
+class _ChunkedPrimitive(CallPrimitive):
+    body_name = "call_jaxpr"
+
+    def bind(self, *operands: Any, **params: Any) -> Any:
+        """`checkify` transforms the body of anything with a `call_jaxpr`, and passes the result as
+        a function. It has the errors as more operands and results, in front of the others."""
+        if "subfuns" in params:
+            (function,) = params.pop("subfuns")
+            body, constants = trace(function.call_wrapped, types_of(operands), "checkify")
+            operands = *constants, *operands
+            params |= {"call_jaxpr": body}
+        for key, count in (
+            ("in_axes", len(operands)),
+            ("out_axes", len(params["call_jaxpr"].out_avals)),
+        ):
+            params[key] = (None,) * (count - len(params[key])) + tuple(params[key])
+        return super().bind(*operands, **params)
+
+
+chunked_p = _ChunkedPrimitive("chunked")
 
 
 def effects_of_chunked(body: Jaxpr, chunking: Chunking, operands: Sequence[Any]) -> set[Any]:
@@ -52,5 +87,5 @@ def effects_of_chunked(body: Jaxpr, chunking: Chunking, operands: Sequence[Any])
 
 
 @chunked_p.def_effectful_abstract_eval
-def _chunked_type(*avals: Aval, body: Jaxpr, chunking: Chunking, **_: Any) -> Any:
-    return body.out_avals, effects_of_chunked(body, chunking, range(len(avals)))
+def _chunked_type(*avals: Aval, call_jaxpr: Jaxpr, chunking: Chunking, **_: Any) -> Any:
+    return call_jaxpr.out_avals, effects_of_chunked(call_jaxpr, chunking, range(len(avals)))

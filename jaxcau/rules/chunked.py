@@ -1,6 +1,7 @@
 """The rules of `chunked_p`. Each transforms the whole-batch body, and binds again."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names, has_side_effects
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
-from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, register_batching, vmap_flat
+from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, moved_by_vmap, register_batching, vmap_flat
 from jaxcau.jaxprs.replaying import replay, unrepeatable_results, with_jits_opened
 from jaxcau.jaxprs.tracing import Aval, pruned, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_chunked
@@ -32,6 +33,9 @@ from jaxcau.rules.zeros import are_nonzero, with_zeros
 
 Values = Sequence[Any]
 
+# Bytes for the scalars of a loss, and for XLA keeping small arrays of both calls at once.
+_AROUND_THE_CALLS = 2048
+
 
 def _evaluate(body: Jaxpr, operands: Values) -> list[Any]:
     """Unlike in a layer's body, the calls in this one have yet to meet their batch."""
@@ -39,12 +43,14 @@ def _evaluate(body: Jaxpr, operands: Values) -> list[Any]:
 
 
 def _bind(
-    body: Jaxpr, operands: Values, in_axes: Sequence[Dim], out_axes: Sequence[Dim], chunking: Chunking
+    body: Jaxpr,
+    operands: Values,
+    in_axes: Sequence[Dim],
+    out_axes: Sequence[Dim],
+    chunking: Chunking,
 ) -> list[Any]:
-    """`in_axes` may leave out leading operands, which are constants."""
-    in_axes = (None,) * (len(operands) - len(in_axes)) + tuple(in_axes)
     return chunked_p.bind(
-        *operands, body=body, in_axes=in_axes, out_axes=tuple(out_axes), chunking=chunking
+        *operands, call_jaxpr=body, in_axes=in_axes, out_axes=out_axes, chunking=chunking
     )
 
 
@@ -109,34 +115,72 @@ def _split(
 
 
 def chunked_jvp(
-    primals: Values, tangents: Values, *, body: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking
+    primals: Values,
+    tangents: Values,
+    *,
+    call_jaxpr: Jaxpr,
+    in_axes: RowAxes,
+    out_axes: RowAxes,
+    chunking: Chunking,
 ) -> Any:
     """jvp(chunked(f)) = chunked(f), chunked(linearize(f)).
 
     The linear call computes its residuals again, so that none of them exists for the whole batch.
     """
-    nonzero = are_nonzero(tangents)
+    body, nonzero = call_jaxpr, are_nonzero(tangents)
     if compat.uses_refs(body.effects):
         return _jvp_without_chunks(primals, tangents, body, chunking.name)
     halves = _split(body, types_of(primals), nonzero, in_axes, out_axes, chunking)
     count, operands = len(out_axes), [*halves.constants, *primals]
+    axes = [
+        *[None] * len(halves.constants),
+        *in_axes,
+        *halves.out_axes[count:],
+        *select(in_axes, nonzero),
+    ]
+    linear_axes = select(axes, halves.used), select(halves.out_axes[:count], halves.nonzero_out)
+    for_value = chunking
     if chunking.memory_limit is not None:
-        handed = zip(halves.forward.out_avals[count:], halves.out_axes[count:], strict=True)
-        devices = chunking.shards.count
-        held = sum(size_in_bytes(a) // (1 if axis is None else devices) for a, axis in handed)
-        chunking = dataclasses.replace(chunking, reserved=chunking.reserved + held)
+        pairs = zip(halves.forward.out_avals, halves.out_axes, strict=True)
+        sizes = [
+            size_in_bytes(a) // (1 if axis is None else chunking.shards.count) for a, axis in pairs
+        ]
+        held = sum(sizes[count:])
+        # The results and their cotangents are now temporary arrays of the program around the calls.
+        held += _AROUND_THE_CALLS + 2 * sum(sizes[:count])
+        chunking = dataclasses.replace(chunking, reserved=chunking.reserved + held, gradient=None)
+        is_tangent = select(
+            [False] * (len(axes) - sum(nonzero)) + [True] * sum(nonzero), halves.used
+        )
+        gradient = functools.partial(
+            _gradient_call, halves.linear, is_tangent, *linear_axes, chunking
+        )
+        for_value = dataclasses.replace(chunking, gradient=gradient)
 
-    results = _bind(halves.forward, operands, in_axes, halves.out_axes, chunking)
+    results = _bind(halves.forward, operands, in_axes, halves.out_axes, for_value)
     outputs, handed_on = split_at(results, count)
-    axes = [*[None] * len(halves.constants), *in_axes, *halves.out_axes[count:], *select(in_axes, nonzero)]
-    out_tangents = _bind(
-        halves.linear,
-        select([*operands, *handed_on, *select(tangents, nonzero)], halves.used),
-        select(axes, halves.used),
-        select(halves.out_axes[:count], halves.nonzero_out),
-        chunking,
-    )
+    linear_operands = select([*operands, *handed_on, *select(tangents, nonzero)], halves.used)
+    out_tangents = _bind(halves.linear, linear_operands, *linear_axes, chunking)
     return outputs, with_zeros(outputs, halves.nonzero_out, out_tangents)
+
+
+def _gradient_call(
+    linear: Jaxpr,
+    is_tangent: list[bool],
+    in_axes: Sequence[Dim],
+    out_axes: Sequence[Dim],
+    chunking: Chunking,
+) -> dict[str, Any]:
+    """The parameters that `chunked_transpose` would bind."""
+    avals = (*reject(linear.in_avals, is_tangent), *linear.out_avals)
+    flags = tuple(is_tangent), (True,) * len(out_axes)
+    body, constants = transpose_body(linear, chunking.name, avals, *flags, _evaluate)
+    return {
+        "call_jaxpr": body,
+        "in_axes": (*[None] * len(constants), *reject(in_axes, is_tangent), *out_axes),
+        "out_axes": tuple(select(in_axes, is_tangent)),
+        "chunking": chunking,
+    }
 
 
 def _jvp_without_chunks(primals: Values, tangents: Values, body: Jaxpr, name: str) -> Any:
@@ -155,7 +199,12 @@ def _jvp_without_chunks(primals: Values, tangents: Values, body: Jaxpr, name: st
 
 
 def chunked_transpose(
-    cotangents: Values, *operands: Any, body: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking
+    cotangents: Values,
+    *operands: Any,
+    call_jaxpr: Jaxpr,
+    in_axes: RowAxes,
+    out_axes: RowAxes,
+    chunking: Chunking,
 ) -> Values:
     """transpose(chunked(f)) = chunked(transpose(f))."""
     linear, nonzero = are_linear(operands), are_nonzero(cotangents)
@@ -163,14 +212,26 @@ def chunked_transpose(
         return [None] * len(operands)
     args = [*reject(operands, linear), *select(cotangents, nonzero)]
     axes = [*reject(in_axes, linear), *select(out_axes, nonzero)]
-    transposed, constants = transpose_body(body, chunking.name, types_of(args), linear, nonzero, _evaluate)
-    return scatter(linear, _bind(transposed, [*constants, *args], axes, select(in_axes, linear), chunking))
+    transposed, constants = transpose_body(
+        call_jaxpr, chunking.name, types_of(args), linear, nonzero, _evaluate
+    )
+    return scatter(
+        linear, _bind(transposed, [*constants, *args], axes, select(in_axes, linear), chunking)
+    )
 
 
 def batch_chunked(
-    axis: Axis, values: Values, dims: Sequence[Dim], *, body: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking
+    axis: Axis,
+    values: Values,
+    dims: Sequence[Dim],
+    *,
+    call_jaxpr: Jaxpr,
+    in_axes: RowAxes,
+    out_axes: RowAxes,
+    chunking: Chunking,
 ) -> Any:
     """vmap(chunked(f)) = chunked(vmap(f)). Each chunk has all of the new axis."""
+    body = call_jaxpr
     is_visible = contents_of(body).reads_labels or axis.name in axis_names(body)
     if all(dim is None for dim in dims) and not is_visible:
         return _bind(body, values, in_axes, out_axes, chunking), [None] * len(out_axes)
@@ -180,20 +241,21 @@ def batch_chunked(
         outputs, mapped[:] = vmap_flat(lambda *xs: run(body, *xs), axis, operands, dims)
         return outputs
 
-    def moved(rows: Dim, new: Dim) -> Dim:
-        return rows if rows is None or new is None else rows + (new <= rows)
-
+    chunking = dataclasses.replace(chunking, gradient=None)
     new_body, constants = trace(mapped_body, types_of(values), chunking.name)
-    new_axes = list(map(moved, in_axes, dims)), list(map(moved, out_axes, dims_of(mapped)))
+    new_axes = (
+        list(map(moved_by_vmap, in_axes, dims)),
+        list(map(moved_by_vmap, out_axes, dims_of(mapped))),
+    )
     return _bind(new_body, [*constants, *values], *new_axes, chunking), dims_of(mapped)
 
 
 def prune_chunked(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
     params = eqn.params
-    body, used_in = prune_body(params["body"], tuple(used_out))
-    body = params["body"] if body is None else body
+    body, used_in = prune_body(params["call_jaxpr"], tuple(used_out))
+    body = params["call_jaxpr"] if body is None else body
     changes = {
-        "body": body,
+        "call_jaxpr": body,
         "in_axes": tuple(select(params["in_axes"], used_in)),
         "out_axes": tuple(select(params["out_axes"], used_out)),
     }

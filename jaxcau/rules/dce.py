@@ -19,7 +19,9 @@ from jaxcau.primitives.tags import NUM_TAGS
 Pruned = tuple[list[bool], core.JaxprEqn | None]
 
 
-def prune_equation(eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **changes: Any) -> Pruned:
+def prune_equation(
+    eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **changes: Any
+) -> Pruned:
     if not any(used_out) and not has_side_effects(eqn.effects):
         return [False] * len(eqn.invars), None
     invars, outvars = select(eqn.invars, used_in), select(eqn.outvars, used_out)
@@ -43,7 +45,9 @@ def prune_call(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
     body = eqn.params["body"] if body is None else body
     effects = effects_of_call(body, select(eqn.invars[NUM_TAGS:], used_in))
     params = eqn.params | {"body": body}
-    return prune_equation(eqn, [True] * NUM_TAGS + used_in, used_out, params=params, effects=effects)
+    return prune_equation(
+        eqn, [True] * NUM_TAGS + used_in, used_out, params=params, effects=effects
+    )
 
 
 def prune_detach(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:

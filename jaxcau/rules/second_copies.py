@@ -80,14 +80,12 @@ def _is_linear(rule: core.JaxprEqn) -> bool:
     except Exception:  # JAX refuses to transpose what is not linear, in many ways.
         return False
     # It does transpose a rule that adds a constant.
-    reached = set(graph.inputs[len(graph.inputs) - len(out_avals) :])
-    for node in graph.nodes:
-        if not reached.isdisjoint(node.inputs):
-            others = [value for value in node.inputs if value not in reached]
-            if node.name in ("add", "add_any", "sub") and not all(map(_is_zero, others)):
-                return False
-            reached.update(node.outputs)
-    return all(value in reached or _is_zero(value) for value in graph.outputs)
+    reached = graph.reached_from(graph.inputs[len(graph.inputs) - len(out_avals) :])
+    sums = [
+        n for n in graph.nodes if n.name in ("add", "add_any", "sub") and n.outputs[0] in reached
+    ]
+    terms = [*graph.outputs, *(value for node in sums for value in node.inputs)]
+    return all(value in reached or _is_zero(value) for value in terms)
 
 
 def _is_zero(value: Value) -> bool:

@@ -60,7 +60,9 @@ def call_transpose(cotangents: Values, *values: Any, body: Jaxpr, **params: Any)
     # are all that is left to tell where the examples are.
     tags = [tag(cotangents) if ad.is_undefined_primal(old) else old for old in tags]
     args = [*reject(operands, linear), *cotangents]
-    transposed, constants = transpose_body(body, params["name"], types_of(args), linear, nonzero, run_body)
+    transposed, constants = transpose_body(
+        body, params["name"], types_of(args), linear, nonzero, run_body
+    )
     results = layer_cau_p.bind(*tags, *constants, *args, body=transposed, **params)
     return [None] * NUM_TAGS + scatter(linear, results)
 

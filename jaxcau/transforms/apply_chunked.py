@@ -1,20 +1,21 @@
-"""`apply_chunked`: a function that is already batched, in the memory of one chunk."""
+"""`apply_chunked`: `chunked`, with NetKet's conventions and the user's word for opaque code."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-import jaxcau.interpreters.loop_rules  # noqa: F401  (registers them)
-from jaxcau.interpreters.chunking import Chunking, chunk_type, find_shards
-from jaxcau.interpreters.loop import ROWS, Loop, bind_loop
-from jaxcau.interpreters.row_mixing import choose_marker, find_mixing
+from jaxcau.interpreters.opaque.retracing import as_rowwise, row_axis, with_opaque_parts_rowwise
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
+from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.leaves import paths_of
-from jaxcau.transforms.arguments import Arguments, check_callable, check_sharded_flag, check_size
+from jaxcau.primitives.chunked import Chunking
+from jaxcau.primitives.rowwise import resized
+from jaxcau.transforms.arguments import Arguments, check_callable
+from jaxcau.transforms.chunked import bind_chunked, for_rows
+from jaxcau.transforms.in_place import call_warning_of_changes
+from jaxcau.transforms.options import check_argnums, check_options
 
 
 def apply_chunked(
@@ -24,12 +25,12 @@ def apply_chunked(
     chunk_size: int | None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
     check_rows: bool = True,
+    pvary_argnums: tuple[int, ...] | None = None,
 ) -> Callable[..., Any]:
-    """Apply `f`, which takes and returns batches, to one chunk at a time, and join the results.
+    """Apply `f`, which takes and returns batches, in chunks. The result is that of `f`.
 
-    `f` must treat the rows independently. If it reduces, sorts, scans or draws random numbers
-    across them, this raises: write it for one example and use `vmap_chunked`. To find out, `f` is
-    traced, and not run, at one more size.
+    It is `chunked`, with one promise more: that a callback or a foreign primitive in `f` treats the
+    rows independently. So those are cut too. All else is exact even if it mixes the rows.
 
     >>> import jax.numpy as jnp, jaxcau
     >>> jaxcau.apply_chunked(lambda xs, k: xs * k, chunk_size=2)(jnp.arange(5), 10).tolist()
@@ -37,17 +38,17 @@ def apply_chunked(
 
     Args:
         in_axes: The axis to cut in each positional argument, or None. An integer is for the first
-            argument alone. Other arguments, and keywords, are passed whole. Each result is joined
-            along its own axis that follows the chunk's size.
+            argument alone. Other arguments, and keywords, are passed whole.
         chunk_size: Rows at a time on each device. None calls `f` as it is.
-        axis_0_is_sharded: As for `vmap_chunked`.
-        check_rows: False skips that check, for an `f` whose rows are independent although it pads
-            or slices them.
+        axis_0_is_sharded: As for `chunked`.
+        check_rows: False extends the promise to all of `f`, and calls it on each chunk. Each result
+            is joined along its own axis that follows the chunk's size.
+        pvary_argnums: For NetKet, whose own version runs in a `shard_map`. It has no effect here.
     """
     check_callable("apply_chunked", f)
-    most = check_size("chunk_size", chunk_size)
-    check_sharded_flag(axis_0_is_sharded)
-    if most is None:
+    options = check_options("apply_chunked", chunk_size, axis_0_is_sharded=axis_0_is_sharded)
+    check_argnums(pvary_argnums)
+    if options.chunk_size is None:
         return f
     given = tuple(in_axes) if isinstance(in_axes, tuple | list) else (in_axes,)
 
@@ -61,86 +62,75 @@ def apply_chunked(
         arguments = Arguments.of(args, {}, given + (None,) * (len(args) - len(given)))
         if arguments.size is None:
             return f(*args, **kwargs)
-        shards = find_shards(
-            arguments.mapped, arguments.mapped_axes, arguments.size, axis_0_is_sharded
-        )
-        if arguments.size <= most * shards.count:
+        chunking = for_rows(options, arguments, axis_0_is_sharded)
+        if chunking.is_one_chunk:
             return f(*args, **kwargs)
 
         def on_rows(*rows: Any) -> Any:
-            pairs = zip(rows, arguments.mapped_axes, strict=True)
-            own, _ = arguments.with_mapped([jnp.moveaxis(x, 0, axis) for x, axis in pairs])
-            try:
-                return f(*own, **kwargs)
-            except (TypeError, ValueError) as error:
-                error.add_note(
-                    f"apply_chunked cut only what in_axes={in_axes!r} names, and passed all else "
-                    "whole. To cut several arguments, give a tuple such as (0, 0)."
-                )
-                raise
+            return call_warning_of_changes(f, *arguments.with_mapped(rows)[0], **kwargs)
 
-        return _run(on_rows, arguments.rows(), Chunking(arguments.size, most, shards), check_rows)
+        rows, axes = arguments.mapped, arguments.mapped_axes
+        if chunking.shards.are_explicit:
+            rows = list(map(chunking.shards.place, rows, axes))
+        chunks = _Chunks(on_rows, rows, tuple(axes), chunking, in_axes)
+        if not check_rows:
+            return bind_chunked(chunks.call_on_each, rows, axes, chunking)
+        edit = functools.partial(with_opaque_parts_rowwise, chunks.trace_at, chunking)
+        return bind_chunked(on_rows, rows, axes, chunking, edit=edit)
 
     return chunked
 
 
-def _run(
-    function: Callable[..., Any], rows: list[Any], chunking: Chunking, check_rows: bool
-) -> Any:
-    structures = []
+class _Chunks:
+    """The function, traced for fewer rows."""
 
-    def flat_function(*chunk: Any) -> list[Any]:
-        leaves, structure = jax.tree.flatten(function(*chunk))
-        structures.append(structure)
-        return leaves
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        rows: Sequence[Any],
+        axes: tuple[int, ...],
+        chunking: Chunking,
+        in_axes: Any,
+    ) -> None:
+        self._function, self._avals, self._axes = function, types_of(rows), axes
+        self._chunking, self._in_axes = chunking, in_axes
+        self._structures: dict[int, Any] = {}
 
-    def trace_at(size: int) -> tuple[Jaxpr, list[Any]]:
-        return trace(flat_function, [chunk_type(aval, size) for aval in types_of(rows)], "chunk")
+    def trace_at(self, size: int) -> tuple[Jaxpr, list[Any]]:
+        def flat_function(*chunk: Any) -> list[Any]:
+            leaves, self._structures[size] = jax.tree.flatten(self._function(*chunk))
+            return leaves
 
-    size = chunking.chunk_size
-    traces = {own: trace_at(own) for own in chunking.sizes}
-    first = traces[size][0]
-    marker = marked_size = choose_marker(first, size)
-    try:
-        marked = trace_at(marker)
-    except Exception:  # The function may need an even number of rows, say.
-        marked_size = marker * size
-        marked = trace_at(marked_size)
-    if others := [structure for structure in structures if structure != structures[0]]:
-        raise ValueError(
-            f"The function of apply_chunked returns {structures[0]} for {size} rows, but "
-            f"{others[0]} for another number. Its result must have one structure."
-        )
-    if check_rows and (reason := find_mixing(marked, marker, traces[size])):
-        raise ValueError(
-            f"The function of apply_chunked pools over the chunked axis: {reason}, and each chunk "
-            "would see only itself. Write it for one example and use vmap_chunked, which is exact. "
-            "If its rows really are independent, pass check_rows=False."
-        )
-    paths = paths_of(structures[0].unflatten(range(structures[0].num_leaves)))
-    axes = [
-        _chunked_axis(path, a, b, (size, marked_size))
-        for path, a, b in zip(paths, first.out_avals, marked[0].out_avals, strict=True)
-    ]
+        try:
+            return trace(flat_function, resized(self._avals, self._axes, size), "chunk")
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                f"apply_chunked cut only what in_axes={self._in_axes!r} names, and passed all else "
+                "whole. To cut several arguments, give a tuple such as (0, 0)."
+            )
+            raise
 
-    def on_chunk(size: int, *chunk: Any) -> list[Any]:
-        jaxpr, captured = traces[size]
-        outputs = run(jaxpr, *captured, *chunk)
-        return [jnp.moveaxis(y, axis, 0) for y, axis in zip(outputs, axes, strict=True)]
-
-    outputs = bind_loop(on_chunk, rows, Loop(chunking, (True,) * len(rows), (ROWS,) * len(axes)))
-    return structures[0].unflatten(
-        [jnp.moveaxis(y, 0, axis) for y, axis in zip(outputs, axes, strict=True)]
-    )
-
-
-def _chunked_axis(path: str, first: Aval, second: Aval, sizes: tuple[int, ...]) -> int:
-    lengths = list(zip(first.shape, second.shape, strict=False))
-    differing = [axis for axis, (a, b) in enumerate(lengths) if a != b]
-    if first.ndim != second.ndim or len(differing) != 1 or lengths[differing[0]] != sizes:
-        raise ValueError(
-            f"apply_chunked cannot join result{path}: its shape is {first.shape} for {sizes[0]} "
-            f"rows and {second.shape} for {sizes[1]}, but exactly one axis must have one entry for "
-            "each row. To reduce over the rows, use vmap_chunked with batch_sum."
-        )
-    return differing[0]
+    def call_on_each(self, *rows: Any) -> Any:
+        sizes = self._chunking.sizes
+        # A second size shows which axis of each result has the rows.
+        first, second = sizes if len(sizes) > 1 else (sizes[0], 2 * sizes[0])
+        traces = {size: self.trace_at(size) for size in (first, second)}
+        structure = self._structures[first]
+        if structure != self._structures[second]:
+            raise ValueError(
+                f"The function of apply_chunked returns {structure} for {first} rows, but "
+                f"{self._structures[second]} for {second}. Its result must have one structure."
+            )
+        paths = paths_of(structure.unflatten(range(structure.num_leaves)))
+        out_axes = []
+        for path, a, b in zip(
+            paths, *(jaxpr.out_avals for jaxpr, _ in traces.values()), strict=True
+        ):
+            out_axes.append(axis := row_axis(a, b, first, second))
+            if axis is None:
+                raise ValueError(
+                    f"apply_chunked cannot join result{path}: its shape is {a.shape} for {first} rows "
+                    f"and {b.shape} for {second}, but exactly one axis must have one entry for each "
+                    "row. To reduce over the rows, leave out check_rows=False."
+                )
+        return structure.unflatten(as_rowwise(traces, rows, self._axes, tuple(out_axes)))

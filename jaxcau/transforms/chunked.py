@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 import jaxcau.rules  # noqa: F401  (registers them)
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
@@ -54,7 +55,9 @@ def chunked(
         progress: Show the search for a plan, and a bar for each pass, on standard error.
     """
     check_callable("chunked", f)
-    options = check_options("chunked", chunk_size, memory_limit, recompute, axis_0_is_sharded, progress)
+    options = check_options(
+        "chunked", chunk_size, memory_limit, recompute, axis_0_is_sharded, progress
+    )
 
     @functools.wraps(f, updated=())
     def chunked_f(*args: Any, **kwargs: Any) -> Any:
@@ -92,7 +95,9 @@ def bind_chunked(
     rows: Sequence[Any],
     axes: Sequence[int],
     chunking: Chunking,
+    *,
     out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
+    edit: Callable[[Jaxpr], Jaxpr] = lambda body: body,
 ) -> Any:
     """`function(*rows)` as one equation. Leaves of its result that it does not compute pass by."""
     found: list[Any] = []
@@ -107,19 +112,19 @@ def bind_chunked(
 
     body, captured = trace(flat_function, types_of(rows), chunking.name)
     structure, is_computed, leaves, out_axes = found
-    body, captured = _with_iotas(body, captured, chunking.rows)
+    body, captured = _with_iotas(edit(body), captured, chunking.rows)
     outputs = chunked_p.bind(
         *captured,
         *rows,
-        body=body,
-        in_axes=(None,) * len(captured) + tuple(axes),
-        out_axes=tuple(select(out_axes, is_computed)),
+        call_jaxpr=body,
+        in_axes=axes,
+        out_axes=select(out_axes, is_computed),
         chunking=chunking,
     )
     return structure.unflatten(substitute(leaves, is_computed, outputs))
 
 
-def _with_iotas(body: Any, captured: list[Any], rows: int) -> tuple[Any, list[Any]]:
+def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, list[Any]]:
     """`x[np.arange(len(x)), labels]` treats each row by itself, but only an iota shows that."""
 
     def source_of(x: Any) -> Callable[[], Any] | None:

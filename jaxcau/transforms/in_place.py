@@ -1,9 +1,12 @@
 """Noticing when a function changes, in place, the copy of an argument that it was given."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+
+from jaxcau.layer import DroppedUpdateWarning
 
 
 def changed_in_place(
@@ -24,7 +27,7 @@ def changed_in_place(
         (name + path, copy)
         for name, copy, old in zip(names, copies, before, strict=True)
         if id(copy) not in returned
-        for path in list(_differences(old, _leaves_by_path(copy)))[:1]
+        for path in list(_differences(old, copy))[:1]
     ]
     return result, changes
 
@@ -33,7 +36,11 @@ def _leaves_by_path(tree: Any) -> dict[Any, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def _differences(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[str]:
+def _differences(old: dict[Any, Any], tree: Any) -> Iterator[str]:
+    try:
+        new = _leaves_by_path(tree)
+    except ValueError:  # An Equinox `State` refuses to be read once it has handed on its values.
+        return
     for path in old | new:
         if path not in old or path not in new or old[path] is not new[path]:
             yield jax.tree_util.keystr(path)
@@ -49,4 +56,19 @@ def call_watching_arguments(
             "a copy, so the change would be lost. For Flax NNX, use jaxcau.interop.nnx_chunked. "
             "Otherwise return the changed argument, or change a copy of it."
         )
+    return result
+
+
+def call_warning_of_changes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a map, which drops such changes as `jax.vmap` does."""
+    result, changes = changed_in_place(f, args, kwargs)
+    for place, argument in changes:
+        if type(argument) not in (dict, list, tuple):  # Those are often used as scratch space.
+            warnings.warn(
+                f"The mapped function changed {place}, in its {type(argument).__name__}, in place. "
+                "It works on a copy, so the change is lost. Return the new state, or write the step "
+                "for the whole batch and use jaxcau.interop.nnx_chunked.",
+                DroppedUpdateWarning,
+                stacklevel=2,
+            )
     return result

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.rows import join_rows
+from jaxcau.interpreters.kinds.rows import join_rows
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened

@@ -28,6 +28,13 @@ def check_options(
     return Chunking(name, 0, size, limit, recompute, progress=progress)
 
 
+def check_argnums(argnums: Any) -> None:
+    if not (
+        argnums is None or (isinstance(argnums, tuple | list) and {*map(type, argnums)} <= {int})
+    ):
+        raise TypeError(f"pvary_argnums must be None or a tuple of positions, but is {argnums!r}.")
+
+
 def _check_limit(limit: Any) -> int | None:
     count = _bytes_in(limit) if isinstance(limit, str) else limit
     is_real = isinstance(count, numbers.Real) and not isinstance(count, bool)
@@ -40,7 +47,7 @@ def _check_limit(limit: Any) -> int | None:
 
 
 def _bytes_in(text: str) -> float | None:
-    """"GB" is refused: some mean 10⁹ bytes by it, and some 2³⁰."""
+    """ "GB" is refused: some mean 10⁹ bytes by it, and some 2³⁰."""
     match = re.fullmatch(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])I)?B\s*", text.upper())
     if match is None:
         return None

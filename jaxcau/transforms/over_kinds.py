@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.graph import Arrays, Batch, Group, Value
-from jaxcau.interpreters.opening import open_program
-from jaxcau.interpreters.planner import Plan
-from jaxcau.interpreters.reports import report_plan
-from jaxcau.interpreters.rows import as_rows, join_rows, take_rows
-from jaxcau.interpreters.runner import run_program
+from jaxcau.interpreters.kinds.graph import Arrays, Batch, Group, Program, Value
+from jaxcau.interpreters.kinds.opening import open_program
+from jaxcau.interpreters.kinds.reports import report_kinds
+from jaxcau.interpreters.kinds.rows import as_rows, join_rows, take_rows
+from jaxcau.interpreters.kinds.runner import run_program
+from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.lists import scatter, split_at
+from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.leaves import paths_of
+from jaxcau.primitives.chunked import Chunking
 from jaxcau.statics import is_array, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
+from jaxcau.transforms.chunked import bind_chunked
 from jaxcau.transforms.kinds import Stacked
 
 
@@ -84,10 +87,13 @@ def map_over_kinds(
         values.append([*map(share, example.captured), *mapped])
         inputs |= mapped
 
-    program = open_program(batch, [example.jaxpr for example in examples], values)
-    plan = Plan(chunk_size if chunk_size and chunk_size < batch.size else None)
-    report_plan("ObjectStack", program, plan)
-    results = run_program(plan, program, inputs)
+    is_chunked = chunk_size is not None and chunk_size < max(group.size for group in groups)
+    jaxprs = [mark_opaque(own.jaxpr) if is_chunked else own.jaxpr for own in examples]
+    program = open_program(batch, jaxprs, values)
+    report_kinds(program)
+    results = (
+        _run_in_chunks(program, inputs, chunk_size) if is_chunked else run_program(program, inputs)
+    )
 
     def outcome(example: Example, group: Group, outputs: list[Value]) -> Outcome:
         leaves, identities = [], []
@@ -99,7 +105,7 @@ def map_over_kinds(
                 identities.append(_identity(leaf))
             else:
                 leaves.append(
-                    results[value] if axis is None else as_rows(results[value], value, group, batch)
+                    results[value] if axis is None else as_rows(results[value], value, group)
                 )
                 identities.append(None if value.mapped else value)
         return Outcome(
@@ -108,6 +114,31 @@ def map_over_kinds(
 
     by_group = split_at(program.outputs, *(sum(example.is_traced) for example in examples))
     return list(map(outcome, examples, groups, by_group))
+
+
+def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> Arrays:
+    """`chunked` of the map over all kinds. Each kind's objects are rows of their own."""
+    mapped, outputs = (
+        [value for value in inputs if value.mapped],
+        list(dict.fromkeys(program.outputs)),
+    )
+    chunking = Chunking(
+        "ObjectStack", max(group.size for group in program.batch.groups), chunk_size
+    )
+
+    def run(*rows: Any) -> list[Any]:
+        results = run_program(program, inputs | dict(zip(mapped, rows, strict=True)))
+        return [results[value] for value in outputs]
+
+    arrays = bind_chunked(
+        run,
+        [inputs[value] for value in mapped],
+        [0] * len(mapped),
+        chunking,
+        out_axes_of=lambda _: dims_of([value.mapped for value in outputs]),
+        edit=without_marks,
+    )
+    return dict(zip(outputs, arrays, strict=True))
 
 
 def _identity(leaf: Any) -> Hashable:

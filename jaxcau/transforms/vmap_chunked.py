@@ -1,6 +1,5 @@
-"""`vmap_chunked`: `jax.vmap`, in the memory of one chunk."""
+"""`vmap_chunked`: `jax.vmap`, in the memory of one chunk. It is `chunked` of `vmap`."""
 
-import dataclasses
 import functools
 import numbers
 from collections.abc import Callable, Hashable
@@ -9,27 +8,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcau.interpreters import memory
-from jaxcau.interpreters.chunking import find_shards
-from jaxcau.interpreters.graph import Batch, Group, Value
-from jaxcau.interpreters.opening import open_program
-from jaxcau.interpreters.planner import Plan
-from jaxcau.interpreters.reports import report_plan
-from jaxcau.interpreters.rows import as_rows
-from jaxcau.interpreters.runner import run_program
-from jaxcau.jaxprs import fingerprint
+from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.jaxprs.tracing import types_of
+from jaxcau.jaxprs.mapping import dims_of, vmap_flat
+from jaxcau.jaxprs.shardings import shard_axis
+from jaxcau.jaxprs.tracing import all_equations, run
 from jaxcau.leaves import paths_of
+from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
+from jaxcau.primitives.shards import Shards, shards_in_types
 from jaxcau.transforms.arguments import (
     Arguments,
     check_callable,
-    check_sharded_flag,
     check_size,
     example_type,
     trace_example,
 )
+from jaxcau.transforms.chunked import bind_chunked, for_rows
+from jaxcau.transforms.in_place import call_warning_of_changes
+from jaxcau.transforms.options import check_argnums, check_options
 
 
 def vmap_chunked(
@@ -38,12 +35,13 @@ def vmap_chunked(
     out_axes: Any = 0,
     *,
     chunk_size: int | None = None,
-    memory_limit: int | float | None = None,
+    memory_limit: int | float | str | None = None,
     recompute: bool | None = None,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
     progress: bool = False,
+    pvary_argnums: tuple[int, ...] | None = None,
 ) -> Callable[..., Any]:
     """`jax.vmap(f, in_axes, out_axes, axis_name, axis_size)`, computed chunk by chunk.
 
@@ -57,101 +55,79 @@ def vmap_chunked(
 
     Args:
         chunk_size: Examples at a time on each device. With neither this nor a limit, it is `vmap`.
-        memory_limit: Temporary bytes on each device, for the value and its gradient. Picks what
-            the other arguments leave open, by compiling a few plans.
-        recompute: True recomputes all that a later pass needs, and False stores it all. By default
-            what is narrow is stored.
-        axis_0_is_sharded: Chunk each shard of the mapped axis where it lies. True uses the arrays'
-            own sharding, or else the first axis of the mesh; mesh axis names choose others. None
-            does so wherever the sharding can be seen, which under jit needs Explicit axes.
-        progress: Draw a bar for each pass on standard error.
+        memory_limit, recompute, axis_0_is_sharded, progress: As for `chunked`.
+        pvary_argnums: For NetKet, whose own version runs in a `shard_map`. It has no effect here.
     """
     check_callable("vmap_chunked", f)
-    plan = Plan(check_size("chunk_size", chunk_size), recompute, progress=progress)
-    limit, size = _check_limit(memory_limit), axis_size
+    options = check_options(
+        "vmap_chunked", chunk_size, memory_limit, recompute, axis_0_is_sharded, progress
+    )
+    check_argnums(pvary_argnums)
+    size = axis_size
     if isinstance(axis_size, numbers.Number | str):  # Otherwise None, or a symbolic size.
         size = check_size("axis_size", axis_size, least=0)
-    check_sharded_flag(axis_0_is_sharded)
-    if not (recompute is None or isinstance(recompute, bool)):
-        raise TypeError(f"recompute must be True, False or None, but is {recompute!r}.")
-    if not isinstance(progress, bool):
-        raise TypeError(f"progress must be True or False, but is {progress!r}.")
 
     @functools.wraps(f, updated=())
     def chunked(*args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, kwargs, in_axes, size)
         if arguments.size is None:
             raise ValueError("in_axes maps no array, so vmap_chunked needs axis_size.")
-        whole = functools.partial(jax.vmap(f, in_axes, out_axes, axis_name, size), *args, **kwargs)
-        if plan.chunk_size is None and limit is None:
-            return whole()
-        if not isinstance(arguments.size, int):
-            raise TypeError(
-                f"vmap_chunked needs a concrete batch size to cut into chunks, but it is "
-                f"{arguments.size}. Export with a fixed size, or with chunk_size=None."
-            )
-        shards = find_shards(
-            arguments.mapped, arguments.mapped_axes, arguments.size, axis_0_is_sharded
-        )
-        fits = limit is None and arguments.size <= (plan.chunk_size or 0) * shards.count
-        if arguments.size == 0 or (fits and not progress and call_path.value is None):
-            return whole()
-        batch = Batch((Group(arguments.size),), axis_name, shards)
-        return _run(f, arguments, out_axes, batch, plan, limit)
+        watched = functools.partial(call_warning_of_changes, f)
+        whole = jax.vmap(watched, in_axes, out_axes, axis_name, size)
+        if options.chunk_size is None and options.memory_limit is None:
+            return whole(*args, **kwargs)
+        chunking = for_rows(options, arguments, axis_0_is_sharded)
+        if chunking.rows == 0 or (chunking.is_one_chunk and call_path.value is None):
+            return whole(*args, **kwargs)
+        return _run(watched, arguments, out_axes, axis_name, chunking)
 
     return chunked
-
-
-def _check_limit(limit: Any) -> int | None:
-    is_real = isinstance(limit, numbers.Real) and not isinstance(limit, bool)
-    if limit is not None and not (is_real and 1 <= limit < float("inf")):
-        raise ValueError(
-            f"memory_limit must be None or a positive number of bytes, but is {limit!r}."
-        )
-    return None if limit is None else int(limit)
 
 
 def _run(
     f: Callable[..., Any],
     arguments: Arguments,
     out_axes: Any,
-    batch: Batch,
-    plan: Plan,
-    limit: int | None,
+    axis_name: Hashable,
+    chunking: Chunking,
 ) -> Any:
     def on_example(*mapped: Any) -> Any:
         args, kwargs = arguments.with_mapped(mapped)
         return f(*args, **kwargs)
 
-    (group,) = batch.groups
-    avals = list(map(example_type, arguments.mapped, arguments.mapped_axes))
-    example = trace_example(on_example, avals, out_axes, batch.axis_name, batch.size)
-    values = [*map(Value, types_of(example.captured)), *(Value(a, group, True) for a in avals)]
-    program = open_program(batch, [example.jaxpr], [values])
-    axes = select(example.axes, example.is_traced)
-    for position, (value, axis) in enumerate(zip(program.outputs, axes, strict=True)):
-        if value.mapped and axis is None:
-            result = example.structure.unflatten(range(len(example.leaves)))
-            path = select(paths_of(result), example.is_traced)[position]
-            raise ValueError(
-                f"out_axes is None for result{path}, which differs between the examples. Pool it, "
-                "or give it an axis."
-            )
+    dims, shards = arguments.mapped_axes, chunking.shards
+    avals = list(map(example_type, arguments.mapped, dims))
+    example = trace_example(on_example, avals, out_axes, axis_name, chunking.rows)
+    jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.is_traced)
+    # With every row beside each, a type would need one mesh axis twice. The cutter spreads them.
+    sees_all_rows = any(eqn.primitive.name == "all_gather" for eqn in all_equations(jaxpr))
+    in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
+    axis = (in_types or Shards()).axis(axis_name, chunking.rows)
 
-    inputs = dict(zip(values, [*example.captured, *arguments.rows()], strict=True))
-    if limit is not None:
-        identity = fingerprint.of_jaxpr(example.jaxpr), batch.size, batch.axis_name, batch.shards
-        plan = memory.fit(program, inputs, limit, plan, identity)
-    if plan.chunk_size is None and plan.progress:
-        plan = dataclasses.replace(plan, chunk_size=batch.size, recompute=False)
-    report_plan("vmap_chunked", program, plan)
-    arrays = run_program(plan, program, inputs)
+    def on_batch(*rows: Any) -> list[Any]:
+        if sees_all_rows:
+            rows = tuple(shard_axis(x, dim, None) for x, dim in zip(rows, dims, strict=True))
+        outputs, mapped = vmap_flat(
+            functools.partial(run, jaxpr, *example.captured), axis, rows, dims
+        )
+        for number, (is_mapped, position) in enumerate(zip(mapped, positions, strict=True)):
+            if is_mapped and position is None:
+                result = example.structure.unflatten(range(len(example.leaves)))
+                raise ValueError(
+                    f"out_axes is None for result{select(paths_of(result), example.is_traced)[number]}, "
+                    "which differs between the examples. Pool it, or give it an axis."
+                )
+        return [
+            y
+            if position is None
+            else jnp.moveaxis(shards.place(axis.to_front(y, dim)), 0, position)
+            for y, dim, position in zip(outputs, dims_of(mapped), positions, strict=True)
+        ]
 
-    def output(value: Value, axis: int | None) -> Any:
-        if axis is None:
-            return arrays[value]
-        rows = batch.shards.place(as_rows(arrays[value], value, group, batch))
-        return jnp.moveaxis(rows, 0, axis) if axis else rows
+    def row_axes(outputs: list[Any]) -> list[int | None]:
+        return [own and own % y.ndim for y, own in zip(outputs, positions, strict=True)]
 
-    outputs = map(output, program.outputs, axes)
+    outputs = bind_chunked(
+        on_batch, arguments.mapped, dims, chunking, out_axes_of=row_axes, edit=without_marks
+    )
     return example.structure.unflatten(substitute(example.leaves, example.is_traced, outputs))

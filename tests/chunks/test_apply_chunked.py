@@ -54,12 +54,6 @@ POOLING = {
 }
 
 
-@pytest.mark.parametrize("name", POOLING)
-def test_pooling_over_the_chunked_axis_raises(name):
-    with pytest.raises(ValueError, match=r"pools over the chunked axis.*use vmap_chunked"):
-        apply_chunked(POOLING[name], chunk_size=3)(XS)
-
-
 PLAIN_POOLING = {
     "mean": lambda xs: xs - xs.mean(0),
     "softmax": lambda xs: jax.nn.softmax(xs, 0),
@@ -99,10 +93,25 @@ PLAIN_POOLING = {
 }
 
 
-@pytest.mark.parametrize("name", PLAIN_POOLING)
-def test_plain_operations_along_the_chunked_axis_raise(name):
-    with pytest.raises(ValueError, match=r"pools over the chunked axis.*use vmap_chunked"):
-        apply_chunked(PLAIN_POOLING[name], chunk_size=3)(XS)
+MIXING = (
+    POOLING
+    | PLAIN_POOLING
+    | {
+        "the row before": lambda xs: xs[jnp.arange(len(xs)) - 1],
+        "an exported function": jax.export.export(jax.jit(lambda r: r - r.mean()))(XS).call,
+        "poisson": lambda xs: jax.random.poisson(KEY, 9 + 0 * xs),
+        "gamma": lambda xs: jax.random.gamma(KEY, 2 + 0 * xs),
+        "a Python branch": lambda xs: xs * (1 if len(xs) < 5 else 2),
+        "a total": lambda xs: (xs.sum(0), xs.ravel(), jnp.ones(3)),
+        "around a callback": lambda xs: jax.pure_callback(np.sin, xs, xs - xs.mean(0)) / len(xs),
+    }
+)
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_function_that_mixes_its_rows_is_exact(name):
+    f = MIXING[name]
+    assert_close(jax.jit(apply_chunked(f, chunk_size=3))(XS), jax.jit(f)(XS))
 
 
 INDEPENDENT_ROWS = {
@@ -133,7 +142,7 @@ INDEPENDENT_ROWS = {
 
 
 @pytest.mark.parametrize("name", INDEPENDENT_ROWS)
-def test_independent_rows_raise_no_false_alarm(name):
+def test_independent_rows(name):
     f = INDEPENDENT_ROWS[name]
     assert_close(jax.jit(apply_chunked(f, chunk_size=3))(XS), jax.jit(f)(XS))
 
@@ -146,33 +155,52 @@ def test_a_function_that_needs_an_even_number_of_rows():
     assert_close(apply_chunked(f, chunk_size=4)(XS[:6]), jnp.sin(XS[:6]))
 
 
-def test_halves_of_an_even_number_of_rows_raise():
+def test_halves_of_an_even_number_of_rows():
     def f(xs):
         halves = xs.reshape(2, len(xs) // 2, 3)
         return (halves - halves.mean(0)).reshape(-1, 3)
 
-    with pytest.raises(ValueError, match="reshapes the rows"):
-        apply_chunked(f, chunk_size=2)(XS[:6])
+    assert_close(apply_chunked(f, chunk_size=2)(XS[:6]), f(XS[:6]))
 
 
 def test_arguments_that_were_not_cut_are_pointed_out():
+    assert_close(apply_chunked(lambda a, b: a + b, chunk_size=3)(XS, XS), 2 * XS)
     with pytest.raises(TypeError, match=r"give a tuple such as \(0, 0\)"):
-        apply_chunked(lambda a, b: a + b, chunk_size=3)(XS, XS)
+        apply_chunked(lambda a, b: a + b, chunk_size=3, check_rows=False)(XS, XS)
     with pytest.raises(TypeError, match="pass the rows by position"):
         apply_chunked(lambda a: a, chunk_size=3)(a=XS)
 
 
-def test_the_check_can_be_skipped():
-    def padded(xs):
-        return jnp.sin(jnp.pad(xs, [(0, 1), (0, 0)]))[:-1]
+def test_a_callback_is_trusted_with_a_chunk():
+    def sine(xs):
+        sizes.append(len(xs))
+        return np.sin(xs)
 
-    assert_close(apply_chunked(padded, chunk_size=3, check_rows=False)(XS), jnp.sin(XS))
+    sizes = []
+    f = apply_chunked(jax.jit(lambda xs: jax.pure_callback(sine, xs, 2 * xs)), chunk_size=3)
+    assert_close(f(XS), np.sin(2 * XS))
+    assert sorted(sizes) == [1, 3, 3]
+    assert_close(jaxcau.chunked(f, chunk_size=2)(XS), np.sin(2 * XS))
+
+
+@pytest.mark.parametrize("chunk_size", [2, 4])
+def test_without_the_check_the_function_sees_each_chunk(chunk_size):
+    def centred(w, xs):
+        return (dense(w, xs) - dense(w, xs).mean(0)).T
+
+    def by_hand(w, xs):
+        return jnp.hstack([centred(w, xs[i : i + chunk_size]) for i in range(0, 6, chunk_size)])
+
+    chunked = apply_chunked(centred, (None, 0), chunk_size=chunk_size, check_rows=False)
+    assert_close(with_gradients(chunked)(W, XS[:6]), with_gradients(by_hand)(W, XS[:6]))
+    members = jnp.stack([W, W.T]), XS[:6]
+    assert_close(jax.vmap(chunked, (0, None))(*members), jax.vmap(by_hand, (0, None))(*members))
 
 
 @pytest.mark.parametrize("f", [lambda xs: jnp.ones(3), lambda xs: xs.ravel()])
-def test_a_result_without_one_row_for_each_raises(f):
+def test_without_the_check_each_result_needs_one_row_for_each(f):
     with pytest.raises(ValueError, match="cannot join result"):
-        apply_chunked(f, chunk_size=3)(XS)
+        apply_chunked(f, chunk_size=3, check_rows=False)(XS)
 
 
 def test_bad_sizes():

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from helpers import assert_close, assert_equal, normal
 from jax import lax
 
@@ -132,10 +133,20 @@ def test_state_that_is_not_pooled_raises():
         vmap_chunked(Last().call_and_update, chunk_size=2)(XS[:, 0])
 
 
-@pytest.mark.parametrize("mean", [jaxcau.batch_mean, lambda g: lax.pmean(g, "i")])
-def test_pooling_in_a_backward_rule_alone_raises(mean):
+def test_pooling_in_a_backward_rule_alone():
     identity = jax.custom_vjp(lambda x: x)
-    identity.defvjp(lambda x: (x, None), lambda _, g: (g - mean(g),))
+    identity.defvjp(lambda x: (x, None), lambda _, g: (g - jaxcau.batch_mean(g),))
     chunked = vmap_chunked(lambda x: jnp.sin(identity(x)), chunk_size=2, axis_name="i")
-    with pytest.raises(ValueError, match="only in a custom derivative rule"):
+    assert_close(jax.grad(lambda xs: chunked(xs).sum())(XS), np.cos(XS) - np.cos(XS).mean(0))
+    # JAX traces the rule when its vmap has ended, with or without chunks.
+    identity.defvjp(lambda x: (x, None), lambda _, g: (g - lax.pmean(g, "i"),))
+    with pytest.raises(NameError, match="unbound axis name"):
         jax.grad(lambda xs: chunked(xs).sum())(XS)
+
+
+def test_a_module_that_is_changed_in_place_warns():
+    norm = nnx.BatchNorm(3, axis_name="i", rngs=nnx.Rngs(0))
+    for size in 2, 100:
+        step = vmap_chunked(lambda m, x: m(x[None])[0], (None, 0), axis_name="i", chunk_size=size)
+        with pytest.warns(jaxcau.DroppedUpdateWarning, match=r"args\[0\].mean.*BatchNorm"):
+            step(norm, XS)

@@ -6,7 +6,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import assert_close, compilations, normal, shaped, temporary_bytes
 from jax import lax
@@ -135,7 +134,9 @@ def test_recompute_overrides_the_plan():
 
 def test_the_default_plan_keeps_the_work_of_a_deep_model_linear():
     model = jax.eval_shape(lambda: mlp([8] * 42, True))
-    text = jaxcau.explain(lambda m, xs: vmap_chunked(m.call, chunk_size=4)(xs), model, shaped(64, 8))
+    text = jaxcau.explain(
+        lambda m, xs: vmap_chunked(m.call, chunk_size=4)(xs), model, shaped(64, 8)
+    )
     passes, work = re.search(r"(\d+) passes, ([\d.]+) times", text).groups()
     assert int(passes) == 41
     assert float(work) <= 6

@@ -45,10 +45,9 @@ def test_the_result_of_an_io_callback_is_stored_and_not_asked_for_again():
     assert sorted(seen) == XS.tolist()
 
 
-def test_a_ref_is_refused():
-    ref = jax.new_ref(jnp.zeros(()))
-    with pytest.raises(NotImplementedError, match="works on a Ref"):
-        vmap_chunked(lambda x: x + ref[...], chunk_size=2)(XS)
+def test_a_ref_is_read_as_under_vmap():
+    ref = jax.new_ref(jnp.ones(()))
+    assert_close(vmap_chunked(lambda x: x + ref[...], chunk_size=2)(XS), XS + 1)
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])

@@ -119,14 +119,13 @@ def test_custom_gradients_see_each_real_example_once():
     assert jax.jit(jax.grad(loss))(2.0, XS) == len(XS)
 
 
-def test_pooling_in_a_custom_derivative_runs_on_the_whole_batch_and_warns():
+def test_pooling_in_a_custom_derivative():
     def with_rule(center):
         function = jax.custom_jvp(center)
         function.defjvp(lambda xs, dxs: (center(*xs), 2 * jax.jvp(center, xs, dxs)[1]))
         return function
 
-    with pytest.warns(jaxcau.WholeBatchWarning, match="custom_jvp_call.*whole batch"):
-        actual = with_gradients(vmap_chunked(with_rule(center), (None, 0), chunk_size=3))(W, XS)
+    actual = with_gradients(vmap_chunked(with_rule(center), (None, 0), chunk_size=3))(W, XS)
     assert_close(actual, with_gradients(with_rule(center_batch))(W, XS))
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +47,9 @@ CASES = []
 
 
 def case(name, count, function, *args, title="", exact=False, tolerance=1e-4, x64=False):
-    CASES.append(Case(name, count, function, args, f"{name} {title}".strip(), exact, tolerance, x64))
+    CASES.append(
+        Case(name, count, function, args, f"{name} {title}".strip(), exact, tolerance, x64)
+    )
 
 
 def exact(*args, **options):
@@ -92,7 +95,9 @@ exact("slice", 2, lambda keys: keys[1:4], KEYS, title="of keys")
 
 # Reductions
 case("reduce_sum", 3, lambda x: x.sum((0, 2)), CUBE)
-exact("reduce_sum", 2, lambda x: lax.reduce_sum(x, (0,)), np.full((12, 2), 100, np.int8), title="int8")
+exact(
+    "reduce_sum", 2, lambda x: lax.reduce_sum(x, (0,)), np.full((12, 2), 100, np.int8), title="int8"
+)
 case("reduce_prod", 2, lambda x: x.prod(0), X)
 exact("reduce_max", 2, lambda x: x.max(0), WITH_NAN)
 exact("reduce_min", 2, lambda x: x.min(0), integers(1, 9, 6, 4))
@@ -105,8 +110,11 @@ exact("argmax", 2, lambda x: x.argmax(0), TIES > 1, title="of bools")
 case("reduce", 2, lambda x: lax.reduce(x, 0.0, lambda a, b: a + b + a * b, (0,)), X / 3)
 case("psum", 2, jax.vmap(lambda x: lax.psum(x, "i"), out_axes=None, axis_name="i"), X)
 exact("pmax", 2, jax.vmap(lambda x: lax.pmax(x, "i"), out_axes=None, axis_name="i"), X)
-case("pool", 3, jax.vmap(lambda x: jaxcau.batch_moments(x, 0), out_axes=None), CUBE, title="moments")
+case(
+    "pool", 3, jax.vmap(lambda x: jaxcau.batch_moments(x, 0), out_axes=None), CUBE, title="moments"
+)
 exact("pool", 2, jax.vmap(jaxcau.batch_max, out_axes=None), TIES, title="maximum")
+exact("unvmap_max", 2, eqxi.unvmap_max, integers(0, 99, 6, 4))
 
 # Products
 case("dot_general", 4, lambda a, b: jnp.einsum("bik,kjb->bij", a, b), CUBE, floats(3, 5, 4))
@@ -121,7 +129,9 @@ case("ragged_dot_general", 1, ragged_gradient, floats(3, 4, 2), TIES, GROUPS, ti
 def convolution(title, count, lhs, rhs, strides=(1,), padding="SAME", **options):
     def function(x, w):
         numbers = "NWC", "WIO", "CNW"
-        return lax.conv_general_dilated(x, w, strides, padding, dimension_numbers=numbers, **options)
+        return lax.conv_general_dilated(
+            x, w, strides, padding, dimension_numbers=numbers, **options
+        )
 
     case("conv_general_dilated", count, function, floats(*lhs), floats(*rhs), title=title)
 
@@ -149,7 +159,9 @@ exact("select_and_gather_add", 2, lambda x: jax.jvp(pooled, (x,), (2 * x,))[1], 
 # Gathers and scatters
 for mode in "fill", "clip":
     exact("gather", 3, lambda x, i, mode=mode: x.at[i].get(mode=mode), X, WILD, title=mode)
-exact("gather", 3, lambda x, i: jnp.take_along_axis(x, i, 1), X, integers(-4, 6, 6, 2), title="along")
+exact(
+    "gather", 3, lambda x, i: jnp.take_along_axis(x, i, 1), X, integers(-4, 6, 6, 2), title="along"
+)
 exact("gather", 4, lambda x, i: x[jnp.arange(6), i], X, integers(-4, 6, 6), title="own rows")
 exact("gather", 5, jnp.diagonal, floats(6, 6), title="diagonal")
 exact("gather", 3, lambda x, i: x[i], X, np.uint8([5, 200, 0, 1]), title="uint8")
@@ -175,7 +187,9 @@ exact("sort", 1, lambda x: jnp.argsort(x, 0), WITH_NAN)
 exact("approx_top_k", 1, lambda x: lax.approx_max_k(x, 2), X)
 for k in 2, 7:
     exact("top_k", 2, lambda x, k=k: lax.top_k(x, k, axis=0), TIES, title=str(k))
-exact("top_k", 2, lambda x: lax.top_k(x, 9), np.where(WITH_NAN == 0, -np.inf, WITH_NAN).T, title="NaN")
+exact(
+    "top_k", 2, lambda x: lax.top_k(x, 9), np.where(WITH_NAN == 0, -np.inf, WITH_NAN).T, title="NaN"
+)
 for name in "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp":
     for reverse in False, True:
         function = lambda x, name=name, reverse=reverse: getattr(lax, name)(x, 0, reverse)
@@ -191,7 +205,9 @@ exact("scan", 1, lambda x: lax.map(jnp.sort, x), X, title="with no carry")
 for dtype in np.uint8, np.uint16, np.uint32, np.uint64:
     draw = lambda key, dtype=dtype: jax.random.bits(key, (3, 12), dtype)
     exact("random_bits", 2, draw, KEY, title=dtype.__name__, x64=dtype == np.uint64)
-exact("random_bits", 2, jax.vmap(lambda key: jax.random.bits(key, (4,))), KEYS, title="of many keys")
+exact(
+    "random_bits", 2, jax.vmap(lambda key: jax.random.bits(key, (4,))), KEYS, title="of many keys"
+)
 exact("random_split", 2, lambda key: jax.random.split(key, (6, 2)), KEY)
 exact("random_fold_in", 1, jax.vmap(jax.random.fold_in, (None, 0)), KEY, np.arange(6))
 exact("random_seed", 1, jax.vmap(jax.random.key), np.arange(6))

@@ -66,7 +66,9 @@ def test_a_primitive(case):
             for way in ways
             for layout in layouts(length_of(node, way), way)
         ]
-        expected, actual = jax.jit(lambda *xs: (function(*xs), [run(xs) for run in runs]))(*case.args)
+        expected, actual = jax.jit(lambda *xs: (function(*xs), [run(xs) for run in runs]))(
+            *case.args
+        )
     for own in actual:
         assert [x.dtype for x in own] == [x.dtype for x in expected]
         if case.is_exact:
@@ -77,7 +79,9 @@ def test_a_primitive(case):
 
 def test_each_primitive_of_jax_has_a_rule_or_a_reason():
     exported = {x.name for x in vars(core.primitives).values() if isinstance(x, core.Primitive)}
-    exported |= {x.name for m in (lax, lax.linalg) for x in vars(m).values() if type(x) is core.Primitive}
+    exported |= {
+        x.name for m in (lax, lax.linalg) for x in vars(m).values() if type(x) is core.Primitive
+    }
     excused = {name for names in WITHOUT_A_RULE.values() for name in names.split()}
     assert len(exported) > 150
     assert exported - set(RULES) - excused == set()

@@ -114,14 +114,18 @@ def test_a_second_eager_call_compiles_nothing(capsys):
 def test_effects_happen_once_in_order_on_whole_values(is_inside):
     def noting(seen):
         def note(name, x):
-            jax.debug.callback(lambda x: seen.append((name, x.shape, float(x.sum()))), x, ordered=True)
+            jax.debug.callback(
+                lambda x: seen.append((name, x.shape, float(x.sum()))), x, ordered=True
+            )
 
         def f(w, x):
             h = norm(hidden(w, x)) + 1
             note("late", h.mean())
             note("early", x)
             h = lax.scan(lambda h, i: (jnp.sin(h), note("step", h.sum())), h, length=2)[0]
-            reply = io_callback(lambda: seen.append(("asked", (), 0)) or np.float32(2), shaped(), ordered=True)
+            reply = io_callback(
+                lambda: seen.append(("asked", (), 0)) or np.float32(2), shaped(), ordered=True
+            )
             return narrow(h * reply)
 
         return f
@@ -173,10 +177,14 @@ def foreign(name, function):
 def test_a_primitive_with_no_rule_is_exact_and_warns_with_the_line():
     center_p = foreign("center", lambda x: x - x.mean(-1, keepdims=True))
     # A usual batching rule, which must not be taken to mean that the last axis can be cut.
-    extend.register_batching(center_p, lambda axis, xs, dims: (center_p.bind(axis.to_front(*xs, *dims)), 0))
+    extend.register_batching(
+        center_p, lambda axis, xs, dims: (center_p.bind(axis.to_front(*xs, *dims)), 0)
+    )
     f, x = lambda w, x: narrow(center_p.bind(hidden(w, x).T).T), normal(0, 1024, 4)
     where = re.escape(f"for center at {__file__}:{f.__code__.co_firstlineno}:")
-    with pytest.warns(jaxcau.WholeBatchWarning, match=rf"float32\[32, 1024\] \(131,072 bytes\), {where}"):
+    with pytest.warns(
+        jaxcau.WholeBatchWarning, match=rf"float32\[32, 1024\] \(131,072 bytes\), {where}"
+    ):
         assert_close(chunked(f, (None, 0), chunk_size=100)(W, x), f(W, x))
 
 
@@ -194,7 +202,11 @@ def test_a_registered_rule():
 
     peak_p = foreign("peak", lambda x: jnp.abs(x).max(0))
     extend.register_cuts(peak_p, rule)
-    f = chunked(lambda w, x: [peak_p.bind(h) for h in (hidden(w, x), hidden(w, x).T)], (None, 0), chunk_size=3)
+    f = chunked(
+        lambda w, x: [peak_p.bind(h) for h in (hidden(w, x), hidden(w, x).T)],
+        (None, 0),
+        chunk_size=3,
+    )
     assert_close(f(W, X), [np.abs(hidden(W, X)).max(axis) for axis in (0, 1)])
     assert temporary_bytes(f, W, shaped(2**16, 4)) < 2**16
 

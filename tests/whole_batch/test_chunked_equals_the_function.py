@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, normal, shaped, temporary_bytes
 from jax import lax
-from whole_batch_cases import FLAT, KEY, WHOLE, center_gradient, clip, hidden, narrow, norm, with_gradient
+from whole_batch_cases import (
+    FLAT,
+    KEY,
+    WHOLE,
+    center_gradient,
+    clip,
+    hidden,
+    narrow,
+    norm,
+    with_gradient,
+)
 
 import jaxcau
 from benchmarks.counting import count_products
@@ -46,7 +56,9 @@ def test_what_is_held_whole_is_named_with_the_users_line(name):
     step, x = chunked(with_gradient(WHOLE[name], 0)), shaped(4096, 4)
     with pytest.warns(jaxcau.WholeBatchWarning, match=r"\[.*4096.*\] \(.*\), for .* at .*\.py:\d+"):
         jax.jit(step).lower(W, x)
-    assert re.search(r"(holds whole|stores) .*whole_batch_cases\.py:\d+", jaxcau.explain(step, W, x), re.S)
+    assert re.search(
+        r"(holds whole|stores) .*whole_batch_cases\.py:\d+", jaxcau.explain(step, W, x), re.S
+    )
 
 
 @pytest.mark.parametrize(
@@ -94,7 +106,9 @@ def test_equal_sizes_mislead_nothing():
 
 def test_a_masked_mean_costs_no_extra_work():
     step, x = jax.value_and_grad(FLAT["masked mean"]), shaped(1001, 4)
-    assert count_products(jax.jit(chunked(step)).lower(W, x)) == count_products(jax.jit(step).lower(W, x))
+    assert count_products(jax.jit(chunked(step)).lower(W, x)) == count_products(
+        jax.jit(step).lower(W, x)
+    )
 
 
 @pytest.mark.parametrize("in_axes", [1, -1])
@@ -134,7 +148,9 @@ def test_sixteen_bit_gradients_are_added_up_in_float32(in_scan):
 def test_float64():
     with jax.enable_x64():
         x = 1 + 1e-12 * np.arange(14)
-        assert_close(jaxcau.chunked(lambda x: x - x.mean(), chunk_size=3)(x), x - x.mean(), atol=1e-15)
+        assert_close(
+            jaxcau.chunked(lambda x: x - x.mean(), chunk_size=3)(x), x - x.mean(), atol=1e-15
+        )
 
 
 def total(f):
@@ -149,10 +165,14 @@ TRANSFORMATIONS = {
     "gradient penalty": lambda f: jax.grad(lambda w, x: (jax.grad(total(f), 1)(w, x) ** 2).sum()),
     "checkpoint": lambda f: jax.grad(jax.checkpoint(total(f))),
     "ensemble": lambda f: lambda w, x: jax.vmap(f, (0, None))(jnp.stack([w, w.T]), x),
-    "tasks": lambda f: lambda w, x: jax.vmap(jax.grad(total(f)), (None, 1))(w, jnp.stack([x, x**2], 1)),
-    "named vmap": lambda f: lambda w, x: jax.vmap(
-        lambda x: f(w, x - lax.pmean(x, "i")), axis_name="i"
-    )(jnp.stack([x, x**2])),
+    "tasks": lambda f: (
+        lambda w, x: jax.vmap(jax.grad(total(f)), (None, 1))(w, jnp.stack([x, x**2], 1))
+    ),
+    "named vmap": lambda f: (
+        lambda w, x: jax.vmap(lambda x: f(w, x - lax.pmean(x, "i")), axis_name="i")(
+            jnp.stack([x, x**2])
+        )
+    ),
     "scan": lambda f: jax.grad(
         lambda w, x: jnp.sin(lax.scan(lambda h, _: (h + f(w, h)[:, None], 0), x, length=2)[0]).sum()
     ),
@@ -188,7 +208,9 @@ def self_calling(backward):
     return identity
 
 
-@pytest.mark.parametrize("backward", [lambda g: jnp.clip(g, -1, 1), lambda g: g + 1, lambda g: 2 * g])
+@pytest.mark.parametrize(
+    "backward", [lambda g: jnp.clip(g, -1, 1), lambda g: g + 1, lambda g: 2 * g]
+)
 def test_a_wide_rule_that_the_first_gradient_keeps_is_exact_or_raises(backward):
     """The first gradient computes the rule's function twice, and the second must not split its
     cotangent between the two copies."""

@@ -22,11 +22,19 @@ def test_flax_batch_norm_makes_one_update(chunk_size):
     norm, rows = linen.BatchNorm(False, momentum=0.9), np.float32([[0], [0], [10], [10]])
     apply = lambda rows: norm.apply(norm.init(KEY, rows), rows, mutable="batch_stats")
     ys, state = jaxcau.chunked(apply, chunk_size=chunk_size)(rows)
-    assert_close((ys[:, 0], state["batch_stats"]), (np.r_[-1, -1, 1, 1], {"mean": np.r_[0.5], "var": np.r_[3.4]}))
+    assert_close(
+        (ys[:, 0], state["batch_stats"]),
+        (np.r_[-1, -1, 1, 1], {"mean": np.r_[0.5], "var": np.r_[3.4]}),
+    )
 
 
 def with_linen():
-    layers = [linen.Dense(WIDTH), linen.BatchNorm(False), linen.gelu, linen.Dropout(0.3, deterministic=False)]
+    layers = [
+        linen.Dense(WIDTH),
+        linen.BatchNorm(False),
+        linen.gelu,
+        linen.Dropout(0.3, deterministic=False),
+    ]
     model = linen.Sequential([*layers, linen.Dense(1)])
     variables = jax.jit(model.init)(KEY, X)
 
@@ -40,7 +48,10 @@ def with_linen():
 class Network(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.first, self.last = nnx.Linear(4, WIDTH, use_bias=False, rngs=rngs), nnx.Linear(WIDTH, 1, rngs=rngs)
+        self.first, self.last = (
+            nnx.Linear(4, WIDTH, use_bias=False, rngs=rngs),
+            nnx.Linear(WIDTH, 1, rngs=rngs),
+        )
         self.norm, self.dropout = nnx.BatchNorm(WIDTH, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
 
     def __call__(self, x):
@@ -61,21 +72,27 @@ def with_equinox():
     def build():
         norm = eqx.nn.BatchNorm(WIDTH, "batch", mode="batch")
         first, last = eqx.nn.Linear(4, WIDTH, key=KEY), eqx.nn.Linear(WIDTH, 1, key=KEY)
-        return eqx.nn.Sequential([first, norm, eqx.nn.Lambda(jax.nn.gelu), eqx.nn.Dropout(0.3), last])
+        return eqx.nn.Sequential(
+            [first, norm, eqx.nn.Lambda(jax.nn.gelu), eqx.nn.Dropout(0.3), last]
+        )
 
     model, state = eqx.nn.make_with_state(build)()
     params, rest = eqx.partition(model, eqx.is_inexact_array)
 
     def apply(params, x):
         one = lambda x, key: eqx.combine(params, rest)(x, jax.tree.map(jnp.copy, state), key=key)
-        return jax.vmap(one, out_axes=(0, None), axis_name="batch")(x, jax.random.split(KEY, len(x)))
+        return jax.vmap(one, out_axes=(0, None), axis_name="batch")(
+            x, jax.random.split(KEY, len(x))
+        )
 
     return params, apply
 
 
 def with_jaxcau():
     first, last = nn.Linear(4, WIDTH, key=KEY), nn.Linear(WIDTH, 1, key=KEY)
-    params, rest = jaxcau.split(nn.Sequential(first, nn.BatchNorm(WIDTH), jax.nn.gelu, nn.Dropout(0.3), last))
+    params, rest = jaxcau.split(
+        nn.Sequential(first, nn.BatchNorm(WIDTH), jax.nn.gelu, nn.Dropout(0.3), last)
+    )
 
     def apply(params, x):
         one = lambda x: jaxcau.merge(params, rest).call_and_update(x, rng=KEY)
@@ -149,6 +166,8 @@ def test_nnx_chunked_refuses_other_changes_and_is_left_usable():
     model = Network()
     before = jax.tree.map(jnp.copy, nnx.state(model))
     with pytest.raises(ValueError, match=r"changed args\[1\]\['x'\] in place"):
-        nnx_chunked(lambda m, batch: batch.update(x=m(batch["x"])), (None, 0), chunk_size=3)(model, {"x": X})
+        nnx_chunked(lambda m, batch: batch.update(x=m(batch["x"])), (None, 0), chunk_size=3)(
+            model, {"x": X}
+        )
     assert_equal(nnx.state(model), before)
     assert_close(nnx_chunked(Network.__call__, (None, 0), chunk_size=3)(model, X), Network()(X))

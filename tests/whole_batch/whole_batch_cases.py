@@ -93,7 +93,9 @@ def accumulating(w, x):
 def recurrent(w, x):
     times = jnp.stack([x, x * x, -x])
     inputs = hidden(w, times.reshape(-1, 4)).reshape(3, len(x), -1)
-    return narrow(lax.scan(lambda h, u: (jnp.tanh(h + u), None), jnp.zeros_like(inputs[0]), inputs)[0])
+    return narrow(
+        lax.scan(lambda h, u: (jnp.tanh(h + u), None), jnp.zeros_like(inputs[0]), inputs)[0]
+    )
 
 
 def branching(w, x):
@@ -134,8 +136,12 @@ def two_views(w, x):
 
 def convolved(w, x):
     images = hidden(w, x).reshape(-1, 4, 4, 2)
-    h = lax.conv_general_dilated(images, w.reshape(2, 2, 2, 2), (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
-    return narrow(lax.reduce_window(h, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")).sum((1, 2))
+    h = lax.conv_general_dilated(
+        images, w.reshape(2, 2, 2, 2), (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+    )
+    return narrow(lax.reduce_window(h, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")).sum(
+        (1, 2)
+    )
 
 
 def dropped(w, x):
@@ -151,7 +157,8 @@ FLAT = {
     "masked mean": masked_mean,
     "categorical": lambda w, x: narrow(hidden(w, x)) * jax.random.categorical(KEY, hidden(w, x)),
     "a key for each row": lambda w, x: narrow(
-        hidden(w, x) * jax.vmap(lambda k: jax.random.normal(k, (32,)))(jax.random.split(KEY, len(x)))
+        hidden(w, x)
+        * jax.vmap(lambda k: jax.random.normal(k, (32,)))(jax.random.split(KEY, len(x)))
     ),
     "noise that never meets the rows": generator,
     "softmax over the rows": lambda w, x: narrow(len(x) * jax.nn.softmax(hidden(w, x), 0)),
@@ -181,8 +188,12 @@ FLAT = {
     "InfoNCE with a diagonal": lambda w, x: info_nce(w, x, diagonal_loss),
     "chamfer distance": chamfer,
     "scores and their transpose": symmetrised,
-    "attention": lambda w, x: narrow(jax.nn.dot_product_attention(*[(x @ w)[:, None]] * 3, is_causal=True)),
-    "layers with a mean": lambda w, x: layers(w, x, jax.checkpoint(lambda h, s: (jnp.sin(h * s), h.mean())), 200),
+    "attention": lambda w, x: narrow(
+        jax.nn.dot_product_attention(*[(x @ w)[:, None]] * 3, is_causal=True)
+    ),
+    "layers with a mean": lambda w, x: layers(
+        w, x, jax.checkpoint(lambda h, s: (jnp.sin(h * s), h.mean())), 200
+    ),
     "layers with a balance loss": lambda w, x: layers(w, x, jax.checkpoint(balanced)),
     "layers with norms": lambda w, x: layers(w, x, lambda h, s: (jnp.sin(norm(h) * s), None), 2),
     "a sum in a carry": accumulating,
@@ -198,7 +209,9 @@ FLAT = {
 
 def converging(w, x):
     step = lambda h: 2 * h - h.mean(0) + 0.1
-    return hidden(w, x) * lax.while_loop(lambda h: jnp.mean(h**2) < 9, step, lax.stop_gradient(hidden(w, x)))
+    return hidden(w, x) * lax.while_loop(
+        lambda h: jnp.mean(h**2) < 9, step, lax.stop_gradient(hidden(w, x))
+    )
 
 
 def least_squares(w, x):
@@ -213,12 +226,18 @@ WHOLE = {
     "shuffle": lambda w, x: hidden(w, x)[jax.random.permutation(KEY, len(x))],
     "cumprod": lambda w, x: jnp.cumprod(1 + hidden(w, x), 0),
     "segment maxima": lambda w, x: jax.ops.segment_max(hidden(w, x), jnp.arange(len(x)) % 3, 3),
-    "a long scan of norms": lambda w, x: layers(w, x, lambda h, s: (h + s * (h - h.mean(0)) / 9, None), 20),
+    "a long scan of norms": lambda w, x: layers(
+        w, x, lambda h, s: (h + s * (h - h.mean(0)) / 9, None), 20
+    ),
     "pooling in a cond": lambda w, x: lax.cond(w[0, 0] > -100, norm, jnp.sin, hidden(w, x)),
     "a loop until all converge": converging,
     "conjugate gradients": least_squares,
-    "poisson": lambda w, x: hidden(w, x) * jax.random.poisson(KEY, 3 + lax.stop_gradient(hidden(w, x))),
-    "rbg": lambda w, x: hidden(w, x) * jax.random.normal(jax.random.key(0, impl="rbg"), (len(x), 32)),
+    "poisson": lambda w, x: (
+        hidden(w, x) * jax.random.poisson(KEY, 3 + lax.stop_gradient(hidden(w, x)))
+    ),
+    "rbg": lambda w, x: (
+        hidden(w, x) * jax.random.normal(jax.random.key(0, impl="rbg"), (len(x), 32))
+    ),
     "Fourier transform over the rows": lambda w, x: jnp.fft.fft(hidden(w, x), axis=0).real,
     "platforms": lambda w, x: lax.platform_dependent(hidden(w, x), cpu=norm, default=jnp.sin),
 }

@@ -101,7 +101,9 @@ class _Builder:
 def _results_of(node: Node, option: Option) -> list[Var]:
     """A variable for each result of `option.way.apply`."""
     values = [x for x, cut in zip(node.outputs, option.outputs, strict=True) if cut is not None]
-    if option.way.finish:  # The parts' types are not known. The planner takes them for the result's.
+    if (
+        option.way.finish
+    ):  # The parts' types are not known. The planner takes them for the result's.
         values = [Value(node.outputs[0].aval, node) for _ in option.results]
     return [
         Var(value, Form.ROWS, cut) if isinstance(cut, Cut) else Var(value, Form.PART)
@@ -156,7 +158,9 @@ def _add_to_body(builder: _Builder, node: Node, option: Option | None) -> None:
             return apply_option(node, option, chunk, total, *rest)
 
         step.apply = add_into
-    builder.add(step, [Var(node.outputs[0], Form.PART)] if is_in_place else _results_of(node, option))
+    builder.add(
+        step, [Var(node.outputs[0], Form.PART)] if is_in_place else _results_of(node, option)
+    )
     return None
 
 
@@ -271,7 +275,9 @@ class _ProgramBuilder(_Builder):
         for var in results:
             if var.form is Form.ROWS:
                 self.vars[var.value].append(var)
-                var.is_transient = node in self.cures.transient and var.value not in self.cures.exact
+                var.is_transient = (
+                    node in self.cures.transient and var.value not in self.cures.exact
+                )
                 step.runs_once |= var.value in self.cures.exact
         if node in self._winners and results[0].form is Form.PART:
             self._add_winners(step)

@@ -114,7 +114,9 @@ class Piece:
                 f"{outer * rows * inner:,} entries, which int32 cannot hold. Enable jax_enable_x64."
             )
         within = self.start + jnp.arange(self.chunk.size * inner)
-        return within if outer == 1 else (jnp.arange(outer)[:, None] * rows * inner + within).ravel()
+        return (
+            within if outer == 1 else (jnp.arange(outer)[:, None] * rows * inner + within).ravel()
+        )
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
         """For `positions` in the whole axis: those in the piece, and whether they fall in it."""

@@ -8,6 +8,7 @@ There are three outcomes, from best to worst:
 3. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from jaxcau.jaxprs.lists import scatter, select, split_at
 from jaxcau.jaxprs.shardings import cast_like, vary, varying_axes
 from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.primitives.chunked import chunked_p
+from jaxcau.primitives.shards import Shards
 
 Layout = Cut | Combined | None
 """How a chunk holds a value: as rows, as a part of a sum, or whole."""
@@ -51,7 +53,9 @@ def rebuild(node: Node, run: RunBody, operands: Sequence[Any]) -> list[Any]:
         last, ys = lax.scan(step, first, xs, params["length"], params["reverse"], params["unroll"])
         return [*last, *ys]
     if node.name == "while":
-        for_test, for_body, first = split_at(operands, params["cond_nconsts"], params["body_nconsts"])
+        for_test, for_body, first = split_at(
+            operands, params["cond_nconsts"], params["body_nconsts"]
+        )
 
         def iterate(carry: list[Any]) -> list[Any]:
             new = run(1, [*for_body, *carry])
@@ -229,7 +233,9 @@ class _Through:
         ]
         wanted = [self.layouts.get(slot) for slot in _output_slots(node)]
         if node.name == chunked_p.name:
-            return _bind_chunked(node, lambda *xs: select(run(0, xs), wanted), starts, wanted)
+            return _bind_chunked(
+                node, lambda *xs: select(run(0, xs), wanted), starts, wanted, bool(chunk.mesh_axes)
+            )
         return select(rebuild(node, run, starts), wanted)
 
     def _shared_outputs(self, *operands: Any) -> list[Array]:
@@ -250,12 +256,16 @@ def _conform(chunk: Chunk, x: Array, var: Var, layout: Layout) -> Array:
     return vary(x, varying_axes([var.value.aval])) if var.value.nbytes else x
 
 
-def _bind_chunked(node: Node, function: Any, operands: Sequence[Array], wanted: Any) -> list[Array]:
+def _bind_chunked(
+    node: Node, function: Any, operands: Sequence[Array], wanted: Any, is_on_one_device: bool
+) -> list[Array]:
     """An inner chunked call goes on cutting, along its own axis, within the outer one's chunk."""
     body, captured = trace(function, types_of(operands), "chunked")
-    in_axes = (None,) * len(captured) + node.params["in_axes"]
+    chunking = node.params["chunking"]
+    if is_on_one_device:
+        chunking = dataclasses.replace(chunking, shards=Shards())
     out_axes = tuple(select(node.params["out_axes"], wanted))
-    return node.bind(*captured, *operands, body=body, in_axes=in_axes, out_axes=out_axes)
+    return node.bind(*captured, *operands, call_jaxpr=body, out_axes=out_axes, chunking=chunking)
 
 
 # Slots number what crosses the border: first the operands, and then the results that are no carry.

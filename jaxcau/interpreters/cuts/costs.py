@@ -38,8 +38,15 @@ def trips(node: Node) -> float:
     return _TRIPS_OF_A_WHILE_LOOP if node.name == "while" else node.params.get("length", 1)
 
 
+def rows_for_each_sampled(node: Node) -> float:
+    function = node.params["function"]
+    return function.rows_in([value.aval for value in node.inputs]) / function.sample_rows
+
+
 def work_of(node: Node) -> Work:
     name, params = node.name, node.params
+    if node.sample:
+        return add_up(list(map(work_of, node.sample.nodes)), rows_for_each_sampled(node))
     if node.bodies:
         return add_up([work_of(own) for body in node.bodies for own in body.nodes], trips(node))
     if name == "dot_general":
@@ -66,4 +73,4 @@ def work_of_step(step: Step) -> Work:
 def is_light(node: Node) -> bool:
     """Whether XLA can fuse it, so that it makes no array of its own."""
     is_product = node.name in ("dot_general", "conv_general_dilated", "ragged_dot_general")
-    return not (is_product or node.bodies or _PER_ELEMENT.get(node.name, 0) > 16)
+    return not (is_product or node.bodies or node.sample or _PER_ELEMENT.get(node.name, 0) > 16)

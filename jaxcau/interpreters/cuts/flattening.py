@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from jaxcau.interpreters.cuts import shortcuts
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.lists import select, split_at, substitute
-from jaxcau.jaxprs.tracing import FlatFunction, pruned, trace
+from jaxcau.jaxprs.tracing import FlatFunction, equations_in, pruned, trace
 from jaxcau.primitives.chunked import chunked_p
+from jaxcau.primitives.rowwise import rowwise_p
 
 Callers = tuple[core.JaxprEqn, ...]
 
@@ -26,7 +28,7 @@ _BODIES = {
     "scan": lambda params: [params["jaxpr"]],
     "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],
     "cond": lambda params: params["branches"],
-    chunked_p.name: lambda params: [params["body"]],
+    chunked_p.name: lambda params: [params["call_jaxpr"]],
 }
 
 
@@ -119,12 +121,16 @@ class _GraphBuilder:
             return self.add_jaxpr(callee[0], select(inputs, callee[1]), inside)
         if name in _IMPLEMENTED or name.startswith(compat.HIJAX):
             return self.add_function(functools.partial(_implementation, eqn), inputs, inside)
-        bodies = []
-        for body in _BODIES[name](eqn.params) if name in _BODIES else ():
-            builder, arguments = _GraphBuilder(), list(map(Value, body.in_avals))
-            bodies.append(builder.finish(arguments, builder.add_jaxpr(body, arguments, inside)))
-        outputs = [Value(var.aval) for var in eqn.outvars]
-        return self.add_node(Node(eqn, [], outputs, callers, bodies), inputs)
+        node = Node(eqn, [], [Value(var.aval) for var in eqn.outvars], callers)
+        if name in _BODIES and not _has_chunks_of_its_own(eqn):
+            node.bodies = [_graph_of(body, [], inside) for body in _BODIES[name](eqn.params)]
+        if eqn.primitive is rowwise_p:
+            node.sample = _graph_of(
+                *eqn.params["function"].sample([x.aval for x in inputs]), inside
+            )
+        if simpler := shortcuts.find(node, inputs):
+            return self.add_function(*simpler, inside)
+        return self.add_node(node, inputs)
 
     def _add_barrier(
         self, eqn: core.JaxprEqn, inputs: list[Value], callers: Callers
@@ -176,6 +182,21 @@ class _GraphBuilder:
         if x.producer and x.producer.name == "stack" and x.producer.params["axis"] == 0:
             return x.producer.inputs
         return self.add_function(jnp.unstack, [x], callers)
+
+
+def _graph_of(jaxpr: Any, constants: Sequence[Any], callers: Callers) -> Graph:
+    builder, values = _GraphBuilder(), list(map(Value, jaxpr.in_avals))
+    for value, constant in zip(values, constants, strict=False):
+        value.constant = constant
+    return builder.finish(values[len(constants) :], builder.add_jaxpr(jaxpr, values, callers))
+
+
+def _has_chunks_of_its_own(eqn: core.JaxprEqn) -> bool:
+    """Whether this is a chunked call with code in it that was traced for its own chunks alone."""
+    inner = equations_in(eqn) if eqn.primitive is chunked_p else ()
+    return any(
+        own.primitive is rowwise_p and not own.params["function"].is_resizable for own in inner
+    )
 
 
 def _stack(*xs: Any) -> list[Any]:

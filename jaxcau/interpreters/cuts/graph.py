@@ -1,9 +1,10 @@
 """A jaxpr as a flat graph of whole arrays, in which each value knows what produced it."""
 
 import dataclasses
+import itertools
 import math
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -61,6 +62,8 @@ class Node:
     barrier: object = None
     """An optimization barrier is one node for each operand, so that none waits for another. They
     share this object."""
+    sample: "Graph | None" = None
+    """For `rowwise_p`: what it does to a few rows."""
 
     @property
     def name(self) -> str:
@@ -87,7 +90,10 @@ class Node:
             if compat.is_library_call(eqn):  # Its trace is cached, with the lines of its first use.
                 break
         outside_packages = [line for line in lines if not _INSTALLED.search(line)]
-        return (outside_packages or lines or ["an unknown line"])[-1]
+        if not lines:  # It is in a ready layer, whose name is in the scope.
+            call = source_info_util.summarize(source_info_util.current()) or "the chunked call"
+            return f"{self.eqn.source_info.name_stack or 'jaxcau'}, under {call}"
+        return (outside_packages or lines)[-1]
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,6 +109,27 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.all_nodes()
+
+    def run(self, *arguments: Any) -> list[Any]:
+        """Evaluate it on whole arrays."""
+        arrays = dict(zip(self.inputs, arguments, strict=True))
+
+        def read(values: Iterable[Value]) -> list[Any]:
+            return [arrays[value] if value in arrays else value.constant for value in values]
+
+        for _, group in itertools.groupby(self.nodes, lambda node: node.barrier or node):
+            nodes = list(group)
+            results = nodes[0].bind(*read(x for node in nodes for x in node.inputs))
+            arrays.update(zip((x for node in nodes for x in node.outputs), results, strict=True))
+        return read(self.outputs)
+
+    def reached_from(self, sources: Iterable[Value]) -> set[Value]:
+        """`sources`, and the values that are computed from them."""
+        reached = set(sources)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.inputs):
+                reached.update(node.outputs)
+        return reached
 
     def readers(self) -> dict[Value, list[tuple[Node, int]]]:
         """For each value that a node reads: those nodes, and its position among their inputs."""
@@ -141,7 +168,7 @@ class Graph:
         for node in self.nodes:
             if node.barrier is not None:
                 originals = [first.get(value, value) for value in node.inputs]
-            elif node.has_effects or node.bodies or node.name == "rng_uniform":
+            elif node.has_effects or node.bodies or node.sample or node.name == "rng_uniform":
                 originals = node.outputs
             else:
                 key = _describe_operation(node), *map(identify, node.inputs)
@@ -155,6 +182,14 @@ def _describe_constant(value: Value) -> Hashable:
 
 
 def _describe_operation(node: Node) -> Hashable:
+    if node.sample:
+        function = node.params["function"]
+        return (
+            node.sample.fingerprint(),
+            function.in_axes,
+            function.out_axes,
+            node.params["is_quiet"],
+        )
     if not node.bodies:
         return fingerprint.of_operation(node.eqn)
     params = {key: p for key, p in node.params.items() if not compat.holds_jaxprs(p)}

@@ -174,7 +174,9 @@ class Candidates:
                     yield node, option
         for node, position in self._readers[value]:
             ways = list(enumerate(self._ways_of(node)))
-            found = [self._match(node, way, rank, way.operands[position], cut) for rank, way in ways]
+            found = [
+                self._match(node, way, rank, way.operands[position], cut) for rank, way in ways
+            ]
             yield from ((node, option) for option in found if option)
             if not any(found) and not node.bodies:
                 queue += self._follow(node, position, cut)
@@ -193,6 +195,8 @@ class Candidates:
             return None
         outer, inner = cut.outer // along.outer, cut.inner // along.inner
         if way.carry and not (outer == 1 and self._allows_carry):
+            return None
+        if way.needs_plain_rows and not outer == inner == self.scales[cut.rows] == 1:
             return None
         option = apply_way(node, way, cut.rows, outer, inner, rank)
         return option if all(_can_hold(*pair) for pair in cuts_under(node, option)) else None

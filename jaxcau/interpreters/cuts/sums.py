@@ -50,7 +50,9 @@ def on_parts(
 ) -> list[Array]:
     """Apply `node` to one chunk's parts. Like all parts, these are wider than 16 bits."""
     widened = [
-        as_part(x, chunk) if own and not part else jnp.asarray(x, accumulator_dtype(value.aval.dtype))
+        as_part(x, chunk)
+        if own and not part
+        else jnp.asarray(x, accumulator_dtype(value.aval.dtype))
         for x, value, own, part in zip(operands, node.inputs, linear, is_part, strict=True)
     ]
     dtype = accumulator_dtype(node.outputs[0].aval.dtype)

@@ -10,7 +10,13 @@ import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from jaxcau.interpreters.cuts.costs import Work, add_up, is_light, work_of_step
+from jaxcau.interpreters.cuts.costs import (
+    Work,
+    add_up,
+    is_light,
+    rows_for_each_sampled,
+    work_of_step,
+)
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
 from jaxcau.interpreters.plan.stages import Order, Pass, passes_of
 
@@ -73,7 +79,7 @@ def condense(program: Program, order: Order) -> Condensed:
             sources, since = sources | own[0], since | own[1]
             widest[step] = max(widest[step], widest[var.producer])
         sizes = [var.value.nbytes for var, cut in zip(step.inputs, step.reads, strict=True) if cut]
-        widest[step] = max([widest[step], *sizes, *map(_widest_inside, step.inner)])
+        widest[step] = max([widest[step], *sizes, _widest_inside(step)])
         work = add_up(list(map(work_of_step, since)))
         size = sum(var.value.nbytes for var in step.outputs)
         is_crossing = any(var in crossing for var in step.outputs)
@@ -81,7 +87,9 @@ def condense(program: Program, order: Order) -> Condensed:
             step in goals
             or not is_light(step.node)
             or sources.bit_count() > _MOST_SOURCES
-            or (is_crossing and (sources.bit_count() > 1 or work.total > _MOST_WORK_PER_BYTE * size))
+            or (
+                is_crossing and (sources.bit_count() > 1 or work.total > _MOST_WORK_PER_BYTE * size)
+            )
             or (is_crossing and NARROW * size <= widest[step])
             or len(since) > 64
         ):
@@ -97,14 +105,22 @@ def condense(program: Program, order: Order) -> Condensed:
     return result
 
 
-def _widest_inside(program: Program) -> int:
-    own = [var.value.nbytes for step in program.steps for var in step.outputs if var.cut]
-    inner = [_widest_inside(body) for step in program.steps for body in step.inner]
-    return max([*own, *inner], default=0)
+def _widest_inside(step: Step) -> int:
+    if sample := step.node.sample:
+        sizes = [value.nbytes for node in sample.all_nodes() for value in node.outputs]
+        return round(max(sizes, default=0) * rows_for_each_sampled(step.node))
+    inner = [own for body in step.inner for own in body.steps]
+    sizes = [var.value.nbytes for own in inner for var in own.outputs if var.cut]
+    return max([*sizes, *map(_widest_inside, inner)], default=0)
 
 
 def _add_unit(
-    result: Condensed, masks: dict[Var | Step, int], step: Step, work: Work, inputs: int, widest: int
+    result: Condensed,
+    masks: dict[Var | Step, int],
+    step: Step,
+    work: Work,
+    inputs: int,
+    widest: int,
 ) -> None:
     outputs: list[Var | None] = [*step.outputs] or [None]
     first = len(result.vars)

@@ -29,7 +29,9 @@ class Handover(NamedTuple):
     """The bytes up to which any other variable may be handed on, if there is a reason."""
 
 
-def find_handover(forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking) -> Handover:
+def find_handover(
+    forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking
+) -> Handover:
     """`forward` returns the function's results, which `out_axes` describes, and then residuals."""
     graph, values = flatten_with_variables(forward)
     # The derivative must find a maximum in its own copy of the values that it compares it with.
@@ -44,7 +46,9 @@ def find_handover(forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking:
     stored = [var for own in schedule.passes for var in own.stored if var.cut]
     narrow = widest_value(program) // NARROW
     whole = [*(var for own in schedule.passes for var in own.written), *_after_passes(program)]
-    kept = [var for var in whole if var.value not in program.from_batch or var.value.nbytes <= narrow]
+    kept = [
+        var for var in whole if var.value not in program.from_batch or var.value.nbytes <= narrow
+    ]
 
     def axis_of(var: Var) -> int | None:
         is_plain = var.cut and var.cut.outer == var.cut.inner == function.scales[var.cut.rows] == 1

@@ -27,6 +27,11 @@ _MOST_TRIALS = 8
 _LUCK = 1.25
 
 
+class NoPlanFitsError(ValueError):
+    needed = 0
+    """The least limit that would do."""
+
+
 def fit(function: CutFunction, chunking: Chunking, measure: Measure) -> Plan | None:
     """None if the function fits as it is."""
     return _Search(function, chunking, measure).run()
@@ -63,7 +68,9 @@ class _Search:
             size = self._largest_size(storage, sane, best, self._room - error)
             if self._bytes(storage, size) <= self._room:
                 return self._plan(storage, size)
-            error = max(1.1 * (self._bytes(storage, size) - self._model(storage, size)), 1.1 * error)
+            error = max(
+                1.1 * (self._bytes(storage, size) - self._model(storage, size)), 1.1 * error
+            )
         return self._with_least_memory(sane, whole)
 
     def _with_least_memory(self, sane: int, whole: float | None) -> Plan:
@@ -135,15 +142,22 @@ class _Search:
         if self._chunking.progress:
             print(f"{self._chunking.name}, planning: {text}", file=sys.stderr, flush=True)
 
-    def _no_plan_fits(self, smallest: Plan, least: float, whole: float | None) -> ValueError:
+    def _no_plan_fits(self, smallest: Plan, least: float, whole: float | None) -> NoPlanFitsError:
         chunking = self._chunking
-        needed = int(_MARGIN * min(least, least if whole is None else whole)) + 1 + chunking.reserved
+        needed = (
+            int(_MARGIN * min(least, least if whole is None else whole)) + 1 + chunking.reserved
+        )
+        in_units = f" ({show_bytes(needed)})" if needed >= 2**20 else ""
         lines = [
             f"No plan fits memory_limit={chunking.memory_limit}. The smallest, with "
-            f"chunk_size={smallest.sizes.chunk_size}, needs {needed} bytes ({show_bytes(needed)}). "
+            f"chunk_size={smallest.sizes.chunk_size}, needs {needed} bytes{in_units}. "
             "Raise the limit to that, or change what takes the most:",
             *largest_obstacles(smallest),
         ]
         if chunking.reserved:
-            lines.append(f"{show_bytes(chunking.reserved)} that the value hands to its derivative")
-        return ValueError("\n  ".join(lines))
+            lines.append(
+                f"{show_bytes(chunking.reserved)} for the results, and what they hand to the derivative"
+            )
+        error = NoPlanFitsError("\n  ".join(lines))
+        error.needed = needed
+        return error

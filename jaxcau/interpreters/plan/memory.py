@@ -94,11 +94,16 @@ def _working_bytes(steps: Sequence[Step], first: Iterable[Var] = ()) -> float:
             step.inputs,
             {var: per_row(var) for var in step.outputs},
             is_fused(step),
-            max((_working_bytes(body.steps) for body in step.inner), default=0),
+            max((_working_bytes(body.steps) for body in step.inner), default=_hidden_bytes(step)),
         )
         for step in steps
     ]
     return _peak([((), {var: per_row(var) for var in first}, False, 0), *operations])  # type: ignore[list-item]
+
+
+def _hidden_bytes(step: Step) -> float:
+    sample = step.node.sample
+    return 2 * least_whole_bytes(sample) / step.node.params["function"].sample_rows if sample else 0
 
 
 def bytes_per_row(own: PlannedPass) -> float:
@@ -111,7 +116,9 @@ def bytes_per_row(own: PlannedPass) -> float:
 def part_bytes(own: PlannedPass) -> int:
     """The largest part of a total, such as one chunk's gradient of the largest weight."""
     parts = (var for _, term in own.terms for var in term)
-    return max((v.value.nbytes for v in parts if not (v.producer and v.producer.folds_into)), default=0)
+    return max(
+        (v.value.nbytes for v in parts if not (v.producer and v.producer.folds_into)), default=0
+    )
 
 
 class Footprint:

@@ -59,11 +59,15 @@ def whole_arrays(schedule: Schedule) -> list[WholeArray]:
             readers[var].append(step)
         found.update({var: step.node for var in step.stored_inputs() if var not in found})
     for step in program.steps:
-        is_view = step.node.name in VIEWS and not any(r.rows for v in step.outputs for r in readers[v])
+        is_view = step.node.name in VIEWS and not any(
+            r.rows for v in step.outputs for r in readers[v]
+        )
         if not (step.rows or is_view):
             sizes = [var.value.nbytes for var in step.inputs if var.value in program.from_batch]
             for var in step.outputs:
-                if var.value in program.from_batch or var.value.nbytes >= min(sizes, default=_LARGE**2):
+                if var.value in program.from_batch or var.value.nbytes >= min(
+                    sizes, default=_LARGE**2
+                ):
                     found[var] = step.node
     outputs = set(program.outputs)
     arrays = [WholeArray(*pair) for pair in found.items() if pair[0] not in outputs]
@@ -102,14 +106,18 @@ def largest_obstacles(plan: Plan) -> list[str]:
     found = {f"held whole: {text}": size for text, size in found.items()}
     for held in held_whole(schedule.program, schedule.items):
         if held.var.value not in schedule.program.from_batch and held.var.producer:
-            found[f"kept between passes: {WholeArray(held.var, held.var.producer.node)}"] = held.var.value.nbytes
+            found[f"kept between passes: {WholeArray(held.var, held.var.producer.node)}"] = (
+                held.var.value.nbytes
+            )
     for own in schedule.passes:
         for var in (var for step in own.steps for var in step.outputs if var.producer):
             node = var.producer.node  # type: ignore[union-attr]
             if var.form is Form.PART and node.name not in (*VIEWS, "transpose"):
                 found[f"each chunk's part of a total: {WholeArray(var, node)}"] = var.value.nbytes
             elif var in own.stored and var.cut:
-                found[f"stored (recompute=True would not): {WholeArray(var, node)}"] = var.value.nbytes
+                found[f"stored (recompute=True would not): {WholeArray(var, node)}"] = (
+                    var.value.nbytes
+                )
     if passes := schedule.passes:
         size = max(bytes_per_row(own) * sizes.chunk(own.rows) for own in passes)
         found[f"the arrays of one chunk: about {show_bytes(size)}"] = round(size)
@@ -164,8 +172,12 @@ def _describe_passes(schedule: Schedule, sizes: Sizes, noun: str) -> Iterator[st
 
 
 def _goals(own: PlannedPass, program: Program, sizes: Sizes, noun: str) -> str:
-    names = collections.Counter(_total_name(total) for total in dict.fromkeys(t for t, _ in own.terms))
-    goals = [f"pools {_some(f'{n} × ' * (n > 1) + name for name, n in names.items())}"] * bool(names)
+    names = collections.Counter(
+        _total_name(total) for total in dict.fromkeys(t for t, _ in own.terms)
+    )
+    goals = [f"pools {_some(f'{n} × ' * (n > 1) + name for name, n in names.items())}"] * bool(
+        names
+    )
     if returned := [var for var in own.written if var in program.outputs]:
         goals.append(f"returns {_some(_show_type(var, per_row=True) for var in returned)}")
     stored = [var for var in (*own.written, *own.stored) if var not in returned]

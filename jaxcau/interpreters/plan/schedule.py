@@ -132,5 +132,9 @@ def _fill_in(
         else:
             shared[var] = None
     return PlannedPass(
-        **vars(goals), steps=ordered, sliced=list(sliced), shared=list(shared), recalled=list(recalled)
+        **vars(goals),
+        steps=ordered,
+        sliced=list(sliced),
+        shared=list(shared),
+        recalled=list(recalled),
     )

@@ -49,7 +49,9 @@ def _all_passes(schedule: Schedule) -> list[PlannedPass]:
 
 def _fixed_cost(step: Step, machine: _Machine) -> float:
     if step.inner:
-        return trips(step.node) * sum(_fixed_cost(s, machine) for body in step.inner for s in body.steps)
+        return trips(step.node) * sum(
+            _fixed_cost(s, machine) for body in step.inner for s in body.steps
+        )
     if step.is_helper or step.node.name in VIEWS:
         return 0
     is_sparse = step.node.name.startswith(("gather", "scatter")) or step.node.name.endswith("slice")
@@ -61,5 +63,7 @@ def _fixed_cost(step: Step, machine: _Machine) -> float:
 
 def dividing(total: int, most: int) -> int:
     """A size up to `most`. One that leaves no remainder halves the code to compile."""
-    divisors = (size for size in range(most, max(most // 2, most - 10_000), -1) if total % size == 0)
+    divisors = (
+        size for size in range(most, max(most // 2, most - 10_000), -1) if total % size == 0
+    )
     return next(divisors, most)

@@ -52,7 +52,9 @@ def find_order(program: Program) -> Order:
     goals = _Goals(program)
     earliest, directions = _stages(program, goals, None)
     latest = _from_the_end(program, goals, earliest, lambda goal, last: last)
-    placer = _Placer(program, earliest, {goal for goal, last in latest.items() if last == earliest[goal.step]})
+    placer = _Placer(
+        program, earliest, {goal for goal, last in latest.items() if last == earliest[goal.step]}
+    )
     chosen = _from_the_end(program, goals, earliest, placer.place)
     stages, _ = _stages(program, goals, chosen)
 
@@ -141,7 +143,9 @@ def _from_the_end(
             chosen[goal] = place(goal, last)
             needed[step] = min(needed[step], chosen[goal])
         if step.node.has_effects and not step.is_helper:
-            needed[step] = min(needed[step], needed[effect] - _gap(step, effect) if effect else math.inf)
+            needed[step] = min(
+                needed[step], needed[effect] - _gap(step, effect) if effect else math.inf
+            )
             effect = step
         for producer in filter(None, (var.producer for var in step.inputs)):
             needed[producer] = min(needed[producer], needed[step])
@@ -181,6 +185,8 @@ class _Placer:
             flags = np.unpackbits(np.frombuffer(new, np.uint8), bitorder="little")
             return float(self._work @ flags[: len(self._work)])
 
-        stage = min(stages, key=added_work) if len(stages) > 1 else [*stages, self._earliest[step]][0]
+        stage = (
+            min(stages, key=added_work) if len(stages) > 1 else [*stages, self._earliest[step]][0]
+        )
         self._add(step, stage)
         return stage

@@ -126,7 +126,11 @@ class Search:
         read, missing = needed & available, needed & ~available
         while missing:
             unit = units[missing.bit_length() - 1]
-            work, products, computed = work + unit.work, products + unit.products, computed | unit.outputs
+            work, products, computed = (
+                work + unit.work,
+                products + unit.products,
+                computed | unit.outputs,
+            )
             read |= unit.inputs & available
             missing = (missing | unit.inputs & ~available) & ~computed
         return _Run(work, products, read, computed)
@@ -167,7 +171,9 @@ class Search:
         for p in range(first + 1, last + 1):
             self._kept[p] = self._kept[p] | 1 << bit if is_kept else self._kept[p] & ~(1 << bit)
         starts = (1 << last + 1) - (1 << first + 1)
-        self._kept_at[bit] = self._kept_at[bit] | starts if is_kept else self._kept_at[bit] & ~starts
+        self._kept_at[bit] = (
+            self._kept_at[bit] | starts if is_kept else self._kept_at[bit] & ~starts
+        )
         self._memory[first + 1 : last] += self._sizes[bit] * (1 if is_kept else -1)
         readers = self._computed_in[bit] & starts if is_kept else 0
         touched = {first, last, *bits_of(readers)}
@@ -220,7 +226,9 @@ class Search:
                 gain = (inside + sums[span.last + 1] - sums[span.first]) / 2
                 return self._cost(span) / (gain + 1e-9)
 
-            spans = [self._span_at(b, q) for q in (p, p + 1) for b in bits_of(self._kept[q] & ~protected)]
+            spans = [
+                self._span_at(b, q) for q in (p, p + 1) for b in bits_of(self._kept[q] & ~protected)
+            ]
             if not spans:
                 return False
             self._set(min(dict.fromkeys(spans), key=price), False)
@@ -231,7 +239,9 @@ class Search:
         problem, found = self._problem, []
         for p, run in enumerate(self._runs):
             for bit in bits_of(run.computed & problem.storable & ~self._kept[p]):
-                first = ((self._computed_in[bit] | self._kept_at[bit]) & (1 << p) - 1).bit_length() - 1
+                first = (
+                    (self._computed_in[bit] | self._kept_at[bit]) & (1 << p) - 1
+                ).bit_length() - 1
                 span = _Span(bit, first, p)
                 if first >= 0 and (budget is None or self._fits(span, budget)):
                     saving = self._saving(bit, p) - _WORK_PER_STORED_BYTE * problem.sizes[bit]

@@ -78,7 +78,8 @@ class ChunkWork:
         own = self.own
         arrays: dict[Var, Any] = dict(zip(own.recalled, inputs.recalled, strict=True))
         outside: dict[tuple[Var, Cut | None], Array] = {
-            (var, cut): cut.merge(x) for (var, cut), x in zip(own.sliced, inputs.sliced, strict=True)
+            (var, cut): cut.merge(x)
+            for (var, cut), x in zip(own.sliced, inputs.sliced, strict=True)
         }
         outside |= {(var, None): x for var, x in zip(own.shared, inputs.shared, strict=True)}
         states = dict(zip(self.folded, inputs.states, strict=True))

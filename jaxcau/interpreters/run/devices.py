@@ -20,6 +20,13 @@ def replicate(x: Any, shards: Shards) -> Any:
     return with_spec(x, list(without_mesh_axes(aval.sharding, shards.names).spec))
 
 
+def on_mesh_of(buffer: Array, piece: Array) -> Array:
+    """What comes from a NumPy array has no mesh in its type, and an update needs one."""
+    mesh = jax.typeof(buffer).sharding.mesh
+    lacks_mesh = mesh.explicit_axes and jax.typeof(piece).sharding.mesh.empty
+    return jax.reshard(piece, jax.NamedSharding(mesh, jax.P())) if lacks_mesh else piece
+
+
 def by_device(x: Array, cut: Cut, shards: Shards) -> Array:
     """`x` with an axis for the rows alone and, before it on a mesh, one for the devices."""
     if not shards.names:
@@ -46,7 +53,10 @@ def on_each_device(
         return list(function(*args))
     axis = shards.device_axis()
     outputs, mapped = vmap_flat(function, axis, args, in_dims)
-    placed = [shards.place(y if flag else axis.broadcast(y)) for y, flag in zip(outputs, mapped, strict=True)]
+    placed = [
+        shards.place(y if flag else axis.broadcast(y))
+        for y, flag in zip(outputs, mapped, strict=True)
+    ]
     return [lax.transpose(y, _moved(y.ndim, out_dims(i))) for i, y in enumerate(placed)]
 
 

@@ -17,7 +17,7 @@ from jaxcau.interpreters.cuts.program import Total
 from jaxcau.interpreters.cuts.ways import SUMMED
 from jaxcau.interpreters.plan.schedule import PlannedPass, Sizes
 from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork
-from jaxcau.interpreters.run.devices import by_device, from_devices, replicate
+from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of, replicate
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state
@@ -57,7 +57,9 @@ class _Loop:
         # As a jit, the work is traced once, although its types are needed before the loop is.
         self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
         self.shared = [replicate(arrays.whole_of(var), self.shards) for var in own.shared]
-        self.sources = [by_device(arrays.whole_of(var), cut, self.shards) for var, cut in own.sliced]
+        self.sources = [
+            by_device(arrays.whole_of(var), cut, self.shards) for var, cut in own.sliced
+        ]
         self.recalled: list[Stack] = [arrays.stored[var] for var in own.recalled]
         self.reused = {own.recalled.index(a): own.stored.index(b) for b, a in own.reused_buffers()}
 
@@ -102,7 +104,9 @@ class _Loop:
     def _written_cuts(self) -> list[Cut]:
         return [var.cut for var in self.own.written if var.cut]
 
-    def _inputs(self, index: Any, states: list[Parts], fetched: dict[int, Any] | None) -> ChunkInputs:
+    def _inputs(
+        self, index: Any, states: list[Parts], fetched: dict[int, Any] | None
+    ) -> ChunkInputs:
         """For a full chunk, or without `fetched` for the remainder."""
         size = self.remainder if fetched is None else self.size
         sliced = [
@@ -122,7 +126,11 @@ class _Loop:
     def _write(self, buffers: list[Array], outputs: ChunkOutputs, index: Any) -> list[Array]:
         return [
             lax.dynamic_update_slice_in_dim(
-                buffer, piece, self._start(index), self._axis(cut), allow_negative_indices=False
+                buffer,
+                on_mesh_of(buffer, piece),
+                self._start(index),
+                self._axis(cut),
+                allow_negative_indices=False,
             )
             for buffer, piece, cut in zip(buffers, outputs.written, self._written_cuts, strict=True)
         ]
@@ -232,4 +240,6 @@ def _chunk_of(stack: Any, index: Any) -> Any:
 
 
 def _put_chunk(index: Any, stack: Array, x: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(stack, x, index, 0, allow_negative_indices=False)
+    return lax.dynamic_update_index_in_dim(
+        stack, on_mesh_of(stack, x), index, 0, allow_negative_indices=False
+    )

@@ -36,18 +36,19 @@ _executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
 class _Call:
     """The parameters of `chunked_p`, and what follows from them."""
 
-    body: Jaxpr
+    call_jaxpr: Jaxpr
     in_axes: RowAxes
     out_axes: RowAxes
     chunking: Chunking
 
     def __post_init__(self) -> None:
-        self.graph = flatten(self.body)
+        self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr)
         self._traces: dict[Hashable, tuple[Jaxpr, list[Any]]] = {}
 
     @functools.cached_property
     def key(self) -> Hashable:
-        return tracing_context(), self.graph.fingerprint(), self.in_axes, self.out_axes, self.chunking
+        options = dataclasses.replace(self.chunking, gradient=None)
+        return tracing_context(), self.graph.fingerprint(), self.in_axes, self.out_axes, options
 
     @functools.cached_property
     def function(self) -> CutFunction:
@@ -65,33 +66,46 @@ class _Call:
             )
             return None
         if chunking.memory_limit is None:
-            size = chunking.chunk_size or chunking.rows
-            is_one_chunk = chunking.rows <= size * chunking.shards.count
-            return None if is_one_chunk and not chunking.progress else self._plan(None, size)
+            return None if chunking.is_one_chunk else self._plan(None, chunking.chunk_size or 1)
         if (choice := _choices.get(self.key)) is not None:
             return self._plan(*choice) if choice else None
-        plan = limit.fit(self.function, chunking, self._measure)
+        try:
+            plan = limit.fit(self.function, chunking, self._measure)
+        except limit.NoPlanFitsError as error:
+            raise max([error, *self._errors_of_the_gradient()], key=lambda e: e.needed) from None
         _choices.put(self.key, (plan.storage, plan.sizes.chunk_size) if plan else ())
         return plan
+
+    def _errors_of_the_gradient(self) -> list[limit.NoPlanFitsError]:
+        try:
+            if self.chunking.gradient:
+                _Call(**self.chunking.gradient()).plan()
+        except limit.NoPlanFitsError as error:
+            return [error]
+        except (ValueError, TypeError, NotImplementedError):  # It has only a forward derivative.
+            pass
+        return []
 
     def _plan(self, storage: Storage | None, size: int) -> Plan:
         shards = self.chunking.shards
         planner = Planner(self.function.program, self.chunking.recompute, shards.count)
-        return Plan(planner, storage or planner.default(), Sizes(size, self.function.scales, shards))
+        return Plan(
+            planner, storage or planner.default(), Sizes(size, self.function.scales, shards)
+        )
 
     def trace(self, plan: Plan | None) -> tuple[Jaxpr, list[Any]]:
         """The plan in plain JAX, and the constants that are its leading inputs."""
-        if plan is None:
-            return self.body, []
 
         def run_plan(*operands: Array) -> list[Array]:
+            if plan is None:  # Unlike the body, the graph keeps no derivative rule alive.
+                return self.graph.run(*operands)
             outputs = run_schedule(plan.schedule, plan.sizes, self.chunking.progress, operands)
             return list(map(as_type, outputs, self.body.out_avals))
 
-        key = plan.storage, plan.sizes.chunk_size
+        key = plan and (plan.storage, plan.sizes.chunk_size)
         if key not in self._traces:
             jaxpr, constants = trace(run_plan, self.body.in_avals, self.chunking.name)
-            self._traces[key] = with_fast_convolutions(pruned(jaxpr)), constants
+            self._traces[key] = with_fast_convolutions(pruned(jaxpr)) if plan else jaxpr, constants
         return self._traces[key]
 
     def planned(self) -> Callable[..., list[Array]]:
@@ -127,7 +141,9 @@ class _Call:
         if axis is None or not shards.names or shards.are_explicit:
             return aval
         sharding = jax.NamedSharding(shards.mesh, jax.P(*[None] * axis, shards.names))
-        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
 
 
 def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:

@@ -49,9 +49,13 @@ class Accumulator:
     def first_state(self, avals: Sequence[Aval], so_far: Parts | None) -> list[Parts]:
         zeros = [zeros_of(aval.update(weak_type=False)) for aval in avals]
         is_large = sum(aval.size for aval in avals) > _LARGE * self.shards.count
-        can_drift = self.combined.can_drift and any(jnp.issubdtype(a.dtype, jnp.inexact) for a in avals)
+        can_drift = self.combined.can_drift and any(
+            jnp.issubdtype(a.dtype, jnp.inexact) for a in avals
+        )
         has_groups = can_drift and self.num_chunks > _MOST_CHUNKS_IN_ONE_LEVEL[is_large]
-        return [zeros if so_far is None else list(map(cast_like, so_far, avals))] + [zeros] * has_groups
+        return [zeros if so_far is None else list(map(cast_like, so_far, avals))] + [
+            zeros
+        ] * has_groups
 
     def add(self, state: list[Parts], parts: Parts, count: Any) -> list[Parts]:
         """Take in one more chunk, after `count` others."""

@@ -14,6 +14,7 @@ from jaxcau.interpreters.cuts.families import (
     products,
     random_bits,
     reductions,
+    rowwise,
     sequences,
     shapes,
     slices,
@@ -30,6 +31,7 @@ __all__ = [
     "products",
     "random_bits",
     "reductions",
+    "rowwise",
     "sequences",
     "shapes",
     "slices",
@@ -39,8 +41,9 @@ __all__ = [
 
 
 def ways_of(node: Node) -> Iterable[Way]:
-    """The ways to cut `node`, the better ones first. An effect must see whole values."""
-    if node.has_effects:
+    """The ways to cut `node`, the better ones first. An effect must see whole values,
+    unless it is one for each row."""
+    if node.has_effects and not node.sample:
         return ()
     rule = foreign.RULES.get(node.eqn.primitive) or RULES.get(node.name)
     return (rule or foreign.if_batching_says_so)(node)

@@ -37,6 +37,9 @@ def on_leading_axes(node: Node) -> Iterable[Way]:
 @rule_for("device_put")
 def device_put(node: Node) -> Iterable[Way]:
     """Inside a compiled program it is a hint, unless it moves the array to another memory."""
-    if len(node.inputs) > 1 or node.inputs[0].aval.memory_space != node.outputs[0].aval.memory_space:
+    if (
+        len(node.inputs) > 1
+        or node.inputs[0].aval.memory_space != node.outputs[0].aval.memory_space
+    ):
         return ()
     return same_axis(node, range(node.inputs[0].ndim), lambda _, piece, x: [x])

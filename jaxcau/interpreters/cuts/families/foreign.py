@@ -10,7 +10,7 @@ from jax.extend import core
 from jaxcau.interpreters.cuts.families.elementwise import elementwise
 from jaxcau.interpreters.cuts.families.reductions import COMBINED
 from jaxcau.interpreters.cuts.graph import Node, Value
-from jaxcau.interpreters.cuts.ways import Along, Combined, Rule, Way
+from jaxcau.interpreters.cuts.ways import Along, Combined, Rule, Way, rule_for
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import trace
 from jaxcau.primitives.reductions import Reduction
@@ -78,6 +78,20 @@ def _checked(node: Node, way: Way) -> Way:
     return dataclasses.replace(way, operands=operands, results=results)
 
 
+EQUINOX_REDUCTIONS = {
+    "unvmap_any": "reduce_or",
+    "unvmap_all": "reduce_and",
+    "unvmap_max": "reduce_max",
+}
+
+
+@rule_for(*EQUINOX_REDUCTIONS)
+def over_all_axes(node: Node) -> Iterable[Way]:
+    """Equinox's run-time checks and loops ask these about the whole batch."""
+    combined = COMBINED[EQUINOX_REDUCTIONS[node.name]]
+    return (Way([axis], [combined]) for axis in range(node.inputs[0].ndim))
+
+
 def if_batching_says_so(node: Node) -> Iterable[Way]:
     """The default: a primitive is elementwise if its batching rule maps it along any axis in place.
 
@@ -100,7 +114,9 @@ def _is_mapped_in_place(node: Node, axis: int) -> bool:
 
     try:
         jaxpr, _ = trace(mapped, avals, "batching")
-    except Exception:  # Most foreign primitives have no batching rule, and each refuses differently.
+    except (
+        Exception
+    ):  # Most foreign primitives have no batching rule, and each refuses differently.
         return False
     return [fingerprint.of_operation(eqn)[:2] for eqn in jaxpr.eqns] == [
         fingerprint.of_operation(node.eqn)[:2]

@@ -195,7 +195,9 @@ def _counted_axis(value: Value) -> int | None:
 def _is_never_true(predicate: Value, counting: Value) -> bool:
     """Whether it is `counting < 0`, or a constant False."""
     node = predicate.producer
-    if not node or not (node.name == "broadcast_in_dim" or (node.name, node.inputs[0]) == ("lt", counting)):
+    if not node or not (
+        node.name == "broadcast_in_dim" or (node.name, node.inputs[0]) == ("lt", counting)
+    ):
         return False
     last = node.inputs[-1]
     return last.constant is not None and not last.ndim and int(last.constant) == 0

@@ -22,7 +22,9 @@ def window(node: Node) -> Iterable[Way]:
     params, small = node.params, _OF_THE_RESULT_SHAPE.get(node.name)
     large = node.inputs[0] if small is None else node.outputs[0]
     for axis, width in enumerate(params["window_dimensions"]):
-        dilations = [params[key][axis] for key in params.keys() & {"base_dilation", "window_dilation"}]
+        dilations = [
+            params[key][axis] for key in params.keys() & {"base_dilation", "window_dilation"}
+        ]
         is_tiled = params["window_strides"][axis] == width and large.shape[axis] % width == 0
         if is_tiled and tuple(params["padding"][axis]) == (0, 0) and set(dilations) <= {1}:
             blocks = Along(axis, inner=width)

@@ -1,40 +1,25 @@
-"""The pooling points that need every example at once. Their operands are stored."""
+"""The pooling points that need every example at once."""
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.extend import core
 
-from jaxcau.interpreters.builder import Builder, UnlikeKindsError, describe_types
-from jaxcau.interpreters.chunking import row_type
-from jaxcau.interpreters.equivalence import meaning_of
-from jaxcau.interpreters.graph import Arrays, Batch, Value
-from jaxcau.interpreters.meetings import Meeting, meet
-from jaxcau.interpreters.plan.report import WholeBatchWarning
-from jaxcau.interpreters.rows import join_rows, take_rows
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError, describe_types
+from jaxcau.interpreters.kinds.equivalence import meaning_of
+from jaxcau.interpreters.kinds.graph import Arrays, Batch, Value
+from jaxcau.interpreters.kinds.meetings import Meeting, meet
+from jaxcau.interpreters.kinds.rows import join_rows, take_rows
+from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import cast_like
 from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.axes import BATCH
 from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
 from jaxcau.primitives.whole import Level, levels_of, whole_p
-
-
-def add_opaque(builder: Builder, site: Site, what: str) -> list[Value]:
-    """`what` hides in an equation that cannot be opened, such as a custom derivative."""
-    if len(builder.batch.groups) == 1:
-        warnings.warn(
-            f"There is {what} inside {site.eqn.primitive}, which cannot be cut into chunks, so "
-            "that operation runs on the whole batch. The result is exact, but its memory grows "
-            "with the batch. Move that out of it.",
-            WholeBatchWarning,
-            stacklevel=2,
-        )
-    return add(builder, site)
 
 
 def add(builder: Builder, site: Site) -> list[Value]:
@@ -63,7 +48,7 @@ def _run_under_vmap(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
 
     def over_batch(site: Site, *xs: Any) -> list[Any]:
         function, name = site.on_whole_batch()
-        return vmap_flat(function, batch.shards.axis(name, batch.size), xs, dims)[0]
+        return vmap_flat(function, Axis(name, batch.size), xs, dims)[0]
 
     _check_alike(node, over_batch, operands)
     results = over_batch(sites[0], *operands)
@@ -118,7 +103,10 @@ def _run_batch_function(node: Meeting, batch: Batch, arrays: Arrays) -> Arrays:
         avals = site.out_avals
         for level in levels[1:]:
             pairs = zip(avals, function.mapped_outputs(level.mapped), strict=True)
-            avals = [row_type(aval) if is_mapped else aval for aval, is_mapped in pairs]
+            avals = [
+                core.mapped_aval(aval.shape[0], 0, aval) if is_mapped else aval
+                for aval, is_mapped in pairs
+            ]
         params = site.eqn.params | {"operator": function, "out_avals": tuple(avals)}
         # Bound again, so that an outer batch axis can still join.
         bind = functools.partial(whole_p.bind, **params)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxcau.interpreters.graph import Group, Value
+from jaxcau.interpreters.kinds.graph import Group, Value
 from jaxcau.jaxprs.mapping import Axis, mapped_outputs
 from jaxcau.jaxprs.rewriting import rename_axis
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, bind_equation

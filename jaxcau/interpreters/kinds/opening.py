@@ -8,18 +8,18 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from jaxcau.interpreters import control_flow, costs, shared_work, whole_points
-from jaxcau.interpreters.builder import Builder
-from jaxcau.interpreters.equivalence import has_custom_derivative, meaning_of
-from jaxcau.interpreters.graph import Batch, Program, Value
-from jaxcau.interpreters.indices import Indices
-from jaxcau.interpreters.reducing_points import Reductions
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds import control_flow, shared_work, whole_points
+from jaxcau.interpreters.kinds.builder import Builder
+from jaxcau.interpreters.kinds.equivalence import has_custom_derivative, meaning_of
+from jaxcau.interpreters.kinds.graph import Batch, Program, Value
+from jaxcau.interpreters.kinds.indices import Indices
+from jaxcau.interpreters.kinds.reducing_points import Reductions
+from jaxcau.interpreters.kinds.sites import Site
+from jaxcau.interpreters.opaque import trust
 from jaxcau.jaxprs import compat, fingerprint
-from jaxcau.jaxprs.effects import axis_names, has_side_effects, without_debug_effects
+from jaxcau.jaxprs.effects import axis_names, has_side_effects
 from jaxcau.jaxprs.lists import split_at
-from jaxcau.jaxprs.rewriting import silence
-from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs
+from jaxcau.jaxprs.tracing import as_function, inner_jaxprs
 from jaxcau.primitives.axes import BATCH, Label, PartialBatchError, label_of
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.contents import contents_of, contents_of_equation
@@ -51,7 +51,7 @@ def open_program(
     label: Label | None = None,
 ) -> Program:
     """The program that runs each group's jaxpr on its arguments, and returns all their outputs."""
-    opener = _Opener(Builder(batch))
+    opener = _Opener(Builder(batch), len(batch.groups) > 1 and any(map(_sees_all_rows, jaxprs)))
     scope = _Scope(label or dataclasses.replace(label_of(batch.axis_name), whole_size=batch.size))
     outputs = []
     for group, jaxpr, own in zip(batch.groups, jaxprs, arguments, strict=True):
@@ -62,8 +62,8 @@ def open_program(
 
 
 class _Opener:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, joins_reducing_rules: bool) -> None:
+        self.builder, self.joins_reducing_rules = builder, joins_reducing_rules
         self.indices = Indices(builder)
         self.reductions = Reductions(builder)
         self._answers: dict[Hashable, list[bool] | None] = {}
@@ -86,7 +86,7 @@ class _Opener:
         avals = [value.aval for value in inputs] + [var.aval for var in eqn.outvars]
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             raise NotImplementedError(
-                f"{eqn.primitive} works on a Ref or another value that is not an array. Chunks and "
+                f"{eqn.primitive} works on a Ref or another value that is not an array. Maps over "
                 "kinds of object reorder the computation, which is safe only for arrays. Pass "
                 "arrays in and out, or use jax.vmap."
             )
@@ -108,16 +108,19 @@ class _Opener:
             reduced = self.reductions.collective(site, self.indices)
             return reduced or whole_points.add(self.builder, site)
 
+        if self.joins_reducing_rules and any(site.mapped) and _sees_all_rows(eqn):
+            return whole_points.add(self.builder, site)
         return self._plain_equation(site, self._mapped_outputs(site, eqn), inside)
 
     def _plain_equation(self, site: Site, mapped: list[bool] | None, inside: _Scope) -> list[Value]:
         """A step, unless something in its jaxprs needs the whole batch."""
         eqn, name = site.eqn, compat.operation_name(site.eqn)
         is_checkpoint, pools = name == "remat2", mapped is None
-        # Kinds need not have the same control flow, so they cannot meet for it.
-        can_meet = is_checkpoint or len(self.builder.batch.groups) == 1
-        is_cuttable = not (pools or (can_meet and shared_work.must_not_repeat(site)))
-        if mapped is not None and is_cuttable and not (is_checkpoint and len(set(mapped)) > 1):
+        # A checkpoint is opened if something in it is shared, so that it runs once for all kinds.
+        has_shared_work = is_checkpoint and (
+            len(set(mapped or ())) > 1 or shared_work.must_not_repeat(site)
+        )
+        if mapped is not None and not has_shared_work:
             return self._step(site, mapped)
         if is_checkpoint:
             return self.jaxpr(next(inner_jaxprs(eqn)), site.inputs, inside)
@@ -125,8 +128,7 @@ class _Opener:
             return control_flow.add(self.builder, site, open_program)
         if pools and name in ("cond", "while") and site.label.user_name not in axis_names(eqn):
             raise ValueError(misses.per_example_branch("The mapped function"))
-        what = "pooling" if pools else "a custom_vjp or io_callback of shared values"
-        return whole_points.add_opaque(self.builder, site, what)
+        return whole_points.add(self.builder, site)
 
     def _call(self, site: Site, inside: _Scope) -> list[Value] | None:
         """Open a call whose batch this is. Any other stays a call, for an outer vmap to find."""
@@ -173,21 +175,16 @@ class _Opener:
 
     def _step(self, site: Site, mapped: list[bool]) -> list[Value]:
         eqn = site.eqn
-        repeat = None
-        if not has_side_effects(without_debug_effects(eqn.effects)):
-            repeat = functools.partial(_apply, (silence(eqn) or [eqn])[0])
         outputs = self.builder.step(
             eqn.primitive.name,
-            functools.partial(_apply, eqn),
+            as_function(eqn),
             site.inputs,
             site.out_avals,
             identity=functools.partial(_identity, site),
             mapped=mapped,
-            repeat=repeat,
+            has_rule=has_custom_derivative(eqn),
             has_effects=has_side_effects(eqn.effects),
             label=site.label if _reads_label(eqn) else None,
-            work=costs.work(eqn),
-            scratch=costs.scratch(eqn),
         )
         if len(self.builder.batch.groups) > 1 and any(site.mapped) and not all(mapped):
             return shared_work.with_common_outputs(self.builder, site, outputs)
@@ -201,8 +198,10 @@ class _Opener:
         return outputs[0]
 
 
-def _apply(eqn: core.JaxprEqn, *operands: Any) -> list[Any]:
-    return bind_equation(eqn, operands)
+def _sees_all_rows(code: Any) -> bool:
+    """Whether a batching rule in an equation or a jaxpr reduces, in a way that can change a result."""
+    eqns = [code] if isinstance(code, core.JaxprEqn) else code.eqns
+    return any(map(trust.has_reducing_rule, eqns)) and not trust.only_steers_masked_loops(code)
 
 
 def _tagged(value: Value) -> tuple[Value, ...]:
@@ -216,7 +215,7 @@ def _tagged(value: Value) -> tuple[Value, ...]:
 def _identity(site: Site) -> Hashable:
     if not has_custom_derivative(site.eqn):
         return fingerprint.of_operation(site.eqn)
-    return meaning_of(functools.partial(_apply, site.eqn), [value.aval for value in site.inputs])
+    return meaning_of(as_function(site.eqn), [value.aval for value in site.inputs])
 
 
 def _reads_label(eqn: core.JaxprEqn) -> bool:

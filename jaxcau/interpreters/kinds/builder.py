@@ -4,13 +4,14 @@ The groups are added one after another. The k-th pooling point of each is the sa
 shared computations are the same node, so a shared value is provably the same for all groups.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
-from jaxcau.interpreters.graph import Batch, Group, Node, Program, Step, Value
+from jaxcau.interpreters.kinds.graph import Batch, Group, Node, Program, Step, Value
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import Aval, FlatFunction
 
@@ -48,7 +49,7 @@ class Builder:
         self._points: list[tuple[Node, Signature]] = []
         self._segments: dict[Group, list[list[Node]]] = {group: [[]] for group in batch.groups}
         self._shared: dict[Hashable, Step] = {}
-        self._effects_seen: dict[Hashable, int] = {}
+        self._times_seen: collections.Counter[Hashable] = collections.Counter()
 
     def add(self, node: Node) -> None:
         self._segments[self.group][-1].append(node)
@@ -62,6 +63,7 @@ class Builder:
         *,
         identity: Callable[[], Hashable],
         mapped: Sequence[bool] | None = None,
+        has_rule: bool = False,
         **options: Any,
     ) -> list[Value]:
         """Add a step. Shared steps with equal inputs and an equal `identity()` are added once."""
@@ -69,14 +71,12 @@ class Builder:
         key = None
         if group is None and len(self.batch.groups) > 1:
             key = identity(), *inputs
-            if options.get("has_effects"):  # Two equal prints are still two prints.
-                seen = self._effects_seen[self.group, key] = (
-                    self._effects_seen.get((self.group, key), 0) + 1
-                )
-                key = seen, key
+            # Two equal prints are still two prints, and two uses of a rule each get their cotangent.
+            if options.get("has_effects") or has_rule:
+                self._times_seen[self.group, key] += 1
+                key = self._times_seen[self.group, key], key
         step = self._shared.get(key)
         if step is None:
-            options.setdefault("repeat", apply)
             step = Step(name=name, inputs=list(inputs), group=group, apply=apply, **options)
             flags = [any(v.mapped for v in inputs)] * len(avals) if mapped is None else mapped
             step.produce([Value(a, group, flag) for a, flag in zip(avals, flags, strict=True)])

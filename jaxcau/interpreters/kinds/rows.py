@@ -6,7 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.graph import Batch, Group, Value
+from jaxcau.interpreters.kinds.graph import Group, Value
+from jaxcau.jaxprs.mapping import Axis
 
 
 def take_rows(x: Any, positions: np.ndarray | None) -> Any:
@@ -25,6 +26,6 @@ def join_rows(pieces: Sequence[Any], positions: Sequence[np.ndarray | None]) -> 
     return take_rows(jnp.concatenate(pieces), order)
 
 
-def as_rows(x: Any, value: Value, group: Group, batch: Batch) -> Any:
+def as_rows(x: Any, value: Value, group: Group) -> Any:
     """The array `x` of `value` with a row for each example of `group`, even if they are alike."""
-    return x if value.mapped else batch.shards.axis(None, group.size).broadcast(x)
+    return x if value.mapped else Axis(None, group.size).broadcast(x)

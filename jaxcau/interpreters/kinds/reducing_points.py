@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from jaxcau.interpreters.builder import Builder, Signature, describe_types
-from jaxcau.interpreters.graph import Contribution, Pool, Value
-from jaxcau.interpreters.indices import Indices
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
+from jaxcau.interpreters.kinds.graph import Contribution, Pool, Value
+from jaxcau.interpreters.kinds.indices import Indices
+from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import Aval, bind_equation
 from jaxcau.primitives.reductions import MAX, MIN, SUM, Axes, Reduction

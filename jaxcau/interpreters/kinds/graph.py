@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxcau.interpreters.chunking import Shards
 from jaxcau.jaxprs.tracing import Aval, FlatFunction
 from jaxcau.primitives.axes import Label
 from jaxcau.primitives.reductions import Axes, Reduction
@@ -27,7 +26,6 @@ class Group:
 class Batch:
     groups: tuple[Group, ...]
     axis_name: Hashable
-    shards: Shards = dataclasses.field(default_factory=Shards)
 
     @property
     def size(self) -> int:
@@ -68,13 +66,8 @@ class Step(Node):
 
     group: Group | None
     apply: FlatFunction
-    repeat: FlatFunction | None
-    """`apply` without its prints, for later passes. None if it must not run twice."""
     label: Label | None = None
     """The name that its vmap must have, if anything in it reads that."""
-    work: float = 0
-    scratch: float = 0
-    """Bytes for each example that its derivative holds, beyond its outputs."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +81,7 @@ class Contribution:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Pool(Node):
-    """A reduction over all the examples, which can be accumulated chunk by chunk."""
+    """A reduction over all the examples, to which each group contributes."""
 
     reduction: Reduction
     contributions: list[Contribution]
@@ -115,8 +108,3 @@ class Program:
 
 
 RunProgram = Callable[[Program, Arrays], Arrays]
-
-
-def is_computed_in_passes(value: Value) -> bool:
-    """Whether no array holds `value` for the whole batch unless a pass writes one."""
-    return value.group is not None and isinstance(value.producer, Step)

@@ -11,11 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcau.interpreters.builder import Builder, UnlikeKindsError
-from jaxcau.interpreters.graph import Arrays, Batch, Program, RunProgram, Value
-from jaxcau.interpreters.meetings import Meeting, Member, meet
-from jaxcau.interpreters.rows import as_rows
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
+from jaxcau.interpreters.kinds.graph import Arrays, Batch, Program, RunProgram, Value
+from jaxcau.interpreters.kinds.meetings import Meeting, Member, meet
+from jaxcau.interpreters.kinds.rows import as_rows
+from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compiling import run_compiled
 from jaxcau.jaxprs.lists import split_at
@@ -124,7 +124,7 @@ class _Bodies:
 
     def conform(self, x: Any, source: Value, target: Value) -> Any:
         """The array of `source`, with rows if `target` has them."""
-        return as_rows(x, source, target.group, self.batch) if target.group else x
+        return as_rows(x, source, target.group) if target.group else x
 
     def first_carry(self, arrays: Arrays) -> list[Any]:
         return [self.conform(arrays[first], first, last) for first, last in self.carried.values()]

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from jaxcau.interpreters.builder import Builder, Signature, describe_types
-from jaxcau.interpreters.graph import Value, Whole
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
+from jaxcau.interpreters.kinds.graph import Value, Whole
+from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.lists import reject, select
 

@@ -1,6 +1,6 @@
 """Work that `vmap` does once for the batch, inside an equation that also works on each example.
 
-Most of it can be repeated for every chunk and kind. But a `custom_vjp` must get the whole batch's
+Most of it can be repeated for every kind. But a `custom_vjp` must get the whole batch's
 cotangent, since its rule need not be linear; an `io_callback` is seen from outside; and a result
 that the kinds share must be known to be the same for all.
 """
@@ -12,10 +12,10 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from jaxcau.interpreters.builder import Builder
-from jaxcau.interpreters.equivalence import meaning_of
-from jaxcau.interpreters.graph import Value
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds.builder import Builder
+from jaxcau.interpreters.kinds.equivalence import meaning_of
+from jaxcau.interpreters.kinds.graph import Value
+from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat

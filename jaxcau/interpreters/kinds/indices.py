@@ -1,4 +1,4 @@
-"""Each example's position in the whole batch, whichever chunk or group it is in."""
+"""Each example's position in the whole batch, whichever group it is in."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.builder import Builder, UnlikeKindsError
-from jaxcau.interpreters.graph import Arrays, Group, Value, Whole
-from jaxcau.interpreters.sites import Site
+from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
+from jaxcau.interpreters.kinds.graph import Arrays, Group, Value, Whole
+from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.primitives.index import index_p
 
 
@@ -52,11 +52,10 @@ class Indices:
         return [first, builder.constant(np.True_)]
 
     def _per_example(self, make: Callable[[], Any]) -> Value:
-        batch = self._builder.batch
         value = Value(jax.core.ShapedArray((), np.dtype(np.int32)), self._builder.group, True)
 
         def apply(*_: Any) -> Arrays:
-            return {value: batch.shards.place(jnp.asarray(make()))}
+            return {value: jnp.asarray(make())}
 
         node = Whole(name="position", inputs=[], apply=apply)
         self._builder.add(node)

@@ -1,0 +1,33 @@
+"""`rowwise_p`, which says itself where its rows are."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jax import Array
+
+from jaxcau.interpreters.cuts.chunks import Piece
+from jaxcau.interpreters.cuts.families.reductions import widened
+from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.interpreters.cuts.program import as_part
+from jaxcau.interpreters.cuts.ways import SUMMED, Way, rule_for
+from jaxcau.jaxprs.lists import select
+from jaxcau.primitives.rowwise import call_rows
+
+
+@rule_for("rowwise")
+def rowwise(node: Node) -> Iterable[Way]:
+    function, sample = node.params["function"], node.sample
+    assert sample is not None
+    has_rows = [axis is not None for axis in function.in_axes]
+    from_rows = sample.reached_from(select(sample.inputs, has_rows))
+
+    def apply(piece: Piece, *operands: Array) -> list[Any]:
+        results = call_rows(*operands, **node.params)
+        # A cotangent that does not depend on the rows is the same for any batch, and counts once.
+        return [
+            y if axis is not None else widened(y) if value in from_rows else as_part(y, piece.chunk)
+            for y, axis, value in zip(results, function.out_axes, sample.outputs, strict=True)
+        ]
+
+    results = [SUMMED if axis is None else axis for axis in function.out_axes]
+    yield Way(function.in_axes, results, apply, needs_plain_rows=not function.is_resizable)

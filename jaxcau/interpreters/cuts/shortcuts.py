@@ -1,0 +1,81 @@
+"""Undoing what `vmap` does to a table that the examples share.
+
+`zeros((V, D)).at[i].add(x)` under `vmap` gives each example a table of its own. If the tables are
+only added up, one table is enough. Its transpose reads from a copy of one table for each example.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array, lax
+
+from jaxcau.interpreters.cuts.graph import Node, Value
+from jaxcau.jaxprs.tracing import FlatFunction
+
+
+def find(node: Node, inputs: Sequence[Value]) -> tuple[FlatFunction, list[Value]] | None:
+    """A function that computes the outputs of `node` with smaller arrays, and its operands."""
+    if node.name == "gather":
+        return _gather_from_copies(node, *inputs)
+    source = inputs[0].producer if node.name == "reduce_sum" else None
+    return _sum_of_tables(node, source) if source and source.name == "scatter-add" else None
+
+
+def _one_copy(table: Value, axes: Sequence[int]) -> tuple[Any, Value] | None:
+    """If `table` repeats along `axes`: a function that gives one copy of it, and its operand."""
+    node = table.producer
+    if not axes or not node or node.name != "broadcast_in_dim" or not table.size:
+        return None
+    kept = node.params["broadcast_dimensions"]
+    if set(kept) & set(axes) or any(table.aval.sharding.spec):
+        return None
+    shape = [length for axis, length in enumerate(table.shape) if axis not in axes]
+    return lambda x: lax.broadcast_in_dim(x, shape, _renumbered(kept, axes)), node.inputs[0]
+
+
+def _renumbered(axes: Sequence[int], removed: Sequence[int]) -> tuple[int, ...]:
+    return tuple(axis - sum(other < axis for other in removed) for axis in axes)
+
+
+def _gather_from_copies(node: Node, table: Value, indices: Value) -> Any:
+    numbers = node.params["dimension_numbers"]
+    axes = numbers.operand_batching_dims
+    if not (found := _one_copy(table, axes)):
+        return None
+    one_table = lax.GatherDimensionNumbers(
+        numbers.offset_dims,
+        _renumbered(numbers.collapsed_slice_dims, axes),
+        _renumbered(numbers.start_index_map, axes),
+    )
+    sizes = tuple(n for axis, n in enumerate(node.params["slice_sizes"]) if axis not in axes)
+
+    def gather(x: Array, at: Array) -> list[Array]:
+        return node.bind(
+            found[0](x), at, dimension_numbers=one_table, slice_sizes=sizes, **_NO_PROMISES
+        )
+
+    return gather, [found[1], indices]
+
+
+def _sum_of_tables(node: Node, scatter: Node) -> Any:
+    (table, indices, updates), numbers = scatter.inputs, scatter.params["dimension_numbers"]
+    axes = numbers.operand_batching_dims
+    # A scatter would add up 16-bit values in 16 bits, and a sum does not.
+    is_wide_enough = table.aval.dtype.itemsize >= 4
+    found = _one_copy(table, axes) if set(axes) == set(node.params["axes"]) else None
+    if not (found and is_wide_enough):
+        return None
+    one_table = lax.ScatterDimensionNumbers(
+        numbers.update_window_dims,
+        _renumbered(numbers.inserted_window_dims, axes),
+        _renumbered(numbers.scatter_dims_to_operand_dims, axes),
+    )
+
+    def add_up(x: Array, at: Array, new: Array) -> list[Array]:
+        first = found[0](x) * (table.size // node.outputs[0].size)
+        return scatter.bind(first, at, new, dimension_numbers=one_table, **_NO_PROMISES)
+
+    return add_up, [found[1], indices, updates]
+
+
+_NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}

@@ -1,0 +1,59 @@
+"""Running a program: its segments in order, and between them what runs once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Pool, Program, Step, Whole
+from jaxcau.interpreters.kinds.segments import reduce_here, run_segment
+from jaxcau.interpreters.kinds.stages import Segment, schedule
+from jaxcau.jaxprs.mapping import Axis, vmap_flat
+from jaxcau.primitives.axes import Label
+from jaxcau.primitives.pool import pool
+
+
+def run_program(program: Program, inputs: Arrays) -> Arrays:
+    """The arrays of the program's outputs, from those of its inputs."""
+    arrays = dict(inputs)
+    partials: dict[Contribution, list[Any]] = {}
+    label = Label(None, program.batch.axis_name, program.batch.size)
+    for item in schedule(program):
+        if isinstance(item, Segment):
+            kept, pooled = run_segment(item, Axis(label, item.group.size), arrays)
+            arrays |= kept
+            partials |= pooled
+        elif isinstance(item, Whole):
+            arrays |= item.apply({value: arrays[value] for value in item.inputs}, run_program)
+        elif isinstance(item, Pool):
+            arrays.update(zip(item.outputs, _finish_pool(item, partials, arrays), strict=True))
+        elif isinstance(item, Step):
+            results = _run_once(item, program, [arrays[value] for value in item.inputs])
+            arrays.update(zip(item.outputs, results, strict=True))
+    return {value: arrays[value] for value in program.outputs}
+
+
+def _run_once(step: Step, program: Program, operands: list[Any]) -> Sequence[Any]:
+    if step.label is None:
+        return step.apply(*operands)
+    # Nothing is mapped, but a derivative rule that pools must still meet the axis, and raise.
+    axis = Axis(step.label, program.batch.size)
+    return vmap_flat(step.apply, axis, operands, [None] * len(operands))[0]
+
+
+def _finish_pool(node: Pool, partials: dict[Contribution, list[Any]], arrays: Arrays) -> list[Any]:
+    def partial(own: Contribution) -> list[Any]:
+        if own in partials:
+            return partials.pop(own)
+        return [
+            jnp.multiply(arrays[part], jnp.asarray(own.group.size).astype(part.aval.dtype))
+            for part in own.parts
+        ]
+
+    by_group = list(map(partial, node.contributions))
+    axes = (0,) if len(by_group) > 1 else ()
+    parts = list(map(jnp.stack, zip(*by_group, strict=True))) if axes else by_group[0]
+    if node.spans is None:
+        return reduce_here(node.reduction, parts, axes)
+    # The totals pass through the primitive again, so that an outer batch axis can still join.
+    return pool(node.reduction, parts, axes, node.spans)

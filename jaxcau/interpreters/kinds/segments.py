@@ -1,0 +1,91 @@
+"""Running one segment, for all the objects of its kind."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Step, Value
+from jaxcau.interpreters.kinds.stages import Segment
+from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
+from jaxcau.primitives.axes import Label
+from jaxcau.primitives.pool import reduce_locally, tangent_sums
+from jaxcau.primitives.reductions import SUM, Axes, Parts, Reduction
+from jaxcau.rules.batching import align_parts
+from jaxcau.rules.zeros import has_tangent
+
+
+def reduce_here(reduction: Reduction, parts: Parts, axes: Axes) -> list[Any]:
+    """Reduce over `axes` with the reduction's own derivative, and join no further batch axis."""
+    if reduction == SUM:
+        return reduce_locally(reduction, parts, axes)
+    return _reduce_with_derivative(reduction, axes, list(parts))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _reduce_with_derivative(reduction: Reduction, axes: Axes, parts: Parts) -> list[Any]:
+    return reduce_locally(reduction, parts, axes)
+
+
+@functools.partial(_reduce_with_derivative.defjvp, symbolic_zeros=True)
+def _reduce_jvp(reduction: Reduction, axes: Axes, primals: Any, tangents: Any) -> Any:
+    zero = jax.custom_derivatives.SymbolicZero
+    totals = _reduce_with_derivative(reduction, axes, *primals)
+    present = [None if isinstance(tangent, zero) else tangent for tangent in tangents[0]]
+    sums = tangent_sums(reduction, totals, primals[0], present, axes)
+    return totals, [
+        zero(jax.typeof(total).to_tangent_aval())
+        if term is None or not has_tangent(jax.typeof(total))
+        else term
+        for total, term in zip(totals, sums, strict=True)
+    ]
+
+
+def run_segment(
+    segment: Segment, axis: Axis, arrays: Arrays
+) -> tuple[Arrays, dict[Contribution, list[Any]]]:
+    """The arrays of the values that it keeps, and its part of each pool."""
+    read = [value for step in segment.steps for value in step.inputs]
+    read += [part for _, own in segment.pooled for part in own.parts]
+    known = {v: (arrays[v], 0 if v.mapped else None) for v in read if v in arrays}
+    runs = list(_by_label(segment.steps))
+    last_run = {value: i for i, (_, steps) in enumerate(runs) for s in steps for value in s.inputs}
+    results = [*segment.kept, *(part for _, own in segment.pooled for part in own.parts)]
+    last_run |= dict.fromkeys(results, len(runs))
+    for i, (label, steps) in enumerate(runs):
+        inputs = list(dict.fromkeys(v for step in steps for v in step.inputs if v in known))
+        outputs = [v for step in steps for v in step.outputs if last_run.get(v, i) > i]
+        function = functools.partial(_run_steps, steps, inputs, outputs)
+        operands, dims = [known[v][0] for v in inputs], [known[v][1] for v in inputs]
+        ys, mapped = vmap_flat(function, axis.named(label or axis.name), operands, dims)
+        known.update(zip(outputs, zip(ys, dims_of(mapped), strict=True), strict=True))
+
+    totals = {}
+    for pool, contribution in segment.pooled:
+        parts, part_dims = zip(*(known[part] for part in contribution.parts), strict=True)
+        axes = (0, *(position + 1 for position in contribution.axes))
+        totals[contribution] = reduce_here(
+            pool.reduction, align_parts(axis, parts, part_dims), axes
+        )
+    return {v: axis.to_front(*known[v]) if v.mapped else known[v][0] for v in segment.kept}, totals
+
+
+def _by_label(steps: Sequence[Step]) -> Iterator[tuple[Label | None, list[Step]]]:
+    """The longest runs of steps that can share a vmap."""
+    label, run = None, []
+    for step in steps:
+        if step.label and label and step.label != label:
+            yield label, run
+            run = []
+        label = step.label or label
+        run.append(step)
+    if run:
+        yield label, run
+
+
+def _run_steps(steps: list[Step], inputs: list[Value], outputs: list[Value], *xs: Any) -> list[Any]:
+    known = dict(zip(inputs, xs, strict=True))
+    for step in steps:
+        known.update(zip(step.outputs, step.apply(*(known[v] for v in step.inputs)), strict=True))
+    return [known[value] for value in outputs]

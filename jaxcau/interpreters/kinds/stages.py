@@ -1,0 +1,61 @@
+"""Ordering a program: each kind's steps between two pooling points make one *segment*.
+
+A value's *stage* is the number of pooling points, one after another, that must finish before it can
+be computed. There is one segment, and so one vmap, for each stage and group.
+"""
+
+import collections
+import dataclasses
+
+from jaxcau.interpreters.kinds.graph import Contribution, Group, Node, Pool, Program, Step, Value
+from jaxcau.primitives.reductions import SUM
+
+
+@dataclasses.dataclass(eq=False)
+class Segment:
+    group: Group
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    pooled: list[tuple[Pool, Contribution]] = dataclasses.field(default_factory=list)
+    kept: list[Value] = dataclasses.field(default_factory=list)
+    """The values that are read after it."""
+
+
+def _needs_segment(pool: Pool, contribution: Contribution) -> bool:
+    """A sum of shared values is a product."""
+    return pool.reduction != SUM or any(part.group for part in contribution.parts)
+
+
+def schedule(program: Program) -> list[Node | Segment]:
+    """The segments, and between them the nodes that run once."""
+    stage: dict[Value, int] = collections.defaultdict(int)
+    once: dict[int, list[Node]] = collections.defaultdict(list)
+    segments: dict[int, dict[Group, Segment]] = collections.defaultdict(dict)
+    home: dict[Value, Segment] = {}
+    kept = dict.fromkeys(program.outputs)
+
+    def reading(number: int, group: Group, values: list[Value]) -> Segment:
+        segment = segments[number].setdefault(group, Segment(group))
+        kept.update({value: None for value in values if home.get(value) is not segment})
+        return segment
+
+    for node in program.nodes:
+        number = max((stage[value] for value in node.inputs), default=0)
+        if isinstance(node, Step) and node.group is not None:
+            segment = reading(number, node.group, node.inputs)
+            segment.steps.append(node)
+            home.update(dict.fromkeys(node.outputs, segment))
+        else:
+            if isinstance(node, Pool):
+                accumulated = [own for own in node.contributions if _needs_segment(node, own)]
+                for own in accumulated:
+                    reading(number, own.group, own.parts).pooled.append((node, own))
+                number += bool(accumulated)
+            else:
+                number = max((stage[value] + (value in home) for value in node.inputs), default=0)
+                kept.update(dict.fromkeys(node.inputs))
+            once[number].append(node)
+        stage.update(dict.fromkeys(node.outputs, number))
+    for value in kept:
+        if value in home:
+            home[value].kept.append(value)
+    return [item for n in sorted({*once, *segments}) for item in (*once[n], *segments[n].values())]

@@ -1,0 +1,145 @@
+"""Making code row-wise from traces of it at the sizes of its chunks, for `apply_chunked`.
+
+A function of whole batches has no form for one example. So it is traced again for a chunk, and an
+axis whose length follows the number of rows is taken to hold them.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from jaxcau.interpreters.opaque import trust
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.rewriting import rewrite
+from jaxcau.jaxprs.tracing import (
+    Aval,
+    FlatFunction,
+    as_function,
+    inner_jaxprs,
+    run,
+    trace,
+    types_of,
+)
+from jaxcau.primitives.chunked import Chunking, RowAxes
+from jaxcau.primitives.rowwise import RowFunction, bind_rowwise
+
+Traces = Mapping[int, tuple[Jaxpr, list[Any]]]
+"""For each number of rows, a jaxpr and the values that it takes first."""
+
+
+def row_axis(first: Aval, second: Aval, first_rows: int, second_rows: int) -> int | None:
+    """The one axis in which two types differ, if its lengths are those numbers of rows."""
+    lengths = list(zip(first.shape, second.shape, strict=False))
+    differing = [axis for axis, (a, b) in enumerate(lengths) if a != b]
+    is_plain = first.ndim == second.ndim and [lengths[i] for i in differing] == [
+        (first_rows, second_rows)
+    ]
+    return differing[0] if is_plain else None
+
+
+def as_rowwise(
+    traces: Traces, rows: Sequence[Any], in_axes: RowAxes, out_axes: RowAxes
+) -> list[Any]:
+    """Apply a function that has these `traces` to each chunk of `rows`."""
+    shared = list({id(x): x for _, own in traces.values() for x in own}.values())
+    places = {id(x): place for place, x in enumerate(shared)}
+    count = len(shared)
+
+    def at(jaxpr: Jaxpr, own: list[int]) -> FlatFunction:
+        return lambda *xs: run(jaxpr, *(xs[place] for place in own), *xs[count:])
+
+    functions = {n: at(jaxpr, [places[id(x)] for x in own]) for n, (jaxpr, own) in traces.items()}
+    function = _by_size(
+        "the function of apply_chunked", functions, (None,) * count + in_axes, out_axes, True
+    )
+    operands = [*shared, *rows]
+    return bind_rowwise(function, operands, function.sample(types_of(operands))[0])
+
+
+def _by_size(
+    name: str,
+    functions: Mapping[int, FlatFunction],
+    in_axes: RowAxes,
+    out_axes: RowAxes,
+    has_jax_code: bool,
+) -> RowFunction:
+    position, axis = next((i, axis) for i, axis in enumerate(in_axes) if axis is not None)
+
+    def apply(*operands: Any) -> Sequence[Any]:
+        return functions[operands[position].shape[axis]](*operands)
+
+    return RowFunction(name, apply, in_axes, out_axes, next(iter(functions)), False, has_jax_code)
+
+
+def with_opaque_parts_rowwise(
+    trace_at: Callable[[int], tuple[Jaxpr, list[Any]]], chunking: Chunking, body: Jaxpr
+) -> Jaxpr:
+    """`body`, in which each callback and foreign primitive on the rows takes a chunk at a time."""
+    whole = _opaque_equations(body)
+    if not whole:
+        return body
+    try:
+        copies = {size: _opaque_equations(trace_at(size)[0]) for size in chunking.sizes}
+    except Exception:  # The function works only on the whole batch, which is still exact.
+        return body
+    if any([e.primitive for e in own] != [e.primitive for e in whole] for own in copies.values()):
+        return body
+    in_order = zip(*copies.values(), strict=True)
+
+    def replace(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        return _rowwise_equation(eqn, dict(zip(copies, next(in_order), strict=True)), chunking.rows)
+
+    return _each_opaque(body, replace)
+
+
+def _each_opaque(jaxpr: Jaxpr, edit: Callable[[core.JaxprEqn], core.JaxprEqn]) -> Jaxpr:
+    return rewrite(
+        jaxpr, lambda eqn: [edit(eqn) if _is_leaf(eqn) else eqn], concerns=trust.has_opaque_code
+    )
+
+
+def _opaque_equations(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
+    found = []
+
+    def note(eqn: core.JaxprEqn) -> core.JaxprEqn:
+        found.append(eqn)
+        return eqn
+
+    _each_opaque(jaxpr, note)
+    return found
+
+
+def _is_leaf(eqn: core.JaxprEqn) -> bool:
+    """An exported function is JAX code, which may well pool. So may whatever holds a jaxpr."""
+    return (
+        trust.is_opaque(eqn)
+        and eqn.primitive.name not in ("call_exported", "rowwise")
+        and not any(inner_jaxprs(eqn))
+    )
+
+
+def _rowwise_equation(
+    eqn: core.JaxprEqn, copies: Mapping[int, core.JaxprEqn], rows: int
+) -> core.JaxprEqn:
+    size, copy = next(iter(copies.items()))
+    pairs = list(zip([*eqn.invars, *eqn.outvars], [*copy.invars, *copy.outvars], strict=False))
+    axes = [row_axis(a.aval, b.aval, rows, size) for a, b in pairs]
+    is_explained = all(
+        axis is not None or a.aval.shape == b.aval.shape
+        for axis, (a, b) in zip(axes, pairs, strict=True)
+    )
+    in_axes, out_axes = tuple(axes[: len(eqn.invars)]), tuple(axes[len(eqn.invars) :])
+    if (
+        not is_explained
+        or None in out_axes
+        or set(in_axes) <= {None}
+        or len(eqn.invars) != len(copy.invars)
+    ):
+        return eqn
+    functions = {n: as_function(own) for n, own in {**copies, rows: eqn}.items()}
+    function = _by_size(eqn.primitive.name, functions, in_axes, out_axes, False)
+    avals = [atom.aval for atom in eqn.invars]
+    sample, _ = function.sample(avals)
+    (call,) = trace(lambda *xs: bind_rowwise(function, xs, sample), avals, function.name)[0].eqns
+    return eqn.replace(primitive=call.primitive, params=call.params)

@@ -1,0 +1,128 @@
+"""Which code is opaque, and when it is safe to give it one chunk at a time.
+
+`vmap` promises that each example is computed by itself. A few things break that promise on purpose:
+pooling, `rbg` keys, and batching rules that reduce, such as Equinox's `unvmap_any`. Code with those
+is left to the cutter, which is exact. There is one exception. Equinox's loops run until all examples
+are done and mask those that are, so the others' presence changes nothing.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jax.extend import core
+
+from jaxcau.interpreters.cuts.families import foreign
+from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.propagation import links_of
+from jaxcau.interpreters.cuts.ways import RULES
+from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.effects import axis_names
+from jaxcau.jaxprs.mapping import Axis, mapped_outputs
+from jaxcau.jaxprs.tracing import as_function, equations_in, trace
+from jaxcau.primitives.axes import INDEPENDENT
+from jaxcau.primitives.contents import contents_of_equation
+
+_SEEN_THROUGH = frozenset(
+    """call closed_call composite cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr
+    jit linear_call remat2 remat_opt while custom_lin platform_index axis_index check empty2
+    rng_bit_generator rng_uniform chunked layer_cau tag detach keep_shared index whole_batch probe
+    """.split()  # noqa: SIM905
+)
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
+_EQUINOX_MASK = "select_if_vmap"
+# In such a loop these skip work that no example needs, or state that a counter is shared.
+_EQUINOX_GATES = ("unvmap_any", "unvmap_all", "nonbatchable")
+
+
+def is_opaque(eqn: core.JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    is_known = (
+        name in _SEEN_THROUGH or name.startswith(compat.HIJAX) or eqn.primitive in foreign.RULES
+    )
+    return name in ("rowwise", *foreign.EQUINOX_REDUCTIONS) or not (
+        is_known or name in RULES or axis_names(eqn)
+    )
+
+
+def has_opaque_code(eqn: core.JaxprEqn) -> bool:
+    return any(map(is_opaque, equations_in(eqn)))
+
+
+def reduces_under_vmap(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` is a primitive whose batching rule gives one result for the whole batch."""
+    if not (is_opaque(eqn) and eqn.invars and eqn.outvars):
+        return False
+    if eqn.primitive.name in (*_CALLBACKS, "rowwise") or compat.uses_refs(eqn.effects):
+        return False
+    avals = [atom.aval for atom in eqn.invars]
+    try:
+        return not any(
+            mapped_outputs(as_function(eqn), Axis(INDEPENDENT, 2), avals, [True] * len(avals))
+        )
+    except Exception:  # It has no batching rule, or refuses to be mapped.
+        return False
+
+
+def has_reducing_rule(eqn: core.JaxprEqn) -> bool:
+    return any(map(reduces_under_vmap, equations_in(eqn)))
+
+
+def has_masked_loop(eqn: core.JaxprEqn) -> bool:
+    return any(own.primitive.name == _EQUINOX_MASK for own in equations_in(eqn))
+
+
+def may_be_rowwise(eqn: core.JaxprEqn) -> bool:
+    if axis_names(eqn) or compat.uses_refs(eqn.effects) or contents_of_equation(eqn).pools:
+        return False
+    if any(map(_needs_the_batch, equations_in(eqn))):
+        return False
+    return not has_reducing_rule(eqn) or only_steers_masked_loops(eqn)
+
+
+def _needs_the_batch(eqn: core.JaxprEqn) -> bool:
+    has_rbg_key = any("rbg" in str(getattr(atom.aval, "dtype", "")) for atom in eqn.invars)
+    return has_rbg_key or eqn.primitive.name in ("index", "rng_bit_generator", "check")
+
+
+def only_steers_masked_loops(code: Any) -> bool:
+    """Whether what the reducing rules in an equation or a jaxpr give can reach no result, except by
+    deciding how much work a masked loop does, or whether an error is raised."""
+    if isinstance(code, core.JaxprEqn):
+        code, _ = trace(as_function(code), [atom.aval for atom in code.invars], "trust")
+    graph = flatten(code)
+    flows = collections.defaultdict(list)
+    for source, target in _flows(graph, is_masked=False):
+        flows[source].append(target)
+    reached, stack = set(), list(flows[None])
+    while stack:
+        if (value := stack.pop()) not in reached:
+            reached.add(value)
+            stack += flows[value]
+    return reached.isdisjoint(graph.outputs)
+
+
+def _flows(graph: Graph, is_masked: bool) -> Iterator[tuple[Value | None, Value]]:
+    """Pairs `(a, b)` such that `b` can depend on `a`. None stands for the other examples."""
+    for node in graph.nodes:
+        if not (is_masked and node.name in _EQUINOX_GATES) and reduces_under_vmap(node.eqn):
+            yield from ((None, b) for b in node.outputs)
+        if node.name in _CALLBACKS:  # That of `error_if` is told which message to raise.
+            continue
+        if not node.bodies:
+            yield from ((a, b) for a in node.inputs for b in node.outputs)
+            continue
+        for outer, inner, _ in links_of(node):
+            yield from ((outer, inner), (inner, outer))
+        is_safe = is_masked or has_masked_loop(node.eqn)
+        if node.name == "while" and not is_safe:
+            yield from ((node.bodies[0].outputs[0], b) for b in node.outputs)
+        if node.name == "cond" and not (is_safe or _has_any(node, _CALLBACKS)):
+            yield from ((node.inputs[0], b) for b in node.outputs)
+        for body in node.bodies:
+            yield from _flows(body, is_safe)
+
+
+def _has_any(node: Node, names: Iterable[str]) -> bool:
+    return any(own.name in names for body in node.bodies for own in body.all_nodes())
