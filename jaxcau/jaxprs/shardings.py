@@ -31,6 +31,13 @@ def on_active_mesh(aval: Aval) -> Aval:
     return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
 
 
+def explicit_sharding(x: Any, spec: Sequence[Any] | None = None) -> Any:
+    """Under an Explicit mesh: the sharding of `x`, or `spec`, for an `out_sharding`. Else None."""
+    mesh = mesh_of([x])
+    spec = spec_of(jax.typeof(x)) if spec is None else spec
+    return jax.NamedSharding(mesh, jax.P(*spec)) if mesh and mesh.explicit_axes else None
+
+
 def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis: int = 0) -> Aval:
     """`aval` with another length along `axis`, sharded there as an axis of `like`, or not at all."""
     spec, entry = spec_of(aval), like and spec_of(like)[its_axis]

@@ -8,10 +8,12 @@ import pytest
 
 import jaxcau
 
-# NetKet turns on 64-bit types for the whole process when it is imported.
+# NetKet changes the configuration of JAX for the whole process.
 PROGRAM = """
 import sys
-import jax, netket as nk, optax
+import jax
+jax.config.update("jax_enable_x64", True)
+import netket as nk, optax
 import jaxcau
 
 jax.config.update("jax_disable_most_optimizations", True)
@@ -27,7 +29,7 @@ def energies(chunk_size):
     graph = nk.graph.Chain(4)
     space = nk.hilbert.Spin(0.5, 4)
     sampler = nk.sampler.MetropolisLocal(space, n_chains=16)
-    model = nk.models.RBM(alpha=1)
+    model = nk.models.RBM(alpha=1, param_dtype=float)
     state = nk.vqs.MCState(sampler, model, n_samples=64, seed=0, sampler_seed=1, chunk_size=chunk_size)
     operator = nk.operator.IsingJax(space, graph, h=1.0)
     metric = nk.optimizer.SR(nk.optimizer.qgt.QGTJacobianDense, diag_shift=0.1)

@@ -42,39 +42,69 @@ def layouts(length, way):
         yield outer, length // (outer * inner), inner, 1
 
 
-def cut_one_node(graph, node, way, layout):
+def cut_one_node(graph, node, way, layout, shards):
     outer, rows, inner, size = layout
     chosen = {node: apply_way(node, way, rows, outer, inner)}
-    nothing = Candidates(graph, [], 0, True)
+    nothing = Candidates(graph, [], 0, False)
     batch = [value for own in graph.nodes for value in own.inputs]
     planner = Planner(build_program(graph, nothing, chosen, lambda _: None, batch, False), None, 1)
     schedule = planner.schedule(planner.default())
     assert schedule.passes
-    return functools.partial(run_schedule, schedule, Sizes(size, {}, Shards()), False)
+    return functools.partial(run_schedule, schedule, Sizes(size, {}, shards), False)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)
-def test_a_primitive(case):
-    with jax.enable_x64(case.x64):
-        function = lambda *xs: jax.tree.leaves(case.function(*xs))
-        graph = flatten(jax.make_jaxpr(function)(*case.args))
-        node = next(node for node in reversed(graph.nodes) if node.name == case.name)
-        ways = [way for way in ways_of(node) if length_of(node, way) > 1]
-        assert len(ways) == case.count
-        runs = [
-            cut_one_node(graph, node, way, layout)
-            for way in ways
-            for layout in layouts(length_of(node, way), way)
-        ]
-        expected, actual = jax.jit(lambda *xs: (function(*xs), [run(xs) for run in runs]))(
-            *case.args
-        )
+def graph_of(case):
+    graph = flatten(jax.make_jaxpr(case.function)(*case.args))
+    return graph, next(node for node in reversed(graph.nodes) if node.name == case.name)
+
+
+def check(case, runs):
+    both = lambda *xs: (jax.tree.leaves(case.function(*xs)), [run(xs) for run in runs])
+    expected, actual = jax.jit(both)(*case.args)
     for own in actual:
         assert [x.dtype for x in own] == [x.dtype for x in expected]
         if case.is_exact:
             assert_equal(own, expected)
         else:
             assert_close(own, expected, rtol=case.tolerance, atol=case.tolerance / 10)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.title)
+def test_a_primitive(case):
+    with jax.enable_x64(case.x64):
+        graph, node = graph_of(case)
+        ways = [way for way in ways_of(node) if length_of(node, way) > 1]
+        assert len(ways) == case.count
+        runs = [
+            cut_one_node(graph, node, way, layout, Shards())
+            for way in ways
+            for layout in layouts(length_of(node, way), way)
+        ]
+        check(case, runs)
+
+
+NEED_POSITIONS = """
+    iota slice pad rev dynamic_slice dynamic_update_slice argmax gather scatter
+    scatter-add scatter-max top_k random_bits random_split pool
+"""
+ON_A_MESH = [case for case in CASES if case.name in NEED_POSITIONS.split()]
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize(
+    "case", {c.name: c for c in ON_A_MESH[::-1]}.values(), ids=lambda c: c.title
+)
+def test_a_way_that_needs_positions_on_two_devices(case, axis_type):
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,))
+    with jax.enable_x64(case.x64), jax.set_mesh(mesh):
+        graph, node = graph_of(case)
+        runs = [
+            cut_one_node(graph, node, way, (1, rows, 1, 2), Shards(("data",), mesh.abstract_mesh))
+            for way in ways_of(node)
+            if (rows := length_of(node, way)) > 2 and rows % 2 == 0 and not way.carry
+        ]
+        assert runs
+        check(case._replace(args=jax.device_put(case.args, jax.P())), runs)
 
 
 def test_each_primitive_of_jax_has_a_rule_or_a_reason():
@@ -89,6 +119,6 @@ def test_each_primitive_of_jax_has_a_rule_or_a_reason():
 
 
 def test_each_rule_has_a_case():
-    # A gather over devices needs a mesh, and is among the tests on one.
-    tested = {RULES[case.name] for case in CASES} | {RULES["all_gather"]}
+    # These two are made by a mesh and by `vmap_chunked`, and are tested with those.
+    tested = {RULES[name] for name in ("all_gather", "rowwise", *(case.name for case in CASES))}
     assert {name for name, rule in RULES.items() if rule not in tested} == set()

@@ -28,24 +28,34 @@ def failure_of(check, layer, *example):
     return caught.value.failures[check]
 
 
-def test_pooling_by_a_vmap_rule_breaks_nesting_chunks_and_ensembles():
+def test_pooling_by_a_vmap_rule_breaks_nesting_and_ensembles():
     with pytest.raises(LayerCheckError) as caught:
         check_layer(Scaled(broken.center_by_rule, X), X, skip="shares")
     failures, rows = caught.value.failures, caught.value.inputs["args[0]"]
-    assert list(failures) == ["nested", "chunked", "ensemble"]
+    assert list(failures) == ["nested", "ensemble"]
     assert "for member 0 of an ensemble inside the batch" in failures["ensemble"]
 
     # The numbers in the report are those of the input that it gives.
-    for check, size in ("nested", 3), ("chunked", 4):
-        pattern = r"output at \[0, 0\] is (\S+) .*, but (\S+) under one vmap"
-        numbers = list(map(float, re.match(pattern, failures[check]).groups()))
-        expected = rows[0, 0] - rows[:size, 0].mean(), rows[0, 0] - rows[:, 0].mean()
-        np.testing.assert_allclose(numbers, expected, atol=1e-5)
+    pattern = r"output at \[0, 0\] is (\S+) .*, but (\S+) under one vmap"
+    numbers = list(map(float, re.match(pattern, failures["nested"]).groups()))
+    expected = rows[0, 0] - rows[:3, 0].mean(), rows[0, 0] - rows[:, 0].mean()
+    np.testing.assert_allclose(numbers, expected, atol=1e-5)
     assert re.match(
-        r"(?s)Scaled fails nested, chunked, ensemble\.\nnested: A batch on two axes must.*"
+        r"(?s)Scaled fails nested, ensemble\.\nnested: A batch on two axes must.*"
         rf"batch of 6.*args\[0\] = \[\[{str(rows[0, 0])[:4]}",
         str(caught.value),
     )
+
+
+def test_chunked():
+    """A callback that claims to map over a leading axis, and pools over it."""
+
+    def center(x):
+        return jax.pure_callback(lambda xs: xs - xs.mean(0), x, x, vmap_method="expand_dims")
+
+    with pytest.raises(LayerCheckError) as caught:
+        check_layer(Scaled(lambda x: center(jax.lax.stop_gradient(x)), X), X)
+    assert "in chunks of 4" in caught.value.failures["chunked"]
 
 
 def test_shares():

@@ -10,11 +10,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts.graph import Node
-from jaxcau.jaxprs.shardings import shard_axis, without_mesh_axes
+from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
 
 
 def largest_position() -> int:
     return int(jnp.iinfo(jnp.result_type(int)).max)
+
+
+def take(x: Array, positions: Array, axis: int) -> Array:
+    """`jnp.take`, with `positions` clipped, that also works under an Explicit mesh."""
+    x = shard_axis(x, axis, None)
+    at = x.at[(slice(None),) * axis + (jnp.clip(positions, 0, x.shape[axis] - 1),)]
+    return at.get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=explicit_sharding(x)
+    )
 
 
 class Cut(NamedTuple):
@@ -70,6 +79,8 @@ class Chunk:
 
     def take(self, x: Array, cut: Cut) -> Array:
         """This chunk of the whole array `x`."""
+        if self.mesh_axes:  # Each device has its own start, and vmap cannot type such a slice.
+            return cut.merge(take(cut.split(x), self.start + jnp.arange(self.size), cut.row_axis))
         rows = lax.dynamic_slice_in_dim(
             cut.split(x), self.start, self.size, cut.row_axis, allow_negative_indices=False
         )
@@ -80,6 +91,14 @@ class Chunk:
         for key in node.params.keys() & {"sharding", "out_sharding", "dst_sharding"}:
             if key not in changes and isinstance(node.params[key], jax.NamedSharding):
                 changes[key] = without_mesh_axes(node.params[key], self.mesh_axes, axis)
+        if self.mesh_axes and node.name.startswith(("gather", "scatter")):
+            # With indices that differ between devices, JAX cannot infer an Explicit sharding.
+            with node.eqn.ctx.manager:
+                sharding = explicit_sharding(operands[0], spec_of(node.outputs[0].aval))
+            if sharding and not node.params.get("out_sharding"):
+                bind = functools.partial(node.eqn.primitive.bind, **node.params | changes)
+                sharding = without_mesh_axes(sharding, self.mesh_axes, axis)
+                return [jax.sharding.auto_axes(bind, out_sharding=sharding)(*operands)]
         return node.bind(*operands, **changes)
 
 

@@ -38,7 +38,7 @@ def cut(
     while True:
         pairs = zip([*graph.inputs, *graph.outputs], [*in_axes, *out_axes], strict=True)
         seeds = [(value, axis) for value, axis in pairs if axis is not None]
-        candidates = Candidates(graph, seeds, chunking.rows, not chunking.shards.names)
+        candidates = Candidates(graph, seeds, chunking.rows, bool(chunking.shards.names))
         inlined = control_flow.find_options(graph, candidates)
         if not (inlined and may_inline):
             break

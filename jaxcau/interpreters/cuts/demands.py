@@ -72,14 +72,19 @@ def _is_wanted_whole(node: Node, option: Option, wanted: dict[Value, set[Cut | N
 
 
 def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) -> set[Node]:
-    """The nodes that the `batch`, and anything heavy that is cut, reach only through totals."""
+    """The light nodes that the `batch`, and anything heavy that is cut, reach only through totals."""
     rows: set[Value] = set()
+    made_up: set[Value] = set()  # From no array at all, as an iota is.
     found = set()
     for node, option in ((node, chosen[node]) for node in graph.nodes if node in chosen):
         operands = _cut_operands(node, option)
-        if is_light(node) and not any(value in rows or value in batch for value in operands):
+        pairs = zip(node.outputs, option.outputs, strict=True)
+        results = [value for value, cut in pairs if isinstance(cut, Cut)]
+        if not is_light(node) or any(value in rows or value in batch for value in operands):
+            rows.update(results)
+        elif not made_up.issuperset(operands):
             found.add(node)
-        else:
-            pairs = zip(node.outputs, option.outputs, strict=True)
-            rows.update(value for value, cut in pairs if isinstance(cut, Cut))
+        elif results:
+            made_up.update(results)
+            found.add(node)
     return found

@@ -108,13 +108,15 @@ def links_of(node: Node) -> Iterator[tuple[Value, Value, int]]:
 class Candidates:
     """The cuts of each value, and the options of each node, at every depth of a graph."""
 
-    def __init__(self, graph: Graph, seeds: Iterable[tuple[Value, int]], rows: int, ordered: bool):
-        """`ordered` says whether chunks can run one after another, which on a mesh they cannot."""
+    def __init__(
+        self, graph: Graph, seeds: Iterable[tuple[Value, int]], rows: int, is_on_mesh: bool
+    ):
+        """On a mesh the devices run their chunks side by side, so there can be no carry."""
         self.cuts: dict[Value, list[Cut]] = {}
         self.options: dict[Node, list[Option]] = {}
         self.scales: dict[int, Fraction] = {rows: Fraction(1)}
         """For each number of rows, the size of its chunks over the size that the user gives."""
-        self._allows_carry = ordered
+        self._is_on_mesh = is_on_mesh
         self._ways: dict[Node, list[Way]] = {}
         self._readers: dict[Value, list[tuple[Node, int]]] = collections.defaultdict(list)
         self._links: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
@@ -194,7 +196,7 @@ class Candidates:
         if along.axis != cut.axis or cut.outer % along.outer or cut.inner % along.inner:
             return None
         outer, inner = cut.outer // along.outer, cut.inner // along.inner
-        if way.carry and not (outer == 1 and self._allows_carry):
+        if (way.carry and outer > 1) or (self._is_on_mesh and (way.carry or way.needs_one_device)):
             return None
         if way.needs_plain_rows and not outer == inner == self.scales[cut.rows] == 1:
             return None

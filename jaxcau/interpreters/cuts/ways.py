@@ -86,6 +86,8 @@ class Way:
     the number that the total starts from."""
     picks_rows: bool = False
     """It only moves a few rows, which is cheaper on the whole array if that exists anyway."""
+    needs_one_device: bool = False
+    """On a mesh a chunk runs under a vmap over the devices, which this way does not support."""
     needs_plain_rows: bool = False
     """Its axis must be exactly the rows that the user named, and not groups or parts of them."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
+from jax.interpreters import batching
 
 from jaxcau.interpreters.cuts.families.elementwise import elementwise
 from jaxcau.interpreters.cuts.families.reductions import COMBINED
@@ -75,7 +76,12 @@ def _checked(node: Node, way: Way) -> Way:
     results = [result(position, entry) for position, entry in enumerate(way.results)]
     if len(lengths) != 1:
         raise fail("it must name one or more axes, all of one length")
-    return dataclasses.replace(way, operands=operands, results=results)
+    needs_one_device = (
+        way.needs_one_device or node.eqn.primitive not in batching.fancy_primitive_batchers
+    )
+    return dataclasses.replace(
+        way, operands=operands, results=results, needs_one_device=needs_one_device
+    )
 
 
 EQUINOX_REDUCTIONS = {

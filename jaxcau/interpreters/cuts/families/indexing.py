@@ -39,6 +39,8 @@ def gather(node: Node) -> Iterable[Way]:
         return piece.bind(x, _with_local_positions(at, column, axis))
 
     def window(axis: int, piece: Piece, x: Array, at: Array) -> list[Array]:
+        if axis in numbers.start_index_map and node.params["mode"] != Mode.FILL_OR_DROP:
+            at = _with_column(at, numbers.start_index_map.index(axis), jnp.zeros_like(at[..., 0]))
         return piece.bind(x, at, slice_sizes=replaced(sizes, axis, piece.size))
 
     def picked(column: int, piece: Piece, x: Array, at: Array) -> list[Array]:
@@ -95,8 +97,15 @@ def scatter(node: Node) -> Iterable[Way]:
         if node.params["mode"] == Mode.CLIP:  # To the whole axis, and not to the chunk.
             at = jnp.clip(at, 0, jnp.array([target.shape[i] - sizes[i] for i in pointed], at.dtype))
         local, is_inside = piece.locate(at[..., column])
-        at = _with_column(at, column, jnp.where(is_inside, local, -1))
-        return piece.bind(x, at, new, mode=Mode.FILL_OR_DROP, **_NO_PROMISES)
+        # The others go to a spare row. If they were out of range, XLA could take their old value from
+        # outside the chunk: it merges two slices, and clamps only the sum of their starts.
+        at, axis = (
+            _with_column(at, column, jnp.where(is_inside, local, piece.size)),
+            pointed[column],
+        )
+        x = lax.concatenate([x, lax.slice_in_dim(x, 0, 1, 1, axis)], axis)
+        (result,) = piece.bind(x, at, new, mode=Mode.FILL_OR_DROP, **_NO_PROMISES)
+        return [lax.slice_in_dim(result, 0, piece.size, 1, axis)]
 
     singles = [column for column, axis in enumerate(pointed) if sizes[axis] == 1]
     for column, axis in _counting_columns(target, indices, pointed, singles):
@@ -106,7 +115,7 @@ def scatter(node: Node) -> Iterable[Way]:
     for axis, own in batching.items():
         yield Way([own, axis, listing[axis]], [own])
     for axis, window in windows.items():
-        if sizes[axis] == target.shape[axis]:
+        if sizes[axis] == target.shape[axis] and axis not in pointed:
             yield Way([axis, None, window], [axis])
     for column in singles:
         if has_few_rows(updates, target, axis := pointed[column]):
@@ -123,9 +132,12 @@ def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Itera
         return piece.bind(*state, at, new), []
 
     def accumulate(piece: Piece, total: Array, at: Array, new: Array) -> list[Array]:
+        new = new.astype(total.dtype)
+        if total.dtype == dtype:
+            return piece.bind(total, at, new)
+        # The equation's own function for combining two elements is for 16 bits.
         function = getattr(lax, node.name.replace("-", "_"))
-        numbers, mode = node.params["dimension_numbers"], node.params["mode"]
-        return [function(total, at, new.astype(total.dtype), numbers, mode=mode)]
+        return [function(total, at, new, node.params["dimension_numbers"], mode=node.params["mode"])]
 
     if node.name in _ACCUMULATING and dtype != bool:
         combined, combine, identity = _ACCUMULATING[node.name]

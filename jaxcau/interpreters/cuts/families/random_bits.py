@@ -78,7 +78,8 @@ def _hash_positions(keys: Array, shape: Sequence[int], axis: int, piece: Piece) 
             high, low = _multiply_and_add(high, low, length, index)
     words = jnp.unstack(jax.random.key_data(keys), axis=-1)
     words = [lax.broadcast_in_dim(word, own_shape, range(keys.ndim)) for word in words]
-    return threefry2x32_p.bind(*words, high, low)
+    # On a mesh only `low` has the devices' axis, and the CPU's threefry does not broadcast.
+    return threefry2x32_p.bind(*(x | low & 0 for x in (*words, high)), low)
 
 
 def _multiply_and_add(high: Array, low: Array, factor: int, term: Array) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcau.interpreters.cuts.chunks import Piece
+from jaxcau.interpreters.cuts.chunks import Piece, take
 from jaxcau.interpreters.cuts.graph import Node, Value
 from jaxcau.interpreters.cuts.ways import (
     Along,
@@ -52,17 +52,13 @@ def has_few_rows(few: Value, whole: Value, axis: int) -> bool:
     return few.size * length <= whole.size * max(32, math.isqrt(length))
 
 
-def _take(x: Array, positions: Array, axis: int) -> Array:
-    return jnp.take(shard_axis(x, axis, None), positions, axis, mode="clip")
-
-
 def _spread(flags: Array, axis: int, like: Array) -> Array:
     return jnp.expand_dims(flags, other_axes(like.ndim, [axis]))
 
 
 def _pick(piece: Piece, x: Array, positions: Array, axis: int) -> list[Array]:
     local, is_found = piece.locate(positions)
-    rows = _take(x, local, axis)
+    rows = take(x, local, axis)
     return [rows, _spread(is_found, axis, rows)]
 
 
@@ -86,7 +82,7 @@ def slice_(node: Node) -> Iterable[Way]:
         return _pick(piece, sliced(x, axis), positions, axis)
 
     def taken(axis: int, piece: Piece, x: Array) -> list[Array]:
-        return [sliced(_take(x, starts[axis] + strides[axis] * piece.positions, axis), axis)]
+        return [sliced(take(x, starts[axis] + strides[axis] * piece.positions, axis), axis)]
 
     for axis, length in enumerate(source.shape):
         if strides[axis] == 1 and result.shape[axis]:
@@ -111,7 +107,7 @@ def pad(node: Node) -> Iterable[Way]:
         low, _, interior = map(int, config[axis])
         positions, offsets = jnp.divmod(piece.positions - low, interior + 1)
         is_inside = (offsets == 0) & (positions >= 0) & (positions < source.shape[axis])
-        rows = jnp.where(_spread(is_inside, axis, x), _take(x, positions, axis), fill)
+        rows = jnp.where(_spread(is_inside, axis, x), take(x, positions, axis), fill)
         return piece.bind(rows, fill, padding_config=replaced(config, axis, (0, 0, 0)))
 
     for axis, (low, high, interior) in enumerate(config):
@@ -129,7 +125,7 @@ def reverse(node: Node) -> Iterable[Way]:
     axes, shape = node.params["dimensions"], node.inputs[0].shape
 
     def taken(axis: int, piece: Piece, x: Array) -> list[Array]:
-        rows = _take(x, shape[axis] - 1 - piece.positions, axis)
+        rows = take(x, shape[axis] - 1 - piece.positions, axis)
         return [lax.rev(rows, [other for other in axes if other != axis])]
 
     yield from same_axis(node, other_axes(len(shape), axes))
@@ -162,7 +158,7 @@ def dynamic_slice(node: Node) -> Iterable[Way]:
 
     def taken(axis: int, piece: Piece, x: Array, *starts: Array) -> list[Array]:
         start = _clamped(starts[axis], source.shape[axis], sizes[axis])
-        return others(axis, piece, _take(x, start + piece.positions, axis), *starts)
+        return others(axis, piece, take(x, start + piece.positions, axis), *starts)
 
     for axis, length in enumerate(source.shape):
         if sizes[axis] == length:
@@ -181,7 +177,7 @@ def dynamic_update_slice(node: Node) -> Iterable[Way]:
     def taken(axis: int, piece: Piece, x: Array, new: Array, *starts: Array) -> list[Array]:
         positions = piece.positions - _clamped(starts[axis], target.shape[axis], new.shape[axis])
         is_updated = (positions >= 0) & (positions < new.shape[axis])
-        (updated,) = piece.bind(x, _take(new, positions, axis), *_from_zero(starts, axis))
+        (updated,) = piece.bind(x, take(new, positions, axis), *_from_zero(starts, axis))
         return [jnp.where(_spread(is_updated, axis, x), updated, x)]
 
     for axis, length in enumerate(target.shape):
