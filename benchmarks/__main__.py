@@ -9,6 +9,9 @@ from importlib.metadata import version
 import jax
 
 SUITES = (
+    "whole_batch",
+    "limits",
+    "accumulation",
     "training",
     "overheads",
     "chunked_maps",
@@ -32,7 +35,8 @@ def main() -> None:
     print(", ".join(f"{package} {version(package)}" for package in packages))
     for suite in suites:
         module = importlib.import_module(f"benchmarks.{suite}")
-        print(f"\n### {module.TITLE}\n\n| Measure | Result | Target | From |\n|---|---|---|---|")
+        columns = getattr(module, "COLUMNS", ("Measure", "Result", "From"))
+        print(f"\n### {module.TITLE}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
         for row in module.run():
             print(row, flush=True)
         jax.clear_caches()

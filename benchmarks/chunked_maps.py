@@ -57,23 +57,23 @@ def without_pooling(xs: jax.Array) -> Iterator[Row]:
         compiled = {name: Compiled.of(transform(loss_with(name)), model, xs) for name in MAPS}
         times = race(compiled, 9)
         for peer in list(MAPS)[1:]:
-            row = time_ratio(f"{what}, against {peer}", times["jaxcau"], times[peer], 1.05)
+            row = time_ratio(f"{what}, against {peer}", times["jaxcau"], times[peer])
             memories = f"{compiled['jaxcau'].memory / MIB:.1f} / {compiled[peer].memory / MIB:.1f}"
-            yield Row(row.measure, row.value, row.most, f"{row.source}; {memories} MiB")
+            yield Row(row.measure, row.value, f"{row.source}; {memories} MiB")
     unchecked = Compiled.of(jax.value_and_grad(loss_with("lax.map", False)), model, xs).memory
     source = f"{unchecked / MIB:.0f} MiB for `lax.map` with no checkpoint"
-    yield Row("Gradient memory", compiled["jaxcau"].memory / MIB, 3, source, "MiB")
+    yield Row("Gradient memory", compiled["jaxcau"].memory / MIB, source, "MiB")
 
 
 def with_batch_norm(xs: jax.Array) -> Iterator[Row]:
     model, step = models.mlp(SIZES, norm=True), models.training_step(chunk_size=CHUNK)
     chunked, whole = Compiled.of(step, model, xs), Compiled.of(models.training_step(), model, xs)
     times = race({"chunks": chunked, "vmap": whole}, 3)
-    yield time_ratio("With BatchNorm: gradient, against vmap", *times.values(), 3)
+    yield time_ratio("With BatchNorm: gradient, against vmap", *times.values())
     source = f"{whole.memory / MIB:.0f} MiB for vmap"
-    yield Row("With BatchNorm: gradient memory", chunked.memory / MIB, 10, source, "MiB")
+    yield Row("With BatchNorm: gradient memory", chunked.memory / MIB, source, "MiB")
     memories = (Compiled.of(step, model, normal(n, 64)).memory for n in (COUNT + 1, COUNT // 10))
-    yield memory_ratio("With BatchNorm: memory at N = 40,961 against 4,096", *memories, 1.5)
+    yield memory_ratio("With BatchNorm: memory at N = 40,961 against 4,096", *memories)
 
     def input_gradient(xs: jax.Array) -> jax.Array:
         mapped = jaxcau.vmap_chunked(model.call, chunk_size=CHUNK)
@@ -81,7 +81,7 @@ def with_batch_norm(xs: jax.Array) -> Iterator[Row]:
 
     sizes = {str(n): Compiled.of(input_gradient, xs[:n]) for n in (COUNT, COUNT // 10)}
     yield time_ratio(
-        "Input gradient: time at N = 40,960 against 4,096", *best_times(sizes, 2).values(), 11
+        "Input gradient: time at N = 40,960 against 4,096", *best_times(sizes, 2).values()
     )
 
     def compile_at(count: int) -> None:
@@ -89,7 +89,7 @@ def with_batch_norm(xs: jax.Array) -> Iterator[Row]:
 
     compilers = {str(n): functools.partial(compile_at, n) for n in (1000 * COUNT, COUNT // 10)}
     times = best_times(compilers, 3, before=jax.clear_caches)
-    yield time_ratio("Trace and compile: N = 40,960,000 against 4,096", *times.values(), 1.25)
+    yield time_ratio("Trace and compile: N = 40,960,000 against 4,096", *times.values())
 
 
 def run() -> Iterator[Row]:

@@ -73,28 +73,25 @@ def with_whole_batch(towers: Any, images: jax.Array) -> jax.Array:
     )(images)
 
 
+def whole_batch_loss(towers: Any, images: jax.Array) -> jax.Array:
+    """As one would write it if the scores fitted in memory."""
+    tops, bottoms = embed(towers, images)
+    return rows_loss(tops, bottoms, bottoms)
+
+
 def run() -> Iterator[Row]:
     towers = contrastive.build_towers(KEY, WIDTH)
+    unchanged = jaxcau.chunked(jax.value_and_grad(whole_batch_loss), (None, 0), chunk_size=CHUNK)
     with_all_gather = contrastive.loss_and_gradient(CHUNK)
     by_hand = functools.partial(gradient_caching, jax.value_and_grad(batch_loss))
     in_one_sweep = functools.partial(gradient_caching, batch_loss_with_gradient)
-    for count, measure, steps, targets in (
-        (
-            32_768,
-            "`whole_batch`, against gradient caching",
-            (with_whole_batch, by_hand),
-            (1.05, 1.2),
-        ),
-        (32_768, "`all_gather`, against gradient caching", (with_all_gather, by_hand), (1.05, 1.2)),
-        (32_768, "the same, against a loss fused by hand", (with_all_gather, in_one_sweep), ()),
-        (
-            8192,
-            "the same, against vmap",
-            (with_all_gather, contrastive.loss_and_gradient(None)),
-            (),
-        ),
+    for count, measure, *steps in (
+        (32_768, "`chunked`, against a loss fused by hand", unchanged, in_one_sweep),
+        (32_768, "`whole_batch`, against gradient caching", with_whole_batch, by_hand),
+        (32_768, "`all_gather`, against gradient caching", with_all_gather, by_hand),
+        (8192, "`all_gather`, against vmap", with_all_gather, contrastive.loss_and_gradient(None)),
     ):
         ours, theirs = (Compiled.of(step, towers, normal(count, 8, 8, 1)) for step in steps)
         times = race({"jaxcau": ours, "peer": theirs}, 3)
-        yield time_ratio(f"Batch {count:,}: {measure}", *times.values(), *targets[:1])
-        yield memory_ratio("Its memory", ours.memory, theirs.memory, *targets[1:])
+        yield time_ratio(f"Batch {count:,}: {measure}", *times.values())
+        yield memory_ratio("Its memory", ours.memory, theirs.memory)

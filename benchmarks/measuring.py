@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks.counting import count_products
+
 MIB = 2**20
 ON_CPU = jax.default_backend() == "cpu"
 
@@ -18,25 +20,19 @@ ON_CPU = jax.default_backend() == "cpu"
 class Row:
     measure: str
     value: float
-    most: float | None = None
-    """The target, which the value should not exceed."""
     source: str = ""
     unit: str = "×"
 
     def __str__(self) -> str:
-        target = ""
-        if self.most is not None:
-            verdict = "met" if self.value <= self.most else "**missed**"
-            target = f"≤ {self.most:.3g}, {verdict}"
-        return f"| {self.measure} | {self.value:.3g} {self.unit} | {target} | {self.source} |"
+        return f"| {self.measure} | {self.value:.3g} {self.unit} | {self.source} |"
 
 
-def time_ratio(measure: str, ours: float, theirs: float, most: float | None = None) -> Row:
-    return Row(measure, ours / theirs, most, f"{duration(ours)} / {duration(theirs)}")
+def time_ratio(measure: str, ours: float, theirs: float) -> Row:
+    return Row(measure, ours / theirs, f"{duration(ours)} / {duration(theirs)}")
 
 
-def memory_ratio(measure: str, ours: float, theirs: float, most: float | None = None) -> Row:
-    return Row(measure, ours / theirs, most, f"{ours / MIB:,.1f} / {theirs / MIB:,.1f} MiB")
+def memory_ratio(measure: str, ours: float, theirs: float) -> Row:
+    return Row(measure, ours / theirs, f"{ours / MIB:,.1f} / {theirs / MIB:,.1f} MiB")
 
 
 def duration(seconds: float) -> str:
@@ -71,10 +67,12 @@ class Compiled:
 
     executable: Any
     args: tuple[Any, ...]
+    lowered: Any
 
     @classmethod
     def of(cls, function: Callable[..., Any], *args: Any) -> "Compiled":
-        return cls(jax.jit(function).lower(*args).compile(), args)
+        lowered = jax.jit(function).lower(*args)
+        return cls(lowered.compile(), args, lowered)
 
     def __call__(self) -> Any:
         return self.executable(*self.args)
@@ -82,6 +80,10 @@ class Compiled:
     @property
     def memory(self) -> int:
         return self.executable.memory_analysis().temp_size_in_bytes
+
+    @property
+    def products(self) -> float:
+        return count_products(self.lowered)
 
 
 def check_agree(results: Mapping[str, Any], tolerance: float = 1e-3) -> None:

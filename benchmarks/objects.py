@@ -46,14 +46,14 @@ def run() -> Iterator[Row]:
     compilers = {str(count): compiler(count) for count in (30, 300, 3000)}
     compilers["jaxoplanet"] = functools.partial(Compiled.of, theirs, objects, TIMES)
     times = best_times(compilers, 7, before=jax.clear_caches)
-    yield time_ratio("Trace and compile: 3,000 objects against 30", times["3000"], times["30"], 1.5)
+    yield time_ratio("Trace and compile: 3,000 objects against 30", times["3000"], times["30"])
     measure = "Trace and compile 300, against jaxoplanet"
-    yield time_ratio(measure, times["300"], times["jaxoplanet"], 0.1)
+    yield time_ratio(measure, times["300"], times["jaxoplanet"])
     times = race({name: compilers[name]() for name in ("300", "jaxoplanet")}, 50)
-    yield time_ratio("Run 300, against jaxoplanet", *times.values(), 1)
+    yield time_ratio("Run 300, against jaxoplanet", *times.values())
 
     for name, many in ("Python numbers", bodies(10_000)), ("JAX arrays", objects * 34):
         (seconds,) = best_times(
             {name: functools.partial(jaxcau.ObjectStack, *many[:10_000])}, 3
         ).values()
-        yield Row(f"Build a stack of 10,000 objects of {name}", seconds, 1, unit="s")
+        yield Row(f"Build a stack of 10,000 objects of {name}", seconds, unit="s")

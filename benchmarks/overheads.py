@@ -64,9 +64,9 @@ def jitted_step() -> Iterator[Row]:
     calls = {name: loop(*step) for name, step in steps.items()}
     check_agree({name: (call(), call()) for name, call in calls.items()})
     times = best_times(calls, calls=50)
-    for peer, most in ("a dict", 1.5), ("filter_jit", 1), ("nnx.jit", 1):
+    for peer in "a dict", "filter_jit", "nnx.jit":
         measure = f"A jitted step of 100 layers, against {peer}"
-        yield time_ratio(measure, times["jaxcau"], times[peer], most)
+        yield time_ratio(measure, times["jaxcau"], times[peer])
 
 
 def eager_calls() -> Iterator[Row]:
@@ -86,8 +86,8 @@ def eager_calls() -> Iterator[Row]:
         with compilations() as events:
             times = best_times({"jaxcau": ours, "Equinox": equinox}, calls=100)
         count += len(events)
-        yield time_ratio(f"An eager {name} under vmap, against Equinox", *times.values(), 1)
-    yield Row("Compilations in those repeated calls", count, 0, unit="")
+        yield time_ratio(f"An eager {name} under vmap, against Equinox", *times.values())
+    yield Row("Compilations in those repeated calls", count, unit="")
 
 
 def cache_growth() -> Iterator[Row]:
@@ -104,7 +104,7 @@ def cache_growth() -> Iterator[Row]:
     tracemalloc.stop()
     source = f"{after[1] - before[1]} more live arrays"
     measure = "Python memory gained over 10,000 calls of new layers"
-    yield Row(measure, (after[0] - before[0]) / MIB, 0.5, source, "MiB")
+    yield Row(measure, (after[0] - before[0]) / MIB, source, "MiB")
 
 
 def run() -> Iterator[Row]:

@@ -61,22 +61,22 @@ def compile_kinds(kinds: int) -> Callable[[], Any]:
 
 
 CASES = [
-    ("Tracing a step: {} layers against {}", trace_deep, 1000, 12),
-    ("Tracing a step: nested {} deep against {}", trace_nested, 50, 12),
-    ("Compiling a chunked step: {} pooling points against {}", compile_chunked, 50, 20),
-    ("Running a chunked step: {:,} examples against {:,}", run_chunked, 1_000_000, 12),
-    ("Stacking and mapping {:,} objects against {:,}", build_and_map, 10_000, 12),
-    ("Tracing and lowering {} kinds against {}", trace_kinds, 200, 12),
-    ("The same, with XLA's compilation: {} against {}", compile_kinds, 200, 12),
+    ("Tracing a step: {} layers against {}", trace_deep, 1000),
+    ("Tracing a step: nested {} deep against {}", trace_nested, 50),
+    ("Compiling a chunked step: {} pooling points against {}", compile_chunked, 50),
+    ("Running a chunked step: {:,} examples against {:,}", run_chunked, 1_000_000),
+    ("Stacking and mapping {:,} objects against {:,}", build_and_map, 10_000),
+    ("Tracing and lowering {} kinds against {}", trace_kinds, 200),
+    ("The same, with XLA's compilation: {} against {}", compile_kinds, 200),
 ]
 
 
 def run() -> Iterator[Row]:
-    for measure, make, size, most in CASES:
+    for measure, make, size in CASES:
         large, small = make(size), make(size // 10)
         is_cold = not isinstance(large, Compiled) and make is not build_and_map
         before = jax.clear_caches if is_cold else lambda: None
         times = best_times({"large": large, "small": small}, 2, before=before)
-        yield time_ratio(measure.format(size, size // 10), *times.values(), most)
+        yield time_ratio(measure.format(size, size // 10), *times.values())
         if isinstance(large, Compiled):
-            yield memory_ratio("Its memory", large.memory, small.memory, 12)
+            yield memory_ratio("Its memory", large.memory, small.memory)

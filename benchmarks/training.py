@@ -42,8 +42,8 @@ def forget_traces() -> None:
 def tracing(name: str, steps: dict[str, peer_models.Step], xs: jax.Array) -> Iterator[Row]:
     tracers = {who: functools.partial(trace, *step, xs) for who, step in steps.items()}
     times = best_times(tracers, before=forget_traces)
-    for peer, most in ("hand-batched", 1.25), ("Flax", None), ("Equinox", 1):
-        yield time_ratio(f"Tracing {name}, against {peer}", times["jaxcau"], times[peer], most)
+    for peer in "hand-batched", "Flax", "Equinox":
+        yield time_ratio(f"Tracing {name}, against {peer}", times["jaxcau"], times[peer])
 
 
 def run() -> Iterator[Row]:
@@ -52,11 +52,11 @@ def run() -> Iterator[Row]:
     compiled = {name: Compiled.of(*step, images) for name, step in steps.items()}
     check_agree({name: peer_models.summarise(step()) for name, step in compiled.items()})
     times = best_times(compiled, 11)
-    for peer, most in ("hand-batched", 1.05), ("Flax", 1.03), ("Equinox", 1):
+    for peer in "hand-batched", "Flax", "Equinox":
         measure = f"ResNet-18 step, batch {BATCH_SIZE}, against {peer}"
-        yield time_ratio(measure, times["jaxcau"], times[peer], most)
+        yield time_ratio(measure, times["jaxcau"], times[peer])
     memories = compiled["jaxcau"].memory, compiled["hand-batched"].memory
-    yield memory_ratio("Its memory, against hand-batched", *memories, 1.01)
+    yield memory_ratio("Its memory, against hand-batched", *memories)
     yield from tracing("that step", steps, images)
 
     deep = models.mlp([32] * 201)

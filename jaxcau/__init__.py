@@ -21,6 +21,7 @@ from jaxcau.transforms.batch_apply import BatchApply
 from jaxcau.transforms.chunked import chunked
 from jaxcau.transforms.explain import explain
 from jaxcau.transforms.object_stack import ObjectStack
+from jaxcau.transforms.streamed import streamed
 from jaxcau.transforms.vmap_chunked import vmap_chunked
 from jaxcau.trees import axes, map_carry, merge, set_training, split
 from jaxcau.whole_batches import whole_batch
@@ -59,6 +60,7 @@ __all__ = [
     "split",
     "state",
     "static",
+    "streamed",
     "strict",
     "testing",
     "vmap_chunked",

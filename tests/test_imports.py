@@ -18,6 +18,7 @@ LAYERS = [
     "interpreters.cuts",
     "interpreters.plan",
     "interpreters.run",
+    "interpreters.stream",
     "interpreters.opaque",
     "rules",
     "interpreters.kinds",

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from jax import lax
 import jaxcau.rules  # noqa: F401  (registers them)
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import find_shards
 from jaxcau.transforms.arguments import Arguments, check_callable
@@ -62,11 +62,7 @@ def chunked(
     @functools.wraps(f, updated=())
     def chunked_f(*args: Any, **kwargs: Any) -> Any:
         arguments = Arguments.of(args, {}, in_axes)
-        if arguments.size is None:
-            raise ValueError(
-                f"in_axes={in_axes!r} cuts no array among the {len(args)} positional arguments, so "
-                "chunked has no rows. Give the axis of one, and pass it by position."
-            )
+        check_has_rows("chunked", arguments, in_axes, len(args))
         if options.chunk_size is None and options.memory_limit is None:
             return f(*args, **kwargs)
 
@@ -77,6 +73,14 @@ def chunked(
         return bind_chunked(on_rows, arguments.mapped, arguments.mapped_axes, chunking)
 
     return chunked_f
+
+
+def check_has_rows(name: str, arguments: Arguments, in_axes: Any, count: int) -> None:
+    if arguments.size is None:
+        raise ValueError(
+            f"in_axes={in_axes!r} cuts no array among the {count} positional arguments, so {name} "
+            "has no rows. Give the axis of one, and pass it by position."
+        )
 
 
 def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: Any) -> Chunking:
@@ -90,16 +94,24 @@ def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: Any) ->
     return dataclasses.replace(options, rows=arguments.size, shards=shards)
 
 
-def bind_chunked(
+class Traced(NamedTuple):
+    """A function of whole batches, as a jaxpr."""
+
+    body: Jaxpr
+    captured: list[Any]
+    """Its leading inputs. The rows follow."""
+    out_axes: list[int | None]
+    rebuild: Callable[[Sequence[Any]], Any]
+    """From the jaxpr's outputs to the function's result. Leaves that it does not compute pass by."""
+
+
+def trace_batch(
     function: Callable[..., Any],
-    rows: Sequence[Any],
-    axes: Sequence[int],
+    avals: Sequence[Aval],
     chunking: Chunking,
-    *,
     out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
     edit: Callable[[Jaxpr], Jaxpr] = lambda body: body,
-) -> Any:
-    """`function(*rows)` as one equation. Leaves of its result that it does not compute pass by."""
+) -> Traced:
     found: list[Any] = []
 
     def flat_function(*xs: Any) -> list[Any]:
@@ -110,18 +122,26 @@ def bind_chunked(
         found[:] = structure, is_computed, substitute(leaves, is_computed, is_computed), out_axes
         return select(leaves, is_computed)
 
-    body, captured = trace(flat_function, types_of(rows), chunking.name)
+    body, captured = trace(flat_function, avals, chunking.name)
     structure, is_computed, leaves, out_axes = found
-    body, captured = _with_iotas(edit(body), captured, chunking.rows)
-    outputs = chunked_p.bind(
-        *captured,
-        *rows,
-        call_jaxpr=body,
-        in_axes=axes,
-        out_axes=select(out_axes, is_computed),
-        chunking=chunking,
+    return Traced(
+        *_with_iotas(edit(body), captured, chunking.rows),
+        select(out_axes, is_computed),
+        lambda outputs: structure.unflatten(substitute(leaves, is_computed, outputs)),
     )
-    return structure.unflatten(substitute(leaves, is_computed, outputs))
+
+
+def bind_chunked(
+    function: Callable[..., Any],
+    rows: Sequence[Any],
+    axes: Sequence[int],
+    chunking: Chunking,
+    **options: Any,
+) -> Any:
+    """`function(*rows)` as one equation. The `options` are those of `trace_batch`."""
+    body, captured, out_axes, rebuild = trace_batch(function, types_of(rows), chunking, **options)
+    params = {"call_jaxpr": body, "in_axes": axes, "out_axes": out_axes, "chunking": chunking}
+    return rebuild(chunked_p.bind(*captured, *rows, **params))
 
 
 def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, list[Any]]:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -174,9 +175,10 @@ def build_program(
     outside: Callable[[Node], tuple[Callable[..., Any], list[Program]] | None],
     batch: Sequence[Value],
     is_on_device: bool,
+    chunk_size: int = 1,
 ) -> Program:
     """`outside(node)` gives the `apply` and `programs` of control flow that makes its own passes."""
-    builder = _ProgramBuilder(graph, candidates, chosen)
+    builder = _ProgramBuilder(graph, candidates, chosen, chunk_size)
     light = demands.starting_from_whole(graph, chosen, set(batch))
     runs = demands.decide_runs(graph, candidates, chosen, builder.cures.exact, light, is_on_device)
     for node in graph.nodes:
@@ -193,8 +195,11 @@ def build_program(
 
 
 class _ProgramBuilder(_Builder):
-    def __init__(self, graph: Graph, candidates: Candidates, chosen: Choices) -> None:
+    def __init__(
+        self, graph: Graph, candidates: Candidates, chosen: Choices, chunk_size: int
+    ) -> None:
         super().__init__(graph, candidates, list(map(Var, graph.inputs)))
+        self._chunk_size = chunk_size
         self._open_sums: dict[Value, tuple[Node, list[Var]]] = {}
         """Sums that nothing has read yet, with their terms. More terms may still join them."""
         self._totals: set[Value] = set()
@@ -304,36 +309,34 @@ class _ProgramBuilder(_Builder):
                 total.start = functools.partial(_filled, node.outputs[0], way.identity)
 
     def _add_with_carry(self, sweep: Step, option: Option, rows: list[Var]) -> None:
-        """Two steps. The sweep hands the state from chunk to chunk, and notes it for each. The
-        replay gives a chunk's rows from that note, so a later pass can run in any order."""
-        node, carry = sweep.node, option.way.carry
+        """The sweep hands the state from chunk to chunk. If a later pass needs its rows, either those
+        are stored, or each chunk's state is, and a replay computes the rows from that."""
+        node, carry, apply = sweep.node, option.way.carry, sweep.apply
         assert carry is not None
-        apply = sweep.apply
+        finals = node.outputs[: len(node.outputs) - len(rows)]
+        state = max(finals, key=lambda value: value.nbytes, default=None)
+        state = state or Value(_one_row(node.outputs[0], option.results[0]), node)
+        count = option.cut.rows / math.ceil(
+            self._chunk_size * self.candidates.scales.get(option.cut.rows, 1)
+        )
+        replays = count * state.nbytes < sum(var.value.nbytes for var in rows)
 
         def run_sweep(chunk: Chunk, state: Sequence[Array], *operands: Array) -> Any:
-            new, own_rows = apply(chunk, state, *operands)
-            chunk.swept[sweep] = own_rows
-            return new, [list(state)]
+            new, chunk.swept[sweep] = apply(chunk, state, *operands)
+            return new, [list(state)] if replays else chunk.swept[sweep]
 
         def run_replay(chunk: Chunk, state: Sequence[Array], *operands: Array) -> Any:
             return chunk.swept[sweep] if sweep in chunk.swept else apply(chunk, state, *operands)[1]
 
-        finals = node.outputs[: len(node.outputs) - len(rows)]
-        state = max(finals, key=lambda value: value.nbytes, default=None)
-        like = state or Value(_one_row(node.outputs[0], option.results[0]), node)
-        last, note = self.add(sweep, [Var(like, Form.PART), Var(like, Form.NOTE)], publish=False)
+        last, note = Var(state, Form.PART), Var(state, Form.NOTE)
+        self.add(sweep, [last, note] if replays else [last, *rows], publish=False)
         total = self._add_total(node, [[last]], None, finals)
         total.start, total.reverse = carry.start, carry.reverse
         sweep.apply, sweep.folds_into, sweep.runs_once = run_sweep, total, True
-        replay = Step(
-            node=node,
-            inputs=[note, *sweep.inputs],
-            reads=[None, *sweep.reads],
-            apply=run_replay,
-            rows=sweep.rows,
-            is_helper=not rows,
-        )
-        self.add(replay, rows, publish=False)
+        if replays:
+            inputs, reads = [note, *sweep.inputs], [None, *sweep.reads]
+            replay = Step(node=node, inputs=inputs, reads=reads, apply=run_replay, rows=sweep.rows)
+            self.add(replay, rows, publish=False)
 
     def _add_winners(self, extreme: Step) -> None:
         node, best = extreme.node, extreme.outputs[0]

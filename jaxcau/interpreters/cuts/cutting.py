@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -45,8 +46,11 @@ def cut(
         graph = inline(graph, inlined)
 
     def build(graph: Graph, batch: Sequence[Value]) -> Program:
+        size = chunking.chunk_size or math.isqrt(
+            chunking.rows
+        )  # Under a limit it is not known yet.
         chosen = choose(graph, candidates, {})
-        return build_program(graph, candidates, chosen, outside, batch, is_on_device)
+        return build_program(graph, candidates, chosen, outside, batch, is_on_device, size)
 
     def outside(node: Node) -> tuple[Callable[..., Any], list[Program]] | None:
         if not (node.bodies and control_flow.has_rows(node, candidates)):

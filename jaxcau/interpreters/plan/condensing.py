@@ -79,7 +79,7 @@ def condense(program: Program, order: Order) -> Condensed:
             sources, since = sources | own[0], since | own[1]
             widest[step] = max(widest[step], widest[var.producer])
         sizes = [var.value.nbytes for var, cut in zip(step.inputs, step.reads, strict=True) if cut]
-        widest[step] = max([widest[step], *sizes, _widest_inside(step)])
+        widest[step] = max([widest[step], *sizes, widest_inside(step)])
         work = add_up(list(map(work_of_step, since)))
         size = sum(var.value.nbytes for var in step.outputs)
         is_crossing = any(var in crossing for var in step.outputs)
@@ -105,13 +105,17 @@ def condense(program: Program, order: Order) -> Condensed:
     return result
 
 
-def _widest_inside(step: Step) -> int:
+def widest_inside(step: Step) -> int:
+    """The size that the largest value inside `step` would have for the whole batch."""
+    if step.rows and step.node.bodies and not step.inner:  # A scan over the rows.
+        sizes = [value.nbytes for node in step.node.bodies[0].all_nodes() for value in node.outputs]
+        return max(sizes, default=0) * step.node.params["length"]
     if sample := step.node.sample:
         sizes = [value.nbytes for node in sample.all_nodes() for value in node.outputs]
         return round(max(sizes, default=0) * rows_for_each_sampled(step.node))
     inner = [own for body in step.inner for own in body.steps]
     sizes = [var.value.nbytes for own in inner for var in own.outputs if var.cut]
-    return max([*sizes, *map(_widest_inside, inner)], default=0)
+    return max([*sizes, *map(widest_inside, inner)], default=0)
 
 
 def _add_unit(

@@ -9,7 +9,7 @@ from jaxcau.interpreters.cuts.costs import VIEWS, trips, work_of, work_of_step
 from jaxcau.interpreters.cuts.graph import Graph, Node
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var, dependencies
 from jaxcau.interpreters.cuts.ways import SUMMED
-from jaxcau.interpreters.plan.condensing import NARROW
+from jaxcau.interpreters.plan.condensing import NARROW, widest_inside
 from jaxcau.interpreters.plan.memory import bytes_per_row, held_whole
 from jaxcau.interpreters.plan.planner import Plan
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
@@ -77,12 +77,13 @@ def whole_arrays(schedule: Schedule) -> list[WholeArray]:
 
 def widest_value(program: Program) -> int:
     inner = (widest_value(body) for step in program.steps for body in (*step.programs, *step.inner))
-    return max([0, *(value.nbytes for value in program.from_batch), *inner])
+    hidden = map(widest_inside, program.steps)
+    return max([0, *(value.nbytes for value in program.from_batch), *inner, *hidden])
 
 
-def warn_of_whole_arrays(name: str, schedule: Schedule) -> None:
+def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeArray]) -> None:
     least = max(SMALL, min(widest_value(schedule.program) // NARROW + 1, _LARGE))
-    if large := [own for own in whole_arrays(schedule) if own.var.value.nbytes >= least]:
+    if large := [own for own in arrays if own.var.value.nbytes >= least]:
         warnings.warn(
             f"{name} must hold these for the whole batch, because the operation cannot be cut along "
             f"it:\n  {_some(map(str, large), chr(10) + '  ')}\nThe result is exact, but its memory "

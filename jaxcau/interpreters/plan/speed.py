@@ -28,13 +28,16 @@ _CPU = _Machine(launch=2e4, shared_byte=8, cache_bytes=16 * 2**20)
 _ACCELERATOR = _Machine(launch=5e7, shared_byte=50, cache_bytes=math.inf)
 
 
-def chunk_sizes(schedule: Schedule, sizes: Sizes, rows: int) -> tuple[int, int]:
-    """The smallest size whose fixed costs are bearable, and the best size."""
+def chunk_sizes(
+    schedule: Schedule, sizes: Sizes, rows: int, per_chunk: float = 0
+) -> tuple[int, int]:
+    """The smallest size whose fixed costs are bearable, and the best size. `per_chunk` adds to them."""
     machine = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     fixed, work, widest = 0.0, 1.0, 1.0
     for own in _all_passes(schedule):
         scale = float(sizes.scales.get(own.rows, 1))
-        fixed += sum(_fixed_cost(step, machine) for step in own.steps) * own.rows / rows / scale
+        costs = per_chunk + sum(_fixed_cost(step, machine) for step in own.steps)
+        fixed += costs * own.rows / rows / scale
         work += sum(work_of_step(step).total for step in own.steps)
         widest = max(widest, bytes_per_row(own) * scale)
     break_even = fixed * rows / work  # At this size the fixed costs equal the work.

@@ -111,7 +111,9 @@ class _Call:
     def planned(self) -> Callable[..., list[Array]]:
         plan = self.plan()
         if plan and self.chunking.memory_limit is None:
-            report.warn_of_whole_arrays(self.chunking.name, plan.schedule)
+            report.warn_of_whole_arrays(
+                self.chunking.name, plan.schedule, report.whole_arrays(plan.schedule)
+            )
         jaxpr, constants = self.trace(plan)
         return functools.partial(run, jaxpr, *constants)
 

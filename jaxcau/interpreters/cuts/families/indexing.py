@@ -137,7 +137,9 @@ def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Itera
             return piece.bind(total, at, new)
         # The equation's own function for combining two elements is for 16 bits.
         function = getattr(lax, node.name.replace("-", "_"))
-        return [function(total, at, new, node.params["dimension_numbers"], mode=node.params["mode"])]
+        return [
+            function(total, at, new, node.params["dimension_numbers"], mode=node.params["mode"])
+        ]
 
     if node.name in _ACCUMULATING and dtype != bool:
         combined, combine, identity = _ACCUMULATING[node.name]

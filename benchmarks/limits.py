@@ -1,0 +1,124 @@
+"""`chunked` of an unchanged Flax ResNet under a `memory_limit`, beside a checkpoint on each block.
+
+A CPU would need many minutes for one step at full size, so there the times are those of a narrower
+network. Memory and work need only the compiler.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+
+import jaxcau
+from benchmarks import whole_batch_models as models
+from benchmarks.measuring import MIB, ON_CPU, Compiled, Row, duration, normal, race, time_ratio
+from benchmarks.whole_batch import integers, minilm_weights, text_pairs
+from examples import finetune
+
+TITLE = "Under a memory limit"
+SHARES = {"40%": 2.5, "1/4": 4, "1/7": 7, "1/10": 10, "1/15": 15}
+TIMED = (16, 512) if ON_CPU else (64, 4096)
+
+Point = tuple[float, float]
+
+
+def limited(step: Any, limit: float) -> Any:
+    return jaxcau.chunked(step, (None, 0, None), memory_limit=limit)
+
+
+def shapes_for(model: models.ResNet, count: int) -> Any:
+    rows = jax.ShapeDtypeStruct((count, 32, 32, 3), np.float32), integers(10, count)
+    return jax.eval_shape(model.init, models.KEY, rows[0]), rows, models.KEY
+
+
+def contestants(width: int, args: Any) -> dict[str, Compiled]:
+    step = models.resnet_step(models.ResNet(width))
+    whole = Compiled.of(step, *args)
+    blocks = Compiled.of(models.resnet_step(models.ResNet(width, checkpoint=True)), *args)
+    limits = {
+        name: Compiled.of(limited(step, whole.memory / n), *args) for name, n in SHARES.items()
+    }
+    return {"whole": whole, "checkpoint": blocks} | limits
+
+
+def described(name: str) -> str:
+    return "a checkpoint on each block" if name == "checkpoint" else f"a limit of {name}"
+
+
+def work_at_full_size(points: dict[str, Point]) -> Iterator[Row]:
+    compiled = contestants(64, shapes_for(models.ResNet(), 4096))
+    whole = compiled["whole"]
+    points |= {
+        n: (c.memory / whole.memory, c.products / whole.products) for n, c in compiled.items()
+    }
+    for name in list(compiled)[1:]:
+        source = f"{compiled[name].memory / MIB:,.0f} / {whole.memory / MIB:,.0f} MiB"
+        yield Row(f"ResNet-18, batch 4,096, {described(name)}: work", points[name][1], source)
+
+
+def time_at_a_smaller_size(points: dict[str, Point]) -> Iterator[Row]:
+    width, count = TIMED
+    rows = normal(count, 32, 32, 3), integers(10, count)
+    compiled = contestants(
+        width, (jax.jit(models.ResNet(width).init)(models.KEY, rows[0][:1]), rows, models.KEY)
+    )
+    whole, times = compiled["whole"], race(compiled, 3)
+    points |= {n: (c.memory / whole.memory, times[n] / times["whole"]) for n, c in compiled.items()}
+    for name in list(compiled)[1:]:
+        source = f"{duration(times[name])} / {duration(times['whole'])}; "
+        source += f"{compiled[name].memory / MIB:,.0f} / {whole.memory / MIB:,.0f} MiB"
+        yield Row(f"Width {width}, batch {count}, {described(name)}: time", points[name][1], source)
+    yield time_ratio("A limit of 1/4, against the checkpoints", times["1/4"], times["checkpoint"])
+
+
+def plot(panels: dict[str, dict[str, Point]], path: str) -> None:
+    figure, all_axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
+    for axes, (title, points) in zip(all_axes, panels.items(), strict=True):
+        axes.plot(*zip(*(points[name] for name in SHARES), strict=True), "o-", label="chunked")
+        axes.plot(*points["checkpoint"], "s", label="jax.checkpoint on each block")
+        axes.plot(*points["whole"], "D", label="whole")
+        axes.set(xscale="log", xlabel="temporary memory / whole", title=title, ylim=0)
+        axes.set_xticks([0.05, 0.1, 0.2, 0.4, 1], ["1/20", "1/10", "1/5", "2/5", "1"])
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    all_axes[0].legend()
+    figure.savefig(path, dpi=100)
+
+
+def compile_from_scratch(function: Any, args: Any) -> tuple[float, int]:
+    jax.clear_caches()
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*args).compile()
+    return time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes
+
+
+def planning() -> Iterator[Row]:
+    resnets = {
+        "ResNet-18": models.ResNet(),
+        "ResNet-50": models.ResNet(blocks=(3, 4, 6, 3), bottleneck=True),
+        "ResNet-178": models.ResNet(blocks=(22,) * 4),
+    }
+    steps = {name: (models.resnet_step(m), shapes_for(m, 4096)) for name, m in resnets.items()}
+    steps["MiniLM"] = (
+        jax.value_and_grad(finetune.info_nce),
+        (minilm_weights(), text_pairs(1024), models.KEY),
+    )
+    for name, (step, args) in steps.items():
+        whole, memory = compile_from_scratch(step, args)
+        ours, _ = compile_from_scratch(limited(step, memory / 10), args)
+        yield time_ratio(f"Planning and compiling {name} for a limit of 1/10", ours, whole)
+
+
+def run() -> Iterator[Row]:
+    work: dict[str, Point] = {}
+    times: dict[str, Point] = {}
+    yield from work_at_full_size(work)
+    yield from time_at_a_smaller_size(times)
+    if path := os.environ.get("JAXCAU_PLOT"):
+        title = "Time / whole: width {}, batch {}".format(*TIMED)
+        plot({"Work / whole: ResNet-18, batch 4,096": work, title: times}, path)
+    yield from planning()

@@ -1,0 +1,199 @@
+"""The compiled functions of a streamed plan: one for each pass, and one for the steps between two."""
+
+import itertools
+from collections.abc import Container, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcau.interpreters.cuts.chunks import Chunk
+from jaxcau.interpreters.cuts.program import Program, Step, Total, Var
+from jaxcau.interpreters.cuts.ways import SUMMED
+from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkWork
+from jaxcau.interpreters.run.runner import run_schedule
+from jaxcau.interpreters.run.totals import Accumulator
+from jaxcau.interpreters.run.whole_steps import Arrays, first_state, run_whole_steps
+from jaxcau.jaxprs.shardings import as_type, with_length
+from jaxcau.jaxprs.tracing import Aval
+from jaxcau.primitives.shards import Shards
+
+
+def _is_key(aval: Aval) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def to_host(x: Array) -> Array:
+    """NumPy cannot hold a key, so it gets the key's data."""
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def from_host(x: Array, aval: Aval) -> Array:
+    return jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else as_type(x, aval)
+
+
+def host_type(aval: Aval) -> Any:
+    return jax.eval_shape(to_host, aval)
+
+
+class CompiledPass:
+    """`begin` gives the state of the totals, `advance` takes in one chunk, and `end` gives them."""
+
+    def __init__(
+        self, own: PlannedPass, sizes: Sizes, on_host: Container[Var], types: dict[Var, Any]
+    ) -> None:
+        """`types` has, for each stored value, the types of a chunk of each size. This adds to it."""
+        self.own, self.size, self._work = own, sizes.chunk(own.rows), ChunkWork(own, Shards())
+        self.from_host = [(var, cut) for var, cut in own.sliced if var in on_host]
+        self.whole = list(
+            dict.fromkeys([*own.shared, *(v for v, _ in own.sliced if v not in on_host)])
+        )
+        self._types, self._count = types, sizes.num_chunks(own.rows)
+        self._on_chunk = jax.jit(self._one_chunk, static_argnums=0)
+        self.advance = jax.jit(self._advance, static_argnums=0, donate_argnums=1)
+        self.begin = jax.jit(self._begin)
+
+        whole = [var.value.aval for var in self.whole]
+        states = jax.eval_shape(self._first_states, whole)
+        for size in {self.size, own.rows % self.size} - {0}:
+            outputs = self._on_chunk.eval_shape(size, 0, whole, *self._host_types(size), states)
+            self._part_types = jax.tree.map(jax.typeof, outputs.parts)
+            for var, stored in zip(own.stored, outputs.stored, strict=True):
+                types.setdefault(var, {})[size] = jax.tree.map(jax.typeof, stored)
+
+    def _host_types(self, size: int) -> tuple[list[Any], list[Any]]:
+        pieces = [
+            host_type(with_length(var.value.aval, cut.axis, cut.outer * size * cut.inner))
+            for var, cut in self.from_host
+        ]
+        recalled = [
+            list(map(host_type, jax.tree.leaves(self._types[v][size]))) for v in self.own.recalled
+        ]
+        return pieces, recalled
+
+    def _first_states(self, whole: Sequence[Array]) -> list[Any]:
+        arrays = Arrays(dict(zip(self.whole, whole, strict=True)))
+        folding = {step.folds_into: step for step in self.own.steps}
+        return [first_state(total, folding[total], arrays) for total in self._work.folded]
+
+    def _one_chunk(
+        self, size: int, start: Any, whole: Any, pieces: Any, recalled: Any, states: Any
+    ) -> Any:
+        arrays, chunk = dict(zip(self.whole, whole, strict=True)), Chunk(start, size)
+        given = dict(zip(self.from_host, pieces, strict=True))
+        sliced = [
+            cut.split(
+                from_host(given[var, cut], var.value.aval)
+                if (var, cut) in given
+                else chunk.take(arrays[var], cut)
+            )
+            for var, cut in self.own.sliced
+        ]
+        restored = []
+        for var, leaves in zip(self.own.recalled, recalled, strict=True):
+            avals, structure = jax.tree.flatten(self._types[var][size])
+            restored.append(structure.unflatten(map(from_host, leaves, avals)))
+        shared = [arrays[var] for var in self.own.shared]
+        return self._work(size, start, ChunkInputs(shared, sliced, restored, states))
+
+    def _accumulators(self) -> list[Accumulator]:
+        return [
+            Accumulator(t.combined or SUMMED, Shards(), self._count, True)
+            for t in self._work.combined
+        ]
+
+    def _begin(self, whole: Sequence[Array], so_far: Sequence[Any]) -> Any:
+        triples = zip(self._accumulators(), self._part_types, so_far, strict=True)
+        totals = [own.first_state(avals, old) for own, avals, old in triples]
+        states = jax.tree.map(
+            lambda x: as_type(x, jax.typeof(x).update(weak_type=False)), self._first_states(whole)
+        )
+        # The state is donated, so each of its arrays needs a buffer of its own.
+        return jax.tree.map(jnp.copy, (totals, states, jnp.zeros((), int)))
+
+    def _advance(self, size: int, state: Any, whole: Any, pieces: Any, recalled: Any) -> Any:
+        totals, states, done = state
+        start = (self._count - 1 - done if self.own.reverse else done) * self.size
+        outputs = self._on_chunk(size, start, whole, pieces, recalled, states)
+        triples = zip(self._accumulators(), totals, outputs.parts, strict=True)
+        new = [own.add(old, parts, done) for own, old, parts in triples], outputs.states, done + 1
+        pairs = zip(self.own.written, outputs.written, strict=True)
+        written = [to_host(var.cut.merge(x)) for var, x in pairs if var.cut]
+        stored = [list(map(to_host, jax.tree.leaves(x))) for x in outputs.stored]
+        return (
+            jax.tree.map(lambda x, y: as_type(x, jax.typeof(y)), new, state),
+            written,
+            stored,
+            done + 0,
+        )
+
+    def earlier_totals(self, totals: dict[Total, Any]) -> list[Any]:
+        return [totals.pop(total, None) for total in self._work.combined]
+
+    def end(self, state: Any) -> dict[Total, Sequence[Array]]:
+        parts = [*(own[0] for own in state[0]), *state[1]]
+        return dict(zip([*self._work.combined, *self._work.folded], parts, strict=True))
+
+    def chunk_bytes(self) -> int:
+        """What the device holds for this pass besides the whole arrays. Two chunks are in flight."""
+        whole, inputs = [var.value.aval for var in self.whole], self._host_types(self.size)
+        state = self.begin.eval_shape(whole, [None] * len(self._part_types))
+        lowered = self.advance.lower(self.size, state, whole, *inputs)
+        moved = jax.tree.leaves((inputs, lowered.out_info[1:]))
+        analysis = lowered.compile().memory_analysis()
+        kept = [*moved, *moved, *jax.tree.leaves(state)]
+        return analysis.temp_size_in_bytes + sum(x.size * x.dtype.itemsize for x in kept)
+
+
+class CompiledSteps:
+    """The steps on whole arrays between two passes."""
+
+    def __init__(
+        self, steps: list[Step], read_later: Container[Var], schedule: Schedule, sizes: Sizes
+    ) -> None:
+        own = set(steps)
+        made = [var for step in steps for var in step.outputs]
+        read = dict.fromkeys(var for step in steps for var in step.inputs)
+        self.whole = [v for v in read if v.producer not in own and v.value.constant is None]
+        self.totals = [step for step in steps if isinstance(step, Total)]
+        self.outputs = [var for var in made if var in read_later]
+
+        def run_body(body: Program, arguments: Sequence[Any]) -> list[Array]:
+            return run_schedule(schedule.inner[body], sizes, False, arguments)
+
+        def run(whole: Sequence[Array], parts: Sequence[Any]) -> list[Array]:
+            arrays = Arrays(
+                {v: as_type(x, v.value.aval) for v, x in zip(self.whole, whole, strict=True)}
+            )
+            arrays.totals = dict(zip(self.totals, parts, strict=True))
+            run_whole_steps(steps, arrays, run_body)
+            return [arrays.whole[var] for var in self.outputs]
+
+        self.run = jax.jit(run)
+
+
+def compile_schedule(
+    schedule: Schedule, sizes: Sizes, sources: Container[Var]
+) -> list[CompiledPass | CompiledSteps]:
+    groups: list[Any] = []
+    for is_pass, items in itertools.groupby(schedule.items, lambda x: isinstance(x, PlannedPass)):
+        groups += list(items) if is_pass else [list(items)]
+    read_later, later = set(schedule.program.outputs), []
+    for group in reversed(groups):
+        later.append(frozenset(read_later))
+        is_pass = isinstance(group, PlannedPass)
+        steps = group.steps if is_pass else group
+        read_later.update(var for step in steps for var in step.inputs)
+    on_host = {
+        *(v for v in schedule.program.inputs if v in sources),
+        *(v for own in schedule.passes for v in own.written),
+    }
+    types: dict[Var, Any] = {}
+    return [
+        CompiledPass(group, sizes, on_host, types)
+        if isinstance(group, PlannedPass)
+        else CompiledSteps(group, needed, schedule, sizes)
+        for group, needed in zip(groups, reversed(later), strict=True)
+    ]

@@ -1,0 +1,103 @@
+"""Choosing what a streamed function stores, and the size of its chunks.
+
+Stored values are off the device, so the two choices are apart: the room on the host decides what is
+stored, and the memory limit decides only the chunk size.
+"""
+
+import dataclasses
+import math
+
+from jaxcau.interpreters.cuts.cutting import cut
+from jaxcau.interpreters.cuts.graph import Graph
+from jaxcau.interpreters.cuts.program import Var
+from jaxcau.interpreters.plan import report, speed
+from jaxcau.interpreters.plan.memory import bytes_per_row
+from jaxcau.interpreters.plan.planner import Planner
+from jaxcau.interpreters.plan.schedule import Schedule, Sizes
+from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps, compile_schedule
+from jaxcau.primitives.chunked import Chunking, RowAxes
+from jaxcau.primitives.shards import Shards
+
+# What Python and a transfer cost for each chunk, in operations of a matrix product.
+_WORK_PER_CALL = 1e7
+_BYTES_WITHOUT_A_LIMIT = 2**28
+
+
+@dataclasses.dataclass(frozen=True)
+class StreamPlan:
+    schedule: Schedule
+    sizes: Sizes
+    compiled: list[CompiledPass | CompiledSteps]
+
+
+def plan_stream(graph: Graph, in_axes: RowAxes, chunking: Chunking, room: float) -> StreamPlan:
+    """`room` is the bytes that may be stored."""
+    function = cut(graph, in_axes, (None,) * len(graph.outputs), chunking, is_on_device=False)
+    planner, storage = Planner(function.program, chunking.recompute, 1), None
+    for storage in planner.ladder():
+        if storage.peak <= room:
+            break
+    schedule = planner.schedule(storage or planner.default())
+    inputs = zip(function.program.inputs, in_axes, strict=True)
+    sources = {var for var, axis in inputs if axis is not None}
+    held = _on_the_device(schedule, sources)
+    sizes = Sizes(chunking.chunk_size or 1, function.scales, Shards())
+
+    if chunking.memory_limit is None:
+        report.warn_of_whole_arrays(chunking.name, schedule, held)
+    left = chunking.memory_limit or math.inf
+    left -= _most_at_once(schedule, held)
+    if left < 0:
+        raise ValueError(
+            f"No plan fits memory_limit={chunking.memory_limit}: streamed must hold whole on the "
+            f"device {held[0]}, which cannot be cut along the rows. Raise the limit, or apply that "
+            "operation to something narrower."
+        )
+    size = chunking.chunk_size or _first_size(schedule, sizes, chunking.rows, left)
+    while True:
+        sizes = dataclasses.replace(sizes, chunk_size=size)
+        compiled = compile_schedule(schedule, sizes, sources)
+        passes = [
+            own for own in compiled if isinstance(own, CompiledPass) and chunking.memory_limit
+        ]
+        needed = max((own.chunk_bytes() for own in passes), default=0)
+        if needed <= left:
+            return StreamPlan(schedule, sizes, compiled)
+        if chunking.chunk_size or size == 1:
+            raise ValueError(
+                f"No plan fits memory_limit={chunking.memory_limit}. With chunk_size={size}, "
+                f"streamed needs {needed + _most_at_once(schedule, held)} bytes on the device, for "
+                "two chunks in flight and the totals. Raise the limit."
+            )
+        size = max(int(0.9 * size * left / needed), 1)
+
+
+def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[report.WholeArray]:
+    """All that grows with the rows and must be whole there, sources and results included."""
+    found = {own.var: own for own in report.whole_arrays(schedule)}
+    for step in schedule.program.steps:
+        for var, read in zip(step.inputs, step.reads, strict=True):
+            if read is None and (var in sources or var.cut):
+                found.setdefault(var, report.WholeArray(var, step.node))
+        for var in step.outputs:
+            if not step.rows and var.value in schedule.program.from_batch:
+                found.setdefault(var, report.WholeArray(var, step.node))
+    stored = {var for own in schedule.passes for var in own.stored if var not in own.written}
+    return sorted(
+        (own for own in found.values() if own.var not in stored),
+        key=lambda own: -own.var.value.nbytes,
+    )
+
+
+def _most_at_once(schedule: Schedule, held: list[report.WholeArray]) -> int:
+    """Taken to be the operands and results of the one operation that has the most."""
+    sizes = {own.var: own.var.value.nbytes for own in held}
+    touched = ({*step.inputs, *step.outputs} for step in schedule.program.steps)
+    return max((sum(sizes.get(var, 0) for var in own) for own in touched), default=0)
+
+
+def _first_size(schedule: Schedule, sizes: Sizes, rows: int, room: float) -> int:
+    _, best = speed.chunk_sizes(schedule, sizes, rows, _WORK_PER_CALL)
+    widths = (bytes_per_row(own) * float(sizes.scales.get(own.rows, 1)) for own in schedule.passes)
+    most = min(room, _BYTES_WITHOUT_A_LIMIT) / (2 * max(widths, default=0) + 1)
+    return max(min(best, int(most)), 1)

@@ -1,0 +1,140 @@
+"""Calling the compiled passes, a chunk at a time."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.cuts.costs import work_of_step
+from jaxcau.interpreters.cuts.program import Total, Var
+from jaxcau.interpreters.run.progress import RowsBar
+from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps, from_host, host_type
+from jaxcau.interpreters.stream.host import FileStore, MemoryStore, Source, write_rows
+from jaxcau.interpreters.stream.planning import StreamPlan
+
+
+def run_stream(
+    plan: StreamPlan,
+    arguments: Sequence[Any],
+    spill_to: str | os.PathLike[str] | None,
+    progress: bool,
+) -> list[Any]:
+    """`arguments` has a `Source` for each that is cut."""
+    with contextlib.ExitStack() as cleanup:
+        run = _Run(plan, arguments, spill_to, cleanup)
+        # The reader stops before any store is closed.
+        with ThreadPoolExecutor(1, "jaxcau-reader") as reader:
+            return run.all_passes(reader, progress)
+
+
+class _Run:
+    def __init__(
+        self,
+        plan: StreamPlan,
+        arguments: Sequence[Any],
+        spill_to: Any,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._plan, self._spill_to, self._cleanup = plan, spill_to, cleanup
+        inputs = dict(zip(plan.schedule.program.inputs, arguments, strict=True))
+        self._on_host = {var: x for var, x in inputs.items() if isinstance(x, Source)}
+        self._on_device = {var: x for var, x in inputs.items() if var not in self._on_host}
+        self._stores: dict[Var, MemoryStore | FileStore] = {}
+        self._totals: dict[Total, Any] = {}
+
+    def all_passes(self, reader: ThreadPoolExecutor, progress: bool) -> list[Any]:
+        program, passes = self._plan.schedule.program, self._plan.schedule.passes
+        work = [1 + sum(work_of_step(step).total for step in own.steps) for own in passes]
+        bar = RowsBar(work, [own.rows for own in passes]) if progress else None
+        last_use = {var: own for own in self._plan.compiled for var in own.whole}
+        last_use |= dict.fromkeys(program.outputs)  # type: ignore[arg-type]
+        for own in self._plan.compiled:
+            whole = list(map(self._whole, own.whole))
+            if isinstance(own, CompiledSteps):
+                results = own.run(whole, [self._totals.pop(total) for total in own.totals])
+                self._on_device.update(zip(own.outputs, results, strict=True))
+            else:
+                self._one_pass(own, whole, reader, bar and bar.for_pass(passes.index(own.own)))
+            for var in own.whole:
+                if last_use[var] is own:
+                    self._on_device.pop(var, None)
+        return list(map(self._result, program.outputs))
+
+    def _whole(self, var: Var) -> Any:
+        if var not in self._on_device:
+            source = self._on_host.get(var)
+            x = var.value.constant if source is None else source.read_all()
+            self._on_device[var] = x if source is None else from_host(x, var.value.aval)
+        return self._on_device[var]
+
+    def _result(self, var: Var) -> Any:
+        is_key = jax.dtypes.issubdtype(var.value.aval.dtype, jax.dtypes.prng_key)
+        if var in self._on_host and not is_key:
+            return self._on_host[var].array if var.producer else self._on_host[var].read_all()
+        x, has_rows = self._whole(var), var.value in self._plan.schedule.program.from_batch
+        return (
+            np.array(x)
+            if has_rows and not is_key
+            else jax.device_put(x)
+            if x.dtype != jax.dtypes.float0
+            else x
+        )
+
+    def _one_pass(
+        self, compiled: CompiledPass, whole: list[Any], reader: ThreadPoolExecutor, report: Any
+    ) -> None:
+        own = compiled.own
+        whole = jax.device_put(whole)  # Once, and not for each chunk.
+        chunks = [
+            (start, min(compiled.size, own.rows - start))
+            for start in range(0, own.rows, compiled.size)
+        ]
+        chunks = chunks[::-1] if own.reverse else chunks
+        types = [host_type(var.value.aval) for var in own.written]
+        written = [np.empty(aval.shape, aval.dtype) for aval in types]
+        stores = [self._new_store() for _ in own.stored]
+
+        def read(start: int, size: int) -> Any:
+            pieces = [self._on_host[var].read(cut, start, size) for var, cut in compiled.from_host]
+            return pieces, [self._stores[var].get(start) for var in own.recalled]
+
+        def write(start: int, size: int, pieces: Any, stored: Any, done: jax.Array) -> None:
+            done.block_until_ready()  # Or Python would run ahead, and fill the device with chunks.
+            for var, array, piece in zip(own.written, written, pieces, strict=True):
+                write_rows(array, var.cut or Cut(0, own.rows), start, np.asarray(piece))
+            for store, arrays in zip(stores, stored, strict=True):
+                store.put(start, size, arrays)
+            if report:
+                report(size)
+
+        state = compiled.begin(whole, compiled.earlier_totals(self._totals))
+        upcoming, running = reader.submit(read, *chunks[0]), None
+        for number, (start, size) in enumerate(chunks, 1):
+            inputs = upcoming.result()
+            if number < len(chunks):
+                upcoming = reader.submit(read, *chunks[number])
+            state, *outputs = compiled.advance(size, state, whole, *inputs)
+            if running:
+                write(*running)
+            running = start, size, *outputs
+        if running:
+            write(*running)
+
+        self._totals |= compiled.end(state)
+        for var in own.freed:
+            self._stores.pop(var).close()
+        self._stores.update(zip(own.stored, stores, strict=True))
+        for var, array, aval in zip(own.written, written, types, strict=True):
+            self._on_host[var] = Source(
+                array, aval, var.cut.axis if var.cut else 0, "a stored value"
+            )
+
+    def _new_store(self) -> MemoryStore | FileStore:
+        store = MemoryStore() if self._spill_to is None else FileStore(self._spill_to)
+        self._cleanup.callback(store.close)
+        return store

@@ -1,0 +1,125 @@
+"""`streamed`: the plan of `chunked`, run from Python on data that the device cannot hold."""
+
+import dataclasses
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcau.axis_specs import flat_axes
+from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.stream.host import Source
+from jaxcau.interpreters.stream.planning import StreamPlan, plan_stream
+from jaxcau.interpreters.stream.runner import run_stream
+from jaxcau.jaxprs.caching import LruCache, tracing_context
+from jaxcau.jaxprs.lists import select
+from jaxcau.jaxprs.tracing import is_tracer, types_of
+from jaxcau.transforms.arguments import Arguments, check_callable
+from jaxcau.transforms.chunked import check_has_rows, trace_batch
+from jaxcau.transforms.in_place import call_watching_arguments
+from jaxcau.transforms.options import check_options
+
+_ROOM_IN_MEMORY = 4 * 2**30
+_plans: LruCache[StreamPlan] = LruCache(32)
+
+
+def streamed(
+    f: Callable[..., Any],
+    in_axes: Any = 0,
+    *,
+    chunk_size: int | None = None,
+    memory_limit: int | float | str | None = None,
+    spill_to: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    recompute: bool | None = None,
+) -> Callable[..., Any]:
+    """`f`, computed on arguments that stay on the host or on disk, a few rows at a time.
+
+    As for `chunked`, `f` is written for whole arrays and the result is that of `f`. A cut argument is
+    anything with `shape`, `dtype` and slicing: a NumPy array, a memory map, an h5py or Zarr data set.
+    Results with rows are NumPy arrays. It cannot be traced, so put `jax.grad` inside `f`.
+
+    >>> import numpy as np, jaxcau
+    >>> jaxcau.streamed(lambda x: x - x.mean(), chunk_size=2)(np.array([0.0, 1.0, 5.0])).tolist()
+    [-2.0, -1.0, 3.0]
+
+    Args:
+        in_axes: The axis to cut in each positional argument, or None. Keywords are passed whole.
+        chunk_size: Rows at a time. By default it is picked for speed.
+        memory_limit: Bytes on the device, apart from the arguments that are not cut and the small
+            results. A number, or a string such as "8GiB".
+        spill_to: A folder for what passes store for each other. By default that stays in memory.
+        progress: Show the pass, its rows and the time left, on standard error.
+        recompute: True computes again all that a later pass needs, and False stores it all. By
+            default it stores up to 4 GiB in memory, or half of the free space under `spill_to`.
+    """
+    check_callable("streamed", f)
+    options = check_options("streamed", chunk_size, memory_limit, recompute, None, progress)
+    if spill_to is not None and not (
+        isinstance(spill_to, str | os.PathLike) and os.path.isdir(spill_to)
+    ):
+        raise ValueError(f"spill_to must be None or a folder that exists, but is {spill_to!r}.")
+
+    @functools.wraps(f, updated=())
+    def streamed_f(*args: Any, **kwargs: Any) -> Any:
+        _check_not_traced([*jax.tree.leaves((args, kwargs)), jax.device_put(0)])
+        with_paths, structure = jax.tree.flatten_with_path(args)
+        names = ["args" + jax.tree_util.keystr(path) for path, _ in with_paths]
+        leaves = [leaf for _, leaf in with_paths]
+        shapes = map(_stand_in, names, leaves, flat_axes(in_axes, args, "in_axes"))
+        arguments = Arguments.of(structure.unflatten(shapes), {}, in_axes)
+        check_has_rows("streamed", arguments, in_axes, len(args))
+        chunking = dataclasses.replace(options, rows=arguments.size, progress=False)
+
+        def on_rows(*rows: Any) -> Any:
+            return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
+
+        avals, axes = types_of(arguments.mapped), arguments.mapped_axes
+        body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
+        _check_not_traced(captured)
+        graph, all_axes = flatten(body), (*[None] * len(captured), *axes)
+        key = tracing_context(), graph.fingerprint(), all_axes, chunking, spill_to
+        room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
+        plan = _plans.get_or_make(key, lambda: plan_stream(graph, all_axes, chunking, room))
+        is_cut = arguments.is_mapped
+        sources = map(Source, select(leaves, is_cut), avals, axes, select(names, is_cut))
+        return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))
+
+    return streamed_f
+
+
+def _check_not_traced(values: list[Any]) -> None:
+    if any(map(is_tracer, values)):
+        raise TypeError(
+            "A streamed function runs a loop in Python, so it cannot be called under jit, grad or "
+            "vmap. Put those inside: streamed(jax.grad(f)). For arrays on the device, use chunked."
+        )
+
+
+def _stand_in(name: str, leaf: Any, axis: int | None) -> Any:
+    """For a source, its shape and the dtype that JAX would give it."""
+    if axis is None:
+        return leaf
+    if isinstance(leaf, Iterator) or not all(
+        hasattr(leaf, a) for a in ("shape", "dtype", "__getitem__")
+    ):
+        what = (
+            "an iterator, which can be read only once"
+            if isinstance(leaf, Iterator)
+            else f"a {type(leaf).__name__}"
+        )
+        raise TypeError(
+            f"streamed needs shape, dtype and slicing of what it cuts, but {name} is {what}. Save it "
+            "as an array first (np.lib.format.open_memmap), or give None in in_axes for what is not cut."
+        )
+    try:
+        dtype = jax.typeof(np.empty(0, np.dtype(leaf.dtype).newbyteorder("="))).dtype
+    except TypeError as error:
+        raise TypeError(
+            f"{name} has dtype {leaf.dtype}, which streamed cannot give to JAX."
+        ) from error
+    return jax.ShapeDtypeStruct(tuple(map(int, leaf.shape)), dtype)
