@@ -12,6 +12,7 @@ SUITES = (
     "whole_batch",
     "limits",
     "accumulation",
+    "streaming",
     "training",
     "overheads",
     "chunked_maps",

@@ -1,4 +1,4 @@
-"""`chunked` beside what one would write by hand, where that is possible: with no batch statistics."""
+"""`chunked` beside what one would write by hand, for models with no batch statistics."""
 
 import functools
 from collections.abc import Callable, Iterator

@@ -1,10 +1,12 @@
 """Train the digits model with each batch spread over two processes, and compare with one process.
 
-The model and the training step are those of `digits.py`, unchanged. On several hosts, run this on
-each with `--coordinator`, `--processes` and its own `--process-id`.
+The model and the training step are those of `digits.py`, unchanged. Each process cuts its own rows
+into chunks. On several hosts, run this on each with `--coordinator`, `--processes` and its own
+`--process-id`.
 """
 
 import argparse
+import functools
 import json
 import socket
 import subprocess
@@ -21,10 +23,10 @@ from jax.sharding import AxisType
 import jaxcau
 from examples import digits
 
-BATCH_SIZE = 64
+BATCH_SIZE, CHUNK_SIZE = 64, 8
 
 
-def train(steps: int, width: int) -> list[float]:
+def train(steps: int, width: int, chunk_size: int | None = None) -> list[float]:
     """The loss at each step, with the batch spread over the devices of all processes."""
     mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
     by_example, everywhere = (jax.NamedSharding(mesh, spec) for spec in (jax.P("data"), jax.P()))
@@ -34,6 +36,11 @@ def train(steps: int, width: int) -> list[float]:
     optimizer = optax.sgd(0.02, momentum=0.9)
     model, opt_state = jax.device_put((model, optimizer.init(jaxcau.split(model)[0])), everywhere)
     data, rng = digits.load_digits()[0], np.random.default_rng(0)
+    train_step = jaxcau.chunked(
+        functools.partial(digits.train_step, optimizer=optimizer),
+        in_axes=(None, None, 0, None),
+        chunk_size=chunk_size,
+    )
     losses = []
     for step in range(steps):
         rows = rng.choice(len(data.labels), BATCH_SIZE, replace=False)
@@ -41,7 +48,7 @@ def train(steps: int, width: int) -> list[float]:
         own = digits.Digits(data.images[own_rows], data.labels[own_rows])
         batch = jax.make_array_from_process_local_data(by_example, own)
         key = jax.random.key(step)
-        model, opt_state, loss = digits.train_step(model, opt_state, batch, key, optimizer)
+        model, opt_state, loss = train_step(model, opt_state, batch, key)
         losses.append(float(loss))
     return losses
 
@@ -81,7 +88,7 @@ def wait_for_all(workers: list[subprocess.Popen[bytes]]) -> None:
 
 
 def compare(processes: int = 2, steps: int = 20, width: int = 32) -> tuple[list[float], ...]:
-    """Print and return the losses of this process alone, and of several together."""
+    """Print and return the losses of this process alone with no chunks, and of several."""
     together, alone = run_locally(processes, steps, width), train(steps, width)
     print(f"step  1 process  {processes} processes")
     for step, (one, several) in enumerate(zip(alone, together, strict=True)):
@@ -109,4 +116,4 @@ if __name__ == "__main__":
             coordinator_bind_address=options.coordinator if is_local else None,
             cluster_detection_method="deactivate",
         )
-        print(json.dumps(train(options.steps, options.width)))
+        print(json.dumps(train(options.steps, options.width, CHUNK_SIZE)))

@@ -1,8 +1,9 @@
 """Fine-tune a sentence encoder with a contrastive loss, on a batch that would not fit whole.
 
-The model is the public sentence-transformers/all-MiniLM-L6-v2, which is downloaded on the first run.
-It learns to match a date in words with the same date in figures. All is ordinary whole-batch JAX,
-with dropout, attention masks and an N × N matrix of scores. One line, in `main`, cuts it into chunks.
+The model is the public sentence-transformers/all-MiniLM-L6-v2, which is downloaded on the first
+run. It learns to match a date in words with the same date in figures. All is ordinary whole-batch
+JAX, with dropout, attention masks and an N × N matrix of scores. One line, in `main`, cuts it into
+chunks.
 """
 
 import argparse

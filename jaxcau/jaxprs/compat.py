@@ -109,8 +109,8 @@ def is_callback_wrapper(function: Callable[..., Any]) -> bool:
 def is_library_call(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` calls a function that is written in JAX itself."""
     callee = callee_of(eqn)
-    filename = callee and bare(callee[0]).debug_info.func_filename
-    return bool(filename) and pathlib.Path(jax.__file__).parent in pathlib.Path(filename).parents
+    filename = (callee and bare(callee[0]).debug_info.func_filename) or ""
+    return pathlib.Path(jax.__file__).parent in pathlib.Path(filename).parents
 
 
 def constants_as_inputs(jaxpr: core.Jaxpr) -> Jaxpr:

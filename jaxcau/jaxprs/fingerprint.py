@@ -79,7 +79,7 @@ def _of_function(function: types.FunctionType) -> Hashable:
     return function.__code__, *map(Identity, (function.__globals__, *cells, *defaults))
 
 
-def of_operation(eqn: core.JaxprEqn) -> Hashable:
+def of_operation(eqn: core.JaxprEqn) -> tuple[Hashable, ...]:
     """What `eqn` does to its operands."""
     is_checkpoint = compat.operation_name(eqn) == "remat2"
     params = compat.parameters(eqn) if is_checkpoint else eqn.params

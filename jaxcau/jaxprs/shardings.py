@@ -39,7 +39,7 @@ def explicit_sharding(x: Any, spec: Sequence[Any] | None = None) -> Any:
 
 
 def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis: int = 0) -> Aval:
-    """`aval` with another length along `axis`, sharded there as an axis of `like`, or not at all."""
+    """`aval` with another length along `axis`, sharded there as an axis of `like`, if given."""
     spec, entry = spec_of(aval), like and spec_of(like)[its_axis]
     spec[axis] = entry
     sharding = (like if entry else aval).sharding.update(spec=jax.P(*spec))

@@ -2,9 +2,9 @@
 
     outputs = chunked_p.bind(*operands, call_jaxpr=, in_axes=, out_axes=, chunking=)
 
-means `call_jaxpr(*operands)`, whatever the other parameters are. Each rule transforms the body and binds
-again, and only the lowering cuts. So a custom derivative or batching rule sees what it would see
-without chunks, and the forward and backward halves of a gradient are planned together.
+means `call_jaxpr(*operands)`, whatever the other parameters are. Each rule transforms the body and
+binds again, and only the lowering cuts. So a custom derivative or batching rule sees what it would
+see without chunks, and the forward and backward halves of a gradient are planned together.
 
 - `call_jaxpr`: the body, a jaxpr without constants, traced at the true shapes.
 - `in_axes`, `out_axes`: for each operand and result, an axis that is known to hold rows, or None.

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.extend import core
 
 from jaxcau.jaxprs.mapping import Axis
-from jaxcau.jaxprs.shardings import mesh_of, shard_axis, spec_of
+from jaxcau.jaxprs.shardings import mesh_of, shard_axis, spec_of, with_spec, without_mesh_axes
 from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.primitives.axes import INDEPENDENT
 
@@ -62,6 +64,50 @@ class Shards:
             sharding = jax.NamedSharding(self.mesh, jax.P(*spec))
         shape = *x.shape[:axis], *new, *x.shape[axis + old :]
         return self.place(lax.reshape(x, shape, out_sharding=sharding), axis)
+
+    def on_own_device(
+        self, primitive: core.Primitive, operands: Sequence[Any], params: dict[str, Any]
+    ) -> list[Any]:
+        """Bind `primitive` under a vmap over `device_axis`, without its batching rule."""
+
+        @jax.custom_batching.custom_vmap
+        def bind(*xs: Any) -> list[Any]:
+            own, mesh = dict(params), jax.sharding.get_abstract_mesh()
+            if own.get("out_sharding") and mesh.manual_axes:
+                own["out_sharding"] = jax.NamedSharding(mesh, own["out_sharding"].spec)
+            return jax.tree.leaves(primitive.bind(*xs, **own))
+
+        @bind.def_vmap
+        def on_each_device(_: int, is_mapped: Sequence[bool], *xs: Any) -> Any:
+            def local(*blocks: Any) -> list[Any]:
+                own = (x[0] if flag else x for x, flag in zip(blocks, is_mapped, strict=True))
+                return [y[None] for y in bind.fun(*own)]
+
+            specs = tuple(jax.P(self.names) if flag else jax.P() for flag in is_mapped)
+            results = self._shard_map(local, specs, jax.P(self.names))(*xs)
+            return results, [True] * len(results)
+
+        return bind(*operands)
+
+    def replicate(self, x: Any) -> Any:
+        """`x`, whole on each of these devices, and spread as before over the rest of the mesh."""
+        if not (self.names and jnp.ndim(x) and is_tracer(x)) or x.dtype == jax.dtypes.float0:
+            return x
+        if not self.are_explicit:  # No constraint can name some axes and leave the others free.
+            return self._shard_map(lambda x: x, jax.P(), jax.P())(x)
+        aval = jax.typeof(x)
+        spec = list(without_mesh_axes(aval.sharding, self.names).spec)
+        return with_spec(x, spec) if any(spec_of(aval)) else x
+
+    def _shard_map(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+        return jax.shard_map(
+            function,
+            mesh=self.mesh if jax.sharding.get_abstract_mesh().empty else None,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            axis_names=set(self.names),
+            check_vma=False,
+        )
 
 
 def find_shards(rows: Sequence[Any], dims: Sequence[int], size: int, flag: Any) -> Shards:

@@ -93,8 +93,8 @@ def _split(
 
     tangent_avals = linearized.linear.in_avals[len(linearized.residual_sources) :]
     in_avals = [*forward.in_avals, *(var.aval for var in offered), *tangent_avals]
-    linear, more = trace(push_forward, in_avals, chunking.name)
-    linear, used = pe.dce_jaxpr(compat.bare(linear), [True] * len(linear.out_avals))
+    traced, more = trace(push_forward, in_avals, chunking.name)
+    linear, used = pe.dce_jaxpr(compat.bare(traced), [True] * len(traced.out_avals))
     before, is_handed, after = split_at(used, len(more) + len(forward.in_avals), len(offered))
     handed = select(offered, is_handed)
     bare = compat.bare(forward)
@@ -185,8 +185,8 @@ def _gradient_call(
 
 def _jvp_without_chunks(primals: Values, tangents: Values, body: Jaxpr, name: str) -> Any:
     warnings.warn(
-        f"The function of {name} uses a Ref, so its derivative cannot compute it again, and runs on "
-        "the whole batch. The result is exact. Take the gradient inside the chunked function.",
+        f"The function of {name} uses a Ref, so its derivative cannot compute it again, and runs "
+        "on the whole batch. The result is exact. Take the gradient inside the chunked function.",
         WholeBatchWarning,
         stacklevel=2,
     )

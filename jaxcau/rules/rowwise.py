@@ -1,4 +1,4 @@
-"""The rules of `rowwise_p` and `unmapped_p`. Each wraps the function in another, and binds again."""
+"""The rules of `rowwise_p` and `unmapped_p`. Each wraps the function, and binds again."""
 
 import dataclasses
 import functools
@@ -46,6 +46,7 @@ def batch_unmapped(axis: Axis, values: Values, dims: Sequence[Dim], *, eqn: Iden
     # With a size in its label, pooling in a derivative rule raises and does not see one chunk.
     label = dataclasses.replace(label_of(axis.name), whole_size=axis.size)
     mapped: list[bool] = []
+    function: RowFunction
 
     def on_rows(*operands: Any) -> list[Any]:
         rows = Axis(label, function.rows_in(types_of(operands)))
@@ -102,8 +103,8 @@ def rowwise_jvp(primals: Values, tangents: Values, *, function: RowFunction, **p
         return outputs, with_zeros(outputs, observed, [])
     if has_side_effects(without_debug_effects(params["out_effects"])):
         raise NotImplementedError(
-            f"The derivative of {function} in a chunked map computes it again, which would repeat an "
-            "io_callback. Call that outside it, or use jax.pure_callback."
+            f"The derivative of {function} in a chunked map computes it again, which would repeat "
+            "an io_callback. Call that outside it, or use jax.pure_callback."
         )
 
     def push_forward(observed: Sequence[bool], *args: Any) -> list[Any]:

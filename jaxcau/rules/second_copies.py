@@ -1,9 +1,9 @@
 """A `custom_vjp` that is still there after a chunked call has been differentiated once.
 
 The derivative's call computes the function again, so the rule then stands in two calls. A second
-`grad` would give each copy a part of the cotangent, and clip(a) + clip(b) is not clip(a + b). So the
-value's call hands the rule's results on, where they are small. Where they are wide, the second copy
-raises if it is ever differentiated, unless its rule is linear.
+`grad` would give each copy a part of the cotangent, and clip(a) + clip(b) is not clip(a + b). So
+the value's call hands the rule's results on, where they are small. Where they are wide, the second
+copy raises if it is ever differentiated, unless its rule is linear.
 """
 
 from collections.abc import Sequence

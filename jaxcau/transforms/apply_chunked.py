@@ -129,8 +129,8 @@ class _Chunks:
             out_axes.append(axis := row_axis(a, b, first, second))
             if axis is None:
                 raise ValueError(
-                    f"apply_chunked cannot join result{path}: its shape is {a.shape} for {first} rows "
-                    f"and {b.shape} for {second}, but exactly one axis must have one entry for each "
-                    "row. To reduce over the rows, leave out check_rows=False."
+                    f"apply_chunked cannot join result{path}: its shape is {a.shape} for {first} "
+                    f"rows and {b.shape} for {second}, but exactly one axis must have one entry "
+                    "for each row. To reduce over the rows, leave out check_rows=False."
                 )
         return structure.unflatten(as_rowwise(traces, rows, self._axes, tuple(out_axes)))

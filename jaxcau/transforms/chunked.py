@@ -102,7 +102,7 @@ class Traced(NamedTuple):
     """Its leading inputs. The rows follow."""
     out_axes: list[int | None]
     rebuild: Callable[[Sequence[Any]], Any]
-    """From the jaxpr's outputs to the function's result. Leaves that it does not compute pass by."""
+    """From the jaxpr's outputs to the function's result. Leaves that are static pass by."""
 
 
 def trace_batch(

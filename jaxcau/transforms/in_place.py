@@ -52,9 +52,10 @@ def call_watching_arguments(
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:
         raise ValueError(
-            f"The function changed {place}, in its {type(argument).__name__}, in place. It works on "
-            "a copy, so the change would be lost. For Flax NNX, use jaxcau.interop.nnx_chunked. "
-            "Otherwise return the changed argument, or change a copy of it."
+            f"The function changed {place}, in its {type(argument).__name__}, in place. It works "
+            "on a copy, so the change would be lost. For Flax NNX, use "
+            "jaxcau.interop.nnx_chunked. Otherwise return the changed argument, or change a copy "
+            "of it."
         )
     return result
 
@@ -66,8 +67,8 @@ def call_warning_of_changes(f: Callable[..., Any], /, *args: Any, **kwargs: Any)
         if type(argument) not in (dict, list, tuple):  # Those are often used as scratch space.
             warnings.warn(
                 f"The mapped function changed {place}, in its {type(argument).__name__}, in place. "
-                "It works on a copy, so the change is lost. Return the new state, or write the step "
-                "for the whole batch and use jaxcau.interop.nnx_chunked.",
+                "It works on a copy, so the change is lost. Return the new state, or write the "
+                "step for the whole batch and use jaxcau.interop.nnx_chunked.",
                 DroppedUpdateWarning,
                 stacklevel=2,
             )

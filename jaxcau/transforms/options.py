@@ -36,7 +36,7 @@ def check_argnums(argnums: Any) -> None:
 
 
 def _check_limit(limit: Any) -> int | None:
-    count = _bytes_in(limit) if isinstance(limit, str) else limit
+    count: Any = _bytes_in(limit) if isinstance(limit, str) else limit
     is_real = isinstance(count, numbers.Real) and not isinstance(count, bool)
     if limit is not None and not (is_real and 1 <= count < float("inf")):
         raise ValueError(

@@ -39,9 +39,9 @@ def streamed(
 ) -> Callable[..., Any]:
     """`f`, computed on arguments that stay on the host or on disk, a few rows at a time.
 
-    As for `chunked`, `f` is written for whole arrays and the result is that of `f`. A cut argument is
-    anything with `shape`, `dtype` and slicing: a NumPy array, a memory map, an h5py or Zarr data set.
-    Results with rows are NumPy arrays. It cannot be traced, so put `jax.grad` inside `f`.
+    As for `chunked`, `f` is written for whole arrays and the result is that of `f`. A cut argument
+    is anything with `shape`, `dtype` and slicing: a NumPy array, a memory map, an h5py or Zarr data
+    set. Results with rows are NumPy arrays. It cannot be traced, so put `jax.grad` inside `f`.
 
     >>> import numpy as np, jaxcau
     >>> jaxcau.streamed(lambda x: x - x.mean(), chunk_size=2)(np.array([0.0, 1.0, 5.0])).tolist()
@@ -82,11 +82,11 @@ def streamed(
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
         graph, all_axes = flatten(body), (*[None] * len(captured), *axes)
-        key = tracing_context(), graph.fingerprint(), all_axes, chunking, spill_to
+        key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
         room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
         plan = _plans.get_or_make(key, lambda: plan_stream(graph, all_axes, chunking, room))
         is_cut = arguments.is_mapped
-        sources = map(Source, select(leaves, is_cut), avals, axes, select(names, is_cut))
+        sources = map(Source.of, select(leaves, is_cut), avals, axes, select(names, is_cut))
         return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))
 
     return streamed_f
@@ -102,7 +102,7 @@ def _check_not_traced(values: list[Any]) -> None:
 
 def _stand_in(name: str, leaf: Any, axis: int | None) -> Any:
     """For a source, its shape and the dtype that JAX would give it."""
-    if axis is None:
+    if axis is None or isinstance(leaf, jax.Array):
         return leaf
     if isinstance(leaf, Iterator) or not all(
         hasattr(leaf, a) for a in ("shape", "dtype", "__getitem__")
@@ -113,8 +113,9 @@ def _stand_in(name: str, leaf: Any, axis: int | None) -> Any:
             else f"a {type(leaf).__name__}"
         )
         raise TypeError(
-            f"streamed needs shape, dtype and slicing of what it cuts, but {name} is {what}. Save it "
-            "as an array first (np.lib.format.open_memmap), or give None in in_axes for what is not cut."
+            f"streamed needs shape, dtype and slicing of what it cuts, but {name} is {what}. Save "
+            "it as an array first (np.lib.format.open_memmap), or give None in in_axes for what "
+            "is not cut."
         )
     try:
         dtype = jax.typeof(np.empty(0, np.dtype(leaf.dtype).newbyteorder("="))).dtype

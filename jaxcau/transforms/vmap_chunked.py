@@ -114,8 +114,9 @@ def _run(
             if is_mapped and position is None:
                 result = example.structure.unflatten(range(len(example.leaves)))
                 raise ValueError(
-                    f"out_axes is None for result{select(paths_of(result), example.is_traced)[number]}, "
-                    "which differs between the examples. Pool it, or give it an axis."
+                    "out_axes is None for "
+                    f"result{select(paths_of(result), example.is_traced)[number]}, which differs "
+                    "between the examples. Pool it, or give it an axis."
                 )
         return [
             y

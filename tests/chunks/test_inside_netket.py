@@ -10,10 +10,9 @@ import jaxcau
 
 # NetKet changes the configuration of JAX for the whole process.
 PROGRAM = """
-import sys
-import jax
-jax.config.update("jax_enable_x64", True)
-import netket as nk, optax
+import os, sys
+os.environ["NETKET_ENABLE_X64"] = "1"
+import jax, netket as nk, optax
 import jaxcau
 
 jax.config.update("jax_disable_most_optimizations", True)
@@ -30,10 +29,12 @@ def energies(chunk_size):
     space = nk.hilbert.Spin(0.5, 4)
     sampler = nk.sampler.MetropolisLocal(space, n_chains=16)
     model = nk.models.RBM(alpha=1, param_dtype=float)
-    state = nk.vqs.MCState(sampler, model, n_samples=64, seed=0, sampler_seed=1, chunk_size=chunk_size)
+    state = nk.vqs.MCState(sampler, model, n_samples=64, seed=0, sampler_seed=1)
+    state.chunk_size = chunk_size
     operator = nk.operator.IsingJax(space, graph, h=1.0)
     metric = nk.optimizer.SR(nk.optimizer.qgt.QGTJacobianDense, diag_shift=0.1)
-    driver = nk.driver.VMC(operator, optax.sgd(0.05), variational_state=state, preconditioner=metric)
+    sgd = optax.sgd(0.05)
+    driver = nk.driver.VMC(operator, sgd, variational_state=state, preconditioner=metric)
     log = nk.logging.RuntimeLog()
     driver.run(3, out=log, show_progress=False)
     return [float(energy.real) for energy in log.data["Energy"]["Mean"]]

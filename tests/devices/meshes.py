@@ -1,5 +1,9 @@
 """Four host devices, and one small model beside its whole-batch twin."""
 
+import math
+import re
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,3 +57,20 @@ def expected_step():
 
 def is_sharded_like(x, mesh, *spec):
     return x.sharding.is_equivalent_to(jax.NamedSharding(mesh, jax.P(*spec)), x.ndim)
+
+
+class Collective(NamedTuple):
+    is_in_loop: bool
+    name: str
+    size: int
+
+
+def collectives(compiled):
+    is_entry, found = False, []
+    for line in compiled.as_text().splitlines():
+        is_entry = line.startswith("ENTRY") or (is_entry and line != "}")
+        if match := re.search(r"= (.*) (all-[a-z-]+|collective-permute|reduce-scatter)\(", line):
+            shapes = (re.findall(r"\d+", own) for own in re.findall(r"\[(.*?)\]", match[1]))
+            size = max(math.prod(map(int, shape)) for shape in shapes)
+            found.append(Collective(not is_entry, match[2], size))
+    return found

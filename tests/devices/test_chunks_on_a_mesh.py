@@ -1,7 +1,6 @@
 """Each device cuts its own shard into chunks."""
 
 import contextlib
-import re
 import subprocess
 import sys
 
@@ -15,6 +14,7 @@ from meshes import (
     MASKS,
     XS,
     W,
+    collectives,
     example,
     expected_step,
     is_sharded_like,
@@ -36,16 +36,6 @@ def chunked_step(flag, chunk_size=2):
     return training_step(vmap_chunked(example, (None, 0, 0), (0, None), **options))
 
 
-def collectives_by_computation(compiled):
-    """`(is the entry, collective)` for each collective. A loop's body is not the entry."""
-    is_entry, found = False, []
-    for line in compiled.as_text().splitlines():
-        is_entry = line.startswith("ENTRY") or (is_entry and line != "}")
-        if match := re.search(r" (all-[a-z-]+|collective-permute|reduce-scatter)\(", line):
-            found.append((is_entry, match[1]))
-    return found
-
-
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 def test_the_step_equals_one_device_and_reduces_once_for_each_stage(axis_type):
     mesh = make_mesh(axis_type)
@@ -57,7 +47,7 @@ def test_the_step_equals_one_device_and_reduces_once_for_each_stage(axis_type):
     (_, input_grads), (ys, _) = actual
     assert is_sharded_like(ys, mesh, "data")
     assert is_sharded_like(input_grads, mesh, "data")
-    assert set(collectives_by_computation(compiled)) == {(True, "all-reduce")}
+    assert {own[:2] for own in collectives(compiled)} == {(False, "all-reduce")}
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)

@@ -177,7 +177,7 @@ def build_program(
     is_on_device: bool,
     chunk_size: int = 1,
 ) -> Program:
-    """`outside(node)` gives the `apply` and `programs` of control flow that makes its own passes."""
+    """`outside(node)` gives the `apply` and `programs` of control flow with its own passes."""
     builder = _ProgramBuilder(graph, candidates, chosen, chunk_size)
     light = demands.starting_from_whole(graph, chosen, set(batch))
     runs = demands.decide_runs(graph, candidates, chosen, builder.cures.exact, light, is_on_device)
@@ -260,7 +260,7 @@ class _ProgramBuilder(_Builder):
         terms = [term for x in node.inputs for term in self._open_sums.pop(x)[1]]
         for i, term in enumerate(terms if node.name in ("transpose", "reshape") else ()):
             apply = functools.partial(sums.on_parts, node, [True], [True])
-            rows = term.producer and term.producer.rows
+            rows = term.producer.rows if term.producer else None
             step = Step(node=node, inputs=[term], reads=[None], apply=apply, rows=rows)
             (terms[i],) = self.add(step, [Var(result, Form.PART)], publish=False)
         self._open_sums[result] = node, terms
@@ -309,8 +309,8 @@ class _ProgramBuilder(_Builder):
                 total.start = functools.partial(_filled, node.outputs[0], way.identity)
 
     def _add_with_carry(self, sweep: Step, option: Option, rows: list[Var]) -> None:
-        """The sweep hands the state from chunk to chunk. If a later pass needs its rows, either those
-        are stored, or each chunk's state is, and a replay computes the rows from that."""
+        """The sweep hands the state from chunk to chunk. If a later pass needs its rows, either
+        those are stored, or each chunk's state is, and a replay computes the rows from that."""
         node, carry, apply = sweep.node, option.way.carry, sweep.apply
         assert carry is not None
         finals = node.outputs[: len(node.outputs) - len(rows)]

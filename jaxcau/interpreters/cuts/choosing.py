@@ -1,8 +1,9 @@
 """Picking one option for each node, so that as few bytes as possible are held whole.
 
 Only nodes around a value with several cuts, such as the N × N scores of a contrastive loss, have a
-choice. Each connected region of them is settled by itself. Each option of its largest node is tried:
-it spreads to the neighbours, over the largest values first, and the cheapest outcome is kept.
+choice. Each connected region of them is settled by itself. Each option of its largest node is
+tried: it spreads to the neighbours, over the largest values first, and the cheapest outcome is
+kept.
 """
 
 import collections
@@ -74,7 +75,7 @@ class _Chooser:
         return new
 
     def held_bytes(self, chosen: Choices, new: Choices) -> int:
-        """The bytes of the values around `new` that are totals, or are not read as they are made."""
+        """The bytes of the values around `new` that are totals, or are not read as made."""
 
         def option_of(node: Node) -> Option | None:
             return new.get(node) or chosen.get(node)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,10 @@ from jax import Array, lax
 
 from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
+from jaxcau.primitives.shards import Shards
+
+# Their vmap hides the axis of the devices from XLA, which would then gather every chunk.
+_MIXED_BY_VMAP = "conv_general_dilated", "ragged_dot_general", "top_k", "approx_top_k", "fft"
 
 
 def largest_position() -> int:
@@ -72,14 +75,14 @@ class Chunk:
 
     start: Any
     size: int
-    mesh_axes: tuple[Hashable, ...] = ()
-    """The mesh axes that the rows are spread over. A chunk lies on one device of these."""
+    shards: Shards = dataclasses.field(default_factory=Shards)
+    """How the rows are spread. A chunk lies on one device, under a vmap over the devices."""
     swept: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
     """The rows that each step with a carry has computed for this chunk, in this pass."""
 
     def take(self, x: Array, cut: Cut) -> Array:
         """This chunk of the whole array `x`."""
-        if self.mesh_axes:  # Each device has its own start, and vmap cannot type such a slice.
+        if self.shards.names:  # Each device has its own start, and vmap cannot type such a slice.
             return cut.merge(take(cut.split(x), self.start + jnp.arange(self.size), cut.row_axis))
         rows = lax.dynamic_slice_in_dim(
             cut.split(x), self.start, self.size, cut.row_axis, allow_negative_indices=False
@@ -90,14 +93,16 @@ class Chunk:
         """`node.bind`, without the sharding that the whole result has along its cut `axis`."""
         for key in node.params.keys() & {"sharding", "out_sharding", "dst_sharding"}:
             if key not in changes and isinstance(node.params[key], jax.NamedSharding):
-                changes[key] = without_mesh_axes(node.params[key], self.mesh_axes, axis)
-        if self.mesh_axes and node.name.startswith(("gather", "scatter")):
+                changes[key] = without_mesh_axes(node.params[key], self.shards.names, axis)
+        if self.shards.names and node.name in _MIXED_BY_VMAP:
+            return self.shards.on_own_device(node.eqn.primitive, operands, node.params | changes)
+        if self.shards.names and node.name.startswith(("gather", "scatter")):
             # With indices that differ between devices, JAX cannot infer an Explicit sharding.
             with node.eqn.ctx.manager:
                 sharding = explicit_sharding(operands[0], spec_of(node.outputs[0].aval))
             if sharding and not node.params.get("out_sharding"):
                 bind = functools.partial(node.eqn.primitive.bind, **node.params | changes)
-                sharding = without_mesh_axes(sharding, self.mesh_axes, axis)
+                sharding = without_mesh_axes(sharding, self.shards.names, axis)
                 return [jax.sharding.auto_axes(bind, out_sharding=sharding)(*operands)]
         return node.bind(*operands, **changes)
 

@@ -36,7 +36,8 @@ Layout = Cut | Combined | None
 RunBody = Callable[[int, Sequence[Any]], list[Any]]
 """From the number of a body and its arguments to its outputs."""
 
-# Each meeting that waits for the one before is a loop to compile, and the others are only equations.
+# Each meeting that waits for the one before is a loop to compile, and the others are only
+# equations.
 _MOST_STEPS_UNROLLED = {True: 16, False: 128}
 _MOST_EQUATIONS_UNROLLED = 100_000
 
@@ -155,8 +156,8 @@ def _join(a: Layout, b: Layout) -> Layout:
 class _Through:
     """Finds the layout of each value that crosses the border of a body, as a fixed point.
 
-    All start whole. An operand becomes rows if every step reads it so, and a result is what its body
-    makes it. A carry, or a result of several branches, is the join of all that it stands for.
+    All start whole. An operand becomes rows if every step reads it so, and a result is what its
+    body makes it. A carry, or a result of several branches, is the join of all that it stands for.
     """
 
     def __init__(self, node: Node, candidates: Candidates, fixed: dict[Value, Cut]) -> None:
@@ -215,7 +216,8 @@ class _Through:
             raise ChunksMeetError
         reads = [cut if isinstance(cut, Cut) else None for cut in operands]
         results = list(filter(None, outputs))
-        way, cut = Way(reads, results, self._on_chunk), Cut(-1, counts.pop())
+        # The option has the cuts, so of the way only `apply` is read.
+        way, cut = Way((), (), self._on_chunk), Cut(-1, counts.pop())
         return Option(way, cut, reads, results, outputs, 0, self.programs, self._shared_outputs)
 
     def _on_chunk(self, piece: Piece, *operands: Array) -> list[Array]:
@@ -234,7 +236,11 @@ class _Through:
         wanted = [self.layouts.get(slot) for slot in _output_slots(node)]
         if node.name == chunked_p.name:
             return _bind_chunked(
-                node, lambda *xs: select(run(0, xs), wanted), starts, wanted, bool(chunk.mesh_axes)
+                node,
+                lambda *xs: select(run(0, xs), wanted),
+                starts,
+                wanted,
+                bool(chunk.shards.names),
             )
         return select(rebuild(node, run, starts), wanted)
 

@@ -50,7 +50,7 @@ def decide_runs(
         runs[node] = sorted(own, key=lambda option: option is not first) or [first]
         for option in runs[node]:
             for position, value in enumerate(node.inputs):
-                wanted[value].add(option and option.operands[position])
+                wanted[value].add(option.operands[position] if option else None)
     return runs
 
 
@@ -72,7 +72,7 @@ def _is_wanted_whole(node: Node, option: Option, wanted: dict[Value, set[Cut | N
 
 
 def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) -> set[Node]:
-    """The light nodes that the `batch`, and anything heavy that is cut, reach only through totals."""
+    """The light nodes that the `batch`, and heavy cut values, reach only through totals."""
     rows: set[Value] = set()
     made_up: set[Value] = set()  # From no array at all, as an iota is.
     found = set()

@@ -125,9 +125,8 @@ class _GraphBuilder:
         if name in _BODIES and not _has_chunks_of_its_own(eqn):
             node.bodies = [_graph_of(body, [], inside) for body in _BODIES[name](eqn.params)]
         if eqn.primitive is rowwise_p:
-            node.sample = _graph_of(
-                *eqn.params["function"].sample([x.aval for x in inputs]), inside
-            )
+            sample, constants = eqn.params["function"].sample([x.aval for x in inputs])
+            node.sample = _graph_of(sample, constants, inside)
         if simpler := shortcuts.find(node, inputs):
             return self.add_function(*simpler, inside)
         return self.add_node(node, inputs)
@@ -205,5 +204,5 @@ def _stack(*xs: Any) -> list[Any]:
 
 def _implementation(eqn: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
     with eqn.ctx.manager:
-        result = eqn.primitive.to_lojax(*operands, **eqn.params)  # type: ignore[attr-defined]
+        result = eqn.primitive.to_lojax(*operands, **eqn.params)
     return result if eqn.primitive.multiple_results else [result]

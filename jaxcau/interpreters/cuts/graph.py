@@ -115,7 +115,7 @@ class Graph:
         arrays = dict(zip(self.inputs, arguments, strict=True))
 
         def read(values: Iterable[Value]) -> list[Any]:
-            return [arrays[value] if value in arrays else value.constant for value in values]
+            return [arrays.get(value, value.constant) for value in values]
 
         for _, group in itertools.groupby(self.nodes, lambda node: node.barrier or node):
             nodes = list(group)

@@ -138,10 +138,11 @@ def run_steps(
             if step.outputs[0] not in arrays:
                 group = list(_same_barrier(steps, position))
                 operands = [read(own.inputs[0], own.reads[0]) for own in group]
-                results = lax.optimization_barrier(operands)
-                arrays.update(zip((own.outputs[0] for own in group), results, strict=True))
+                passed = lax.optimization_barrier(operands)
+                arrays.update(zip((own.outputs[0] for own in group), passed, strict=True))
             continue
         operands = list(map(read, step.inputs, step.reads))
+        results: Sequence[Array]
         if total := step.folds_into:
             states[total], results = step.apply(chunk, states[total], *operands)
             outputs = [var for var in step.outputs if var.form is not Form.PART]
@@ -165,7 +166,7 @@ def run_on_chunk(
     arrays = dict(zip(program.inputs, arguments, strict=True))
 
     def read(var: Var, cut: Cut | None) -> Array:
-        x = arrays[var] if var in arrays else var.value.constant
+        x = arrays.get(var, var.value.constant)
         return chunk.take(x, cut) if chunk and cut and var.form is Form.WHOLE else x
 
     run_steps(needed_steps(program.steps, outputs), chunk, arrays, read, {})

@@ -110,7 +110,7 @@ class Candidates:
 
     def __init__(
         self, graph: Graph, seeds: Iterable[tuple[Value, int]], rows: int, is_on_mesh: bool
-    ):
+    ) -> None:
         """On a mesh the devices run their chunks side by side, so there can be no carry."""
         self.cuts: dict[Value, list[Cut]] = {}
         self.options: dict[Node, list[Option]] = {}
@@ -204,7 +204,7 @@ class Candidates:
         return option if all(_can_hold(*pair) for pair in cuts_under(node, option)) else None
 
     def _follow(self, node: Node, position: int, cut: Cut) -> list[tuple[Value, Cut]]:
-        """Where the batch goes through an equation that cannot be cut along it. These are guesses."""
+        """Guesses at where the batch goes through an equation that cannot be cut along it."""
         operand = node.inputs[position]
         length = operand.shape[cut.axis]
 
@@ -225,7 +225,7 @@ class Candidates:
             axes = [axis for axis, own in enumerate(value.shape) if own == length]
             if node.name == "gather":
                 axes = other_axes(value.ndim, node.params["dimension_numbers"].offset_dims)
-                axes.sort(key=lambda axis: -value.shape[axis])  # noqa: B023
+                axes.sort(key=lambda axis: -value.shape[axis])
             elif value.ndim == operand.ndim and (position == 0 or node.name == "concatenate"):
                 axes = [cut.axis] if cut.axis in axes or not axes else axes
             if axes and value.shape[axes[0]] == length:

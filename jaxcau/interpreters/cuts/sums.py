@@ -24,7 +24,8 @@ _LINEAR_IN_ALL = frozenset(
 def linear_operands(node: Node, is_part: Sequence[bool]) -> list[bool] | None:
     """The operands that `node` is jointly linear in, if those include all that are parts."""
     name, count = node.name, len(is_part)
-    old, new = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype if node.outputs else None
+    old = node.inputs[0].aval.dtype
+    new = node.outputs[0].aval.dtype if node.outputs else old
     linear = [False] * count
     if name in _LINEAR_IN_ALL or (name == "pool" and node.params["reduction"] == SUM):
         linear = [True] * count

@@ -1,12 +1,13 @@
 """Keeping a comparison true when one side of it is computed twice.
 
-The derivative of `m = max(v)` looks for `v == m`. XLA may round `v` differently in another loop, and
-then nothing equals `m` and the gradient vanishes. In the same way `sqrt(m - v)` could turn into NaN.
-This module finds each place where a value meets something that was selected from it, and picks one
-of three cures:
+The derivative of `m = max(v)` looks for `v == m`. XLA may round `v` differently in another loop,
+and then nothing equals `m` and the gradient vanishes. In the same way `sqrt(m - v)` could turn into
+NaN. This module finds each place where a value meets something that was selected from it, and picks
+one of three cures:
 
 - `m` comes from the same chunk: it is never read back, but always computed again with `v`;
-- `m` is a maximum or minimum over the rows: it notes which chunks hold it, and `snap` restores that;
+- `m` is a maximum or minimum over the rows: it notes which chunks hold it, and `snap` restores
+  that;
 - otherwise `v` is stored, and never computed again.
 """
 
@@ -24,13 +25,14 @@ from jaxcau.primitives.reductions import MOMENTS, SUM, Extreme, accumulator_dtyp
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
 _VIEWS = frozenset(
-    """broadcast_in_dim convert_element_type copy name optimization_barrier pvary reshape reshard
-    sharding_constraint squeeze stop_gradient transpose""".split()  # noqa: SIM905
+    """broadcast_in_dim convert_element_type copy name optimization_barrier pvary
+    reshape reshard sharding_constraint squeeze stop_gradient transpose""".split()  # noqa: SIM905
 )
 _SELECTIONS = frozenset(
-    """approx_top_k clamp concatenate cummax cummin dynamic_slice dynamic_update_slice gather max min
-    pad pmax pmin pool reduce reduce_max reduce_min reduce_window_max reduce_window_min rev scatter
-    scatter-max scatter-min select_n slice sort split stack tile top_k unstack""".split()  # noqa: SIM905
+    """approx_top_k clamp concatenate cummax cummin dynamic_slice
+    dynamic_update_slice gather max min pad pmax pmin pool reduce reduce_max
+    reduce_min reduce_window_max reduce_window_min rev scatter scatter-max
+    scatter-min select_n slice sort split stack tile top_k unstack""".split()  # noqa: SIM905
 )
 _LONGEST_PATH = 24
 
@@ -53,10 +55,10 @@ def find_ties(graph: Graph) -> Iterator[Tie]:
             for position, value in enumerate(node.inputs):
                 while value.producer and value.producer.name in _VIEWS:
                     value = value.producer.inputs[0]
-                if value.producer and (path := _path(value, node.inputs[1 - position])):
-                    # A softmax subtracts a maximum that it does not differentiate. Any would do.
-                    if is_comparison or all(own.name != "stop_gradient" for own in path):
-                        yield Tie(node, position, value, path)
+                path = value.producer and _path(value, node.inputs[1 - position])
+                # A softmax subtracts a maximum that it does not differentiate. Any would do.
+                if path and (is_comparison or all(own.name != "stop_gradient" for own in path)):
+                    yield Tie(node, position, value, path)
 
 
 def _is_inexact(value: Value) -> bool:

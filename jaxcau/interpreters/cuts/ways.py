@@ -21,7 +21,7 @@ from jaxcau.primitives.reductions import SUM, Reduction
 
 
 class Along(NamedTuple):
-    """A factor of an axis whose length is `outer * factor * inner`. A plain integer is all of it."""
+    """A factor of an axis of length `outer * factor * inner`. A plain integer is all of it."""
 
     axis: int
     outer: int = 1
@@ -71,19 +71,20 @@ class Way:
     operands: Sequence[int | Along | None]
     """For each operand, the axis that is sliced, or None if it is read whole."""
     results: Sequence[int | Along | Combined | Reduction | str]
-    """For each result of `apply`, the axis that it is a slice of, or how its parts combine: by "sum",
-    "prod", "max", "min", "and", "or" or "xor", or together with the others of one `Reduction`."""
+    """For each result of `apply`, the axis that it is a slice of, or how its parts combine: by
+    "sum", "prod", "max", "min", "and", "or" or "xor", or together with the others of one
+    `Reduction`."""
     apply: Callable[..., Any] | None = None
     """`apply(piece, *operands)` gives the results for one `Piece`. By default the primitive is
     bound with the same parameters. With a carry: `apply(piece, state, *operands)` gives
     `(state, results)`."""
     finish: Callable[..., Sequence[Array]] | None = None
-    """`finish(totals, *operands)` turns combined parts into the equation's results. It gets None for
-    the operands that are cut."""
+    """`finish(totals, *operands)` turns combined parts into the equation's results. It gets None
+    for the operands that are cut."""
     carry: Carry | None = None
     identity: Any = None
-    """If given, `apply` gets the total so far as its first operand, and updates it in place. This is
-    the number that the total starts from."""
+    """If given, `apply` gets the total so far as its first operand, and updates it in place. This
+    is the number that the total starts from."""
     picks_rows: bool = False
     """It only moves a few rows, which is cheaper on the whole array if that exists anyway."""
     needs_one_device: bool = False

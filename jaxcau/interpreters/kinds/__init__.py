@@ -4,6 +4,7 @@
                         ├─  mean over both  ─┤
     kind B:  h = g(b)  ─┘                     └─  y = h - mean
 
-`opening` turns the jaxprs into one `graph` in which the pooling points stand out. `stages` orders it,
-and `runner` runs each kind's code between two pooling points under one vmap. Read them in that order.
+`opening` turns the jaxprs into one `graph` in which the pooling points stand out. `stages` orders
+it, and `runner` runs each kind's code between two pooling points under one vmap. Read them in that
+order.
 """

@@ -71,7 +71,8 @@ class Builder:
         key = None
         if group is None and len(self.batch.groups) > 1:
             key = identity(), *inputs
-            # Two equal prints are still two prints, and two uses of a rule each get their cotangent.
+            # Two equal prints are still two prints, and two uses of a rule each get their
+            # cotangent.
             if options.get("has_effects") or has_rule:
                 self._times_seen[self.group, key] += 1
                 key = self._times_seen[self.group, key], key

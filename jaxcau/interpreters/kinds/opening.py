@@ -199,7 +199,7 @@ class _Opener:
 
 
 def _sees_all_rows(code: Any) -> bool:
-    """Whether a batching rule in an equation or a jaxpr reduces, in a way that can change a result."""
+    """Whether a batching rule in `code` reduces, in a way that can change a result."""
     eqns = [code] if isinstance(code, core.JaxprEqn) else code.eqns
     return any(map(trust.has_reducing_rule, eqns)) and not trust.only_steers_masked_loops(code)
 

@@ -58,4 +58,7 @@ def schedule(program: Program) -> list[Node | Segment]:
     for value in kept:
         if value in home:
             home[value].kept.append(value)
-    return [item for n in sorted({*once, *segments}) for item in (*once[n], *segments[n].values())]
+    ordered: list[Node | Segment] = []
+    for number in sorted({*once, *segments}):
+        ordered += [*once[number], *segments[number].values()]
+    return ordered

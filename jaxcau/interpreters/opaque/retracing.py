@@ -126,7 +126,7 @@ def _rowwise_equation(
     pairs = list(zip([*eqn.invars, *eqn.outvars], [*copy.invars, *copy.outvars], strict=False))
     axes = [row_axis(a.aval, b.aval, rows, size) for a, b in pairs]
     is_explained = all(
-        axis is not None or a.aval.shape == b.aval.shape
+        axis is not None or getattr(a.aval, "shape", ()) == getattr(b.aval, "shape", ())
         for axis, (a, b) in zip(axes, pairs, strict=True)
     )
     in_axes, out_axes = tuple(axes[: len(eqn.invars)]), tuple(axes[len(eqn.invars) :])

@@ -2,8 +2,8 @@
 
 `vmap` promises that each example is computed by itself. A few things break that promise on purpose:
 pooling, `rbg` keys, and batching rules that reduce, such as Equinox's `unvmap_any`. Code with those
-is left to the cutter, which is exact. There is one exception. Equinox's loops run until all examples
-are done and mask those that are, so the others' presence changes nothing.
+is left to the cutter, which is exact. There is one exception. Equinox's loops run until all
+examples are done and mask those that are, so the others' presence changes nothing.
 """
 
 import collections
@@ -25,10 +25,10 @@ from jaxcau.primitives.axes import INDEPENDENT
 from jaxcau.primitives.contents import contents_of_equation
 
 _SEEN_THROUGH = frozenset(
-    """call closed_call composite cond custom_jvp_call custom_linear_solve custom_vjp_call eval_jaxpr
-    jit linear_call remat2 remat_opt while custom_lin platform_index axis_index check empty2
-    rng_bit_generator rng_uniform chunked layer_cau tag detach keep_shared index whole_batch probe
-    """.split()  # noqa: SIM905
+    """call closed_call composite cond custom_jvp_call custom_linear_solve
+    custom_vjp_call eval_jaxpr jit linear_call remat2 remat_opt while custom_lin
+    platform_index axis_index check empty2 rng_bit_generator rng_uniform chunked
+    layer_cau tag detach keep_shared index whole_batch probe""".split()  # noqa: SIM905
 )
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 _EQUINOX_MASK = "select_if_vmap"

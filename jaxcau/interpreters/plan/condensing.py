@@ -150,9 +150,10 @@ def _crossing(passes: list[Pass]) -> set[Var]:
             if step not in first_pass:
                 first_pass[step] = own
                 for var in step.local_inputs():
+                    assert var.producer
                     if first_pass.get(var.producer, own) is not own:
                         crossing.add(var)
-                    stack.append(var.producer)  # type: ignore[arg-type]
+                    stack.append(var.producer)
     return crossing
 
 

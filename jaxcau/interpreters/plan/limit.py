@@ -156,7 +156,8 @@ class _Search:
         ]
         if chunking.reserved:
             lines.append(
-                f"{show_bytes(chunking.reserved)} for the results, and what they hand to the derivative"
+                f"{show_bytes(chunking.reserved)} for the results, and what they hand to the "
+                "derivative"
             )
         error = NoPlanFitsError("\n  ".join(lines))
         error.needed = needed

@@ -55,7 +55,8 @@ def fixed_bytes(program: Program, order: Order, devices: int) -> list[float]:
 
 def _peak(operations: Sequence[tuple[Iterable[object], dict[object, float], bool, float]]) -> float:
     """The most bytes alive at once. An operation is `(inputs, outputs with their bytes, whether it
-    is fused into its readers, scratch bytes)`. What a fused operation reads lives on in its place."""
+    is fused into its readers, scratch bytes)`. What a fused operation reads lives on in its
+    place."""
     sources: dict[object, frozenset[object]] = {}
     last_read: dict[object, int] = {}
     for number, (inputs, outputs, is_fused, _) in enumerate(operations):

@@ -85,10 +85,10 @@ def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeAr
     least = max(SMALL, min(widest_value(schedule.program) // NARROW + 1, _LARGE))
     if large := [own for own in arrays if own.var.value.nbytes >= least]:
         warnings.warn(
-            f"{name} must hold these for the whole batch, because the operation cannot be cut along "
-            f"it:\n  {_some(map(str, large), chr(10) + '  ')}\nThe result is exact, but its memory "
-            "grows with the batch. Apply the operation to something narrower, or outside. For a "
-            "foreign primitive, see jaxcau.extend.register_cuts.",
+            f"{name} must hold these for the whole batch, because the operation cannot be cut "
+            f"along it:\n  {_some(map(str, large), chr(10) + '  ')}\nThe result is exact, but its "
+            "memory grows with the batch. Apply the operation to something narrower, or "
+            "outside. For a foreign primitive, see jaxcau.extend.register_cuts.",
             WholeBatchWarning,
             stacklevel=2,
         )

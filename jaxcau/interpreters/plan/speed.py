@@ -31,7 +31,7 @@ _ACCELERATOR = _Machine(launch=5e7, shared_byte=50, cache_bytes=math.inf)
 def chunk_sizes(
     schedule: Schedule, sizes: Sizes, rows: int, per_chunk: float = 0
 ) -> tuple[int, int]:
-    """The smallest size whose fixed costs are bearable, and the best size. `per_chunk` adds to them."""
+    """The smallest size whose fixed costs, `per_chunk` included, are bearable, and the best."""
     machine = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     fixed, work, widest = 0.0, 1.0, 1.0
     for own in _all_passes(schedule):

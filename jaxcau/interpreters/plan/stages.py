@@ -72,7 +72,10 @@ def find_order(program: Program) -> Order:
                 own.terms.append(goals.terms[goal])
             elif goal.var:
                 own.written.append(goal.var)
-    return [item for s in sorted({*whole, *passes}) for item in (*whole[s], *passes[s].values())]
+    ordered: list[Step | Pass] = []
+    for number in sorted({*whole, *passes}):
+        ordered += [*whole[number], *passes[number].values()]
+    return ordered
 
 
 class _Goals:

@@ -6,9 +6,9 @@ and whatever is new in `kept[p + 1]`, from `kept[p]` and the inputs:
     work(p)   = the units between those
     memory(p) = the bytes of kept[p] ∪ kept[p + 1], where a new value takes a dying one's buffer
 
-On a chain this is the checkpointing problem that Griewank's *revolve* solves. A general graph has no
-such recurrence, so this is a local search. It starts with everything stored, and lowers the budget
-a step at a time. The result is a ladder of plans, which does not depend on any limit.
+On a chain this is the checkpointing problem that Griewank's *revolve* solves. A general graph has
+no such recurrence, so this is a local search. It starts with everything stored, and lowers the
+budget a step at a time. The result is a ladder of plans, which does not depend on any limit.
 """
 
 import dataclasses
@@ -162,7 +162,7 @@ class Search:
             for bit in bits_of(kept[p] ^ self._kept[p]):
                 self._kept_at[bit] ^= 1 << p
         self._kept = list(kept)
-        for p in {q for p in changed for q in (p - 1, p)}:
+        for p in {q - back for q in changed for back in (1, 0)}:
             self._refresh(p)
 
     def _set(self, span: _Span, is_kept: bool) -> None:
@@ -235,7 +235,7 @@ class Search:
         return True
 
     def _possible_spans(self, budget: float | None) -> list[tuple[float, _Span]]:
-        """Spans that would save work, the best for their bytes first. With a budget, those that fit."""
+        """Spans that would save work, and fit `budget`, the best for their bytes first."""
         problem, found = self._problem, []
         for p, run in enumerate(self._runs):
             for bit in bits_of(run.computed & problem.storable & ~self._kept[p]):
@@ -268,14 +268,14 @@ class Search:
             before = self._work()
             for _, span in spans:
                 worth = _WORK_PER_STORED_BYTE * self._problem.sizes[span.bit]
-                if self._is_open(span) and self._fits(span, budget):
-                    if self._saving(span.bit, span.last) > worth:
-                        self._set(span, True)
+                is_possible = self._is_open(span) and self._fits(span, budget)
+                if is_possible and self._saving(span.bit, span.last) > worth:
+                    self._set(span, True)
             if self._work() >= before:
                 return
 
     def _improve(self, budget: float) -> None:
-        """Force in a span that does not fit, make room for it, and keep the outcome if it is better."""
+        """Force in a span that does not fit, make room for it, and keep a better outcome."""
         tried: set[_Span] = set()
         spans = self._possible_spans(None)
         while len(tried) < _TRIES_PER_RUNG:

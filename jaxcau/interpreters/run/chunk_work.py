@@ -37,7 +37,7 @@ class ChunkOutputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ChunkWork:
-    """On a mesh, all but the shared arrays have an axis for the devices: first, or before the rows."""
+    """On a mesh, all but the shared arrays have a device axis: first, or before the rows."""
 
     own: PlannedPass
     shards: Shards
@@ -61,7 +61,7 @@ class ChunkWork:
         structures = []
 
         def flat(first: Array, *xs: Array) -> list[Array]:
-            chunk = Chunk(first, size, self.shards.names)
+            chunk = Chunk(first, size, self.shards)
             outputs, own = jax.tree.flatten(self._on_one_device(chunk, structure.unflatten(xs)))
             structures.append(own)
             return outputs
@@ -87,7 +87,7 @@ class ChunkWork:
         def read(var: Var, cut: Cut | None) -> Array:
             if (var, cut) in outside:
                 return outside[var, cut]
-            return arrays[var] if var in arrays else var.value.constant
+            return arrays.get(var, var.value.constant)
 
         run_steps(own.steps, chunk, arrays, read, states)
         parts: dict[Total, Sequence[Array]] = {}

@@ -1,5 +1,5 @@
-"""Passes on a mesh. Every array in the loop gets an axis for the devices, and each device slices and
-accumulates by itself. They combine once, when the pass ends."""
+"""Passes on a mesh. Every array in the loop gets an axis for the devices, and each device slices
+and accumulates by itself. They combine once, when the pass ends."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,15 +9,8 @@ from jax import Array, lax
 
 from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.jaxprs.mapping import Dim, vmap_flat
-from jaxcau.jaxprs.shardings import shard_axis, spec_of, with_spec, without_mesh_axes
+from jaxcau.jaxprs.shardings import shard_axis, spec_of
 from jaxcau.primitives.shards import Shards
-
-
-def replicate(x: Any, shards: Shards) -> Any:
-    """`x`, whole on each of the devices that share the rows."""
-    if not (shards.are_explicit and any(spec_of(aval := jax.typeof(x)))):
-        return x
-    return with_spec(x, list(without_mesh_axes(aval.sharding, shards.names).spec))
 
 
 def on_mesh_of(buffer: Array, piece: Array) -> Array:
@@ -31,8 +24,8 @@ def by_device(x: Array, cut: Cut, shards: Shards) -> Array:
     """`x` with an axis for the rows alone and, before it on a mesh, one for the devices."""
     if not shards.names:
         return shard_axis(cut.split(x), cut.row_axis, None)
-    if cut.outer > 1 or not (shards.are_explicit and spec_of(jax.typeof(x))[cut.axis]):
-        x = replicate(x, shards)
+    if shards.are_explicit and (cut.outer > 1 or not spec_of(jax.typeof(x))[cut.axis]):
+        x = shards.replicate(x)
     return shards.regroup(cut.split(x), 1, (shards.count, cut.rows // shards.count), cut.row_axis)
 
 

@@ -17,7 +17,7 @@ from jaxcau.interpreters.cuts.program import Total
 from jaxcau.interpreters.cuts.ways import SUMMED
 from jaxcau.interpreters.plan.schedule import PlannedPass, Sizes
 from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork
-from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of, replicate
+from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state
@@ -56,7 +56,7 @@ class _Loop:
         self.work = ChunkWork(own, self.shards)
         # As a jit, the work is traced once, although its types are needed before the loop is.
         self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
-        self.shared = [replicate(arrays.whole_of(var), self.shards) for var in own.shared]
+        self.shared = [self.shards.replicate(arrays.whole_of(var)) for var in own.shared]
         self.sources = [
             by_device(arrays.whole_of(var), cut, self.shards) for var, cut in own.sliced
         ]
@@ -194,7 +194,7 @@ class _Loop:
     def _for_each_device(self, x: Array) -> Array:
         if not self.shards.names:
             return x
-        return self.shards.place(self.shards.device_axis().broadcast(replicate(x, self.shards)))
+        return self.shards.place(self.shards.device_axis().broadcast(self.shards.replicate(x)))
 
     def _new_stack(self, aval: Aval) -> Array:
         return self._new_buffer(core.unmapped_aval(self.count, 0, aval))

@@ -26,7 +26,10 @@ from jaxcau.jaxprs.tracing import Aval, all_equations, pruned, run, trace
 from jaxcau.primitives.chunked import Chunking, RowAxes
 
 # Buffers are assigned before machine code is optimised, so a trial can skip that.
-_QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+_QUICK: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
 
 _choices: LruCache[tuple[Storage, int] | tuple[()]] = LruCache(64)
 _executables: LruCache[Callable[..., list[Array]]] = LruCache(128)

@@ -1,7 +1,7 @@
 """Accumulating the parts of a total, one chunk after another.
 
-A long float32 sum stalls: adding 1 to 2²⁴ changes nothing. So the parts are added in groups of about
-√n chunks, and the groups are added in turn. The error then grows as √n, and not as n.
+A long float32 sum stalls: adding 1 to 2²⁴ changes nothing. So the parts are added in groups of
+about √n chunks, and the groups are added in turn. The error then grows as √n, and not as n.
 """
 
 import dataclasses

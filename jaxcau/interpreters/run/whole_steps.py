@@ -22,7 +22,7 @@ class Arrays:
     """A result of the last pass."""
 
     def whole_of(self, var: Var) -> Any:
-        return self.whole[var] if var in self.whole else var.value.constant
+        return self.whole.get(var, var.value.constant)
 
 
 def run_whole_steps(

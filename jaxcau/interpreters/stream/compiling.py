@@ -1,4 +1,4 @@
-"""The compiled functions of a streamed plan: one for each pass, and one for the steps between two."""
+"""The compiled functions of a streamed plan: one for each pass, and one between two passes."""
 
 import itertools
 from collections.abc import Container, Sequence
@@ -16,26 +16,9 @@ from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkWork
 from jaxcau.interpreters.run.runner import run_schedule
 from jaxcau.interpreters.run.totals import Accumulator
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state, run_whole_steps
+from jaxcau.interpreters.stream.host import from_host, host_type, to_host
 from jaxcau.jaxprs.shardings import as_type, with_length
-from jaxcau.jaxprs.tracing import Aval
 from jaxcau.primitives.shards import Shards
-
-
-def _is_key(aval: Aval) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-
-
-def to_host(x: Array) -> Array:
-    """NumPy cannot hold a key, so it gets the key's data."""
-    return jax.random.key_data(x) if _is_key(x) else x
-
-
-def from_host(x: Array, aval: Aval) -> Array:
-    return jax.random.wrap_key_data(x, dtype=aval.dtype) if _is_key(aval) else as_type(x, aval)
-
-
-def host_type(aval: Aval) -> Any:
-    return jax.eval_shape(to_host, aval)
 
 
 class CompiledPass:
@@ -44,7 +27,7 @@ class CompiledPass:
     def __init__(
         self, own: PlannedPass, sizes: Sizes, on_host: Container[Var], types: dict[Var, Any]
     ) -> None:
-        """`types` has, for each stored value, the types of a chunk of each size. This adds to it."""
+        """`types` has the types of each stored value's chunks, by size. This adds to it."""
         self.own, self.size, self._work = own, sizes.chunk(own.rows), ChunkWork(own, Shards())
         self.from_host = [(var, cut) for var, cut in own.sliced if var in on_host]
         self.whole = list(
@@ -137,12 +120,13 @@ class CompiledPass:
         return dict(zip([*self._work.combined, *self._work.folded], parts, strict=True))
 
     def chunk_bytes(self) -> int:
-        """What the device holds for this pass besides the whole arrays. Two chunks are in flight."""
+        """The device's bytes for this pass besides the whole arrays, with two chunks in flight."""
         whole, inputs = [var.value.aval for var in self.whole], self._host_types(self.size)
         state = self.begin.eval_shape(whole, [None] * len(self._part_types))
         lowered = self.advance.lower(self.size, state, whole, *inputs)
         moved = jax.tree.leaves((inputs, lowered.out_info[1:]))
         analysis = lowered.compile().memory_analysis()
+        assert analysis
         kept = [*moved, *moved, *jax.tree.leaves(state)]
         return analysis.temp_size_in_bytes + sum(x.size * x.dtype.itemsize for x in kept)
 
@@ -179,7 +163,8 @@ def compile_schedule(
 ) -> list[CompiledPass | CompiledSteps]:
     groups: list[Any] = []
     for is_pass, items in itertools.groupby(schedule.items, lambda x: isinstance(x, PlannedPass)):
-        groups += list(items) if is_pass else [list(items)]
+        group = list(items)
+        groups += group if is_pass else [group]
     read_later, later = set(schedule.program.outputs), []
     for group in reversed(groups):
         later.append(frozenset(read_later))

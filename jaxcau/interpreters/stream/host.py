@@ -8,12 +8,32 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 
 from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.jaxprs.shardings import as_type
 from jaxcau.jaxprs.tracing import Aval
 
 _BYTES_IN_ONE_READ = 2**24
+
+
+def is_key(aval: Aval) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def to_host(x: Array) -> Array:
+    """NumPy cannot hold a key, so it gets the key's data."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def from_host(x: Any, aval: Aval) -> Array:
+    return jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval) else as_type(x, aval)
+
+
+def host_type(aval: Aval) -> Any:
+    return jax.eval_shape(to_host, aval)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +44,10 @@ class Source:
     aval: Aval
     axis: int
     name: str
+
+    @classmethod
+    def of(cls, array: Any, aval: Aval, axis: int, name: str) -> "Source":
+        return cls(to_host(array) if is_key(aval) else array, host_type(aval), axis, name)
 
     def read(self, cut: Cut, start: int, size: int) -> np.ndarray:
         pieces = [self._read_range(cut.axis, own) for own in _ranges(cut, start, size)]
@@ -42,6 +66,8 @@ class Source:
         where = f"rows {rows.start} to {rows.stop} of {self.name}"
         try:
             piece = self.array[_index(axis, rows)]
+            if np.ma.is_masked(piece):
+                raise ValueError("Some entries are masked. Fill them, and pass the mask too.")
             # A memory map is read only when it is copied.
             piece = np.array(piece, copy=isinstance(piece, np.memmap) or None)
         except Exception as error:
@@ -77,9 +103,8 @@ class MemoryStore:
         self._chunks: dict[int, list[np.ndarray]] = {}
 
     def put(self, start: int, size: int, arrays: Sequence[Any]) -> None:
-        self._chunks[start] = [
-            np.array(x) for x in arrays
-        ]  # A view would keep the device's buffer.
+        # A view would keep the device's buffer alive.
+        self._chunks[start] = [np.array(x) for x in arrays]
 
     def get(self, start: int) -> list[np.ndarray]:
         return self._chunks[start]
@@ -89,7 +114,7 @@ class MemoryStore:
 
 
 class FileStore:
-    """The same in a file. It has no name, so it goes when it is closed, or when the process ends."""
+    """The same in a file. It has no name, so it goes when it is closed or the process ends."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = folder

@@ -13,8 +13,16 @@ from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.costs import work_of_step
 from jaxcau.interpreters.cuts.program import Total, Var
 from jaxcau.interpreters.run.progress import RowsBar
-from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps, from_host, host_type
-from jaxcau.interpreters.stream.host import FileStore, MemoryStore, Source, write_rows
+from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps
+from jaxcau.interpreters.stream.host import (
+    FileStore,
+    MemoryStore,
+    Source,
+    from_host,
+    host_type,
+    is_key,
+    write_rows,
+)
 from jaxcau.interpreters.stream.planning import StreamPlan
 
 
@@ -73,17 +81,12 @@ class _Run:
         return self._on_device[var]
 
     def _result(self, var: Var) -> Any:
-        is_key = jax.dtypes.issubdtype(var.value.aval.dtype, jax.dtypes.prng_key)
-        if var in self._on_host and not is_key:
-            return self._on_host[var].array if var.producer else self._on_host[var].read_all()
-        x, has_rows = self._whole(var), var.value in self._plan.schedule.program.from_batch
-        return (
-            np.array(x)
-            if has_rows and not is_key
-            else jax.device_put(x)
-            if x.dtype != jax.dtypes.float0
-            else x
-        )
+        if is_key(var.value.aval):
+            return self._whole(var)
+        if source := self._on_host.get(var):
+            return source.array if var.producer else source.read_all()
+        has_rows = var.value in self._plan.schedule.program.from_batch
+        return np.array(self._whole(var)) if has_rows else self._whole(var)
 
     def _one_pass(
         self, compiled: CompiledPass, whole: list[Any], reader: ThreadPoolExecutor, report: Any
@@ -118,10 +121,10 @@ class _Run:
             inputs = upcoming.result()
             if number < len(chunks):
                 upcoming = reader.submit(read, *chunks[number])
-            state, *outputs = compiled.advance(size, state, whole, *inputs)
+            state, pieces, stored, done = compiled.advance(size, state, whole, *inputs)
             if running:
                 write(*running)
-            running = start, size, *outputs
+            running = start, size, pieces, stored, done
         if running:
             write(*running)
 

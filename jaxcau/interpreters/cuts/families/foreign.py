@@ -120,9 +120,7 @@ def _is_mapped_in_place(node: Node, axis: int) -> bool:
 
     try:
         jaxpr, _ = trace(mapped, avals, "batching")
-    except (
-        Exception
-    ):  # Most foreign primitives have no batching rule, and each refuses differently.
+    except Exception:  # Most have no batching rule, and each refuses differently.
         return False
     return [fingerprint.of_operation(eqn)[:2] for eqn in jaxpr.eqns] == [
         fingerprint.of_operation(node.eqn)[:2]

@@ -97,8 +97,8 @@ def scatter(node: Node) -> Iterable[Way]:
         if node.params["mode"] == Mode.CLIP:  # To the whole axis, and not to the chunk.
             at = jnp.clip(at, 0, jnp.array([target.shape[i] - sizes[i] for i in pointed], at.dtype))
         local, is_inside = piece.locate(at[..., column])
-        # The others go to a spare row. If they were out of range, XLA could take their old value from
-        # outside the chunk: it merges two slices, and clamps only the sum of their starts.
+        # The others go to a spare row. If they were out of range, XLA could take their old value
+        # from outside the chunk: it merges two slices, and clamps only the sum of their starts.
         at, axis = (
             _with_column(at, column, jnp.where(is_inside, local, piece.size)),
             pointed[column],
@@ -141,7 +141,7 @@ def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Itera
             function(total, at, new, node.params["dimension_numbers"], mode=node.params["mode"])
         ]
 
-    if node.name in _ACCUMULATING and dtype != bool:
+    if node.name in _ACCUMULATING and dtype != jnp.bool_:
         combined, combine, identity = _ACCUMULATING[node.name]
 
         def finish(totals: Sequence[Array], first: Array, *_: None) -> list[Array]:

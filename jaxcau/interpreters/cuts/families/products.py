@@ -49,12 +49,10 @@ def ragged_dot(node: Node) -> Iterable[Way]:
         return
     if ragged in lhs_summed:
         operands = [ragged, rhs_summed[lhs_summed.index(ragged)], None]
-        yield Way(operands, [SUMMED], functools.partial(apply, True), needs_one_device=True)
+        yield Way(operands, [SUMMED], functools.partial(apply, True))
     else:
         axis = other_axes(lhs.ndim, lhs_summed).index(ragged)
-        yield Way(
-            [ragged, None, None], [axis], functools.partial(apply, False), needs_one_device=True
-        )
+        yield Way([ragged, None, None], [axis], functools.partial(apply, False))
 
 
 @rule_for("conv_general_dilated")

@@ -60,7 +60,7 @@ def draw(node: Node) -> Iterable[Way]:
 
     if _has_independent_keys(keys):
         yield from same_axis(node, range(keys.ndim))
-    is_positional = str(keys.aval.dtype) == _THREEFRY and jax.config.jax_threefry_partitionable
+    is_positional = str(keys.aval.dtype) == _THREEFRY and jax.threefry_partitionable.value
     if is_positional and streams * (2 if width == 64 else 1) <= 2:
         for axis in range(len(shape)):
             yield Way([None], [keys.ndim + axis] * streams, functools.partial(apply, axis))
@@ -76,8 +76,10 @@ def _hash_positions(keys: Array, shape: Sequence[int], axis: int, piece: Piece) 
             low = low * np.uint32(length % 2**32) + index
         else:
             high, low = _multiply_and_add(high, low, length, index)
-    words = jnp.unstack(jax.random.key_data(keys), axis=-1)
-    words = [lax.broadcast_in_dim(word, own_shape, range(keys.ndim)) for word in words]
+    words = [
+        lax.broadcast_in_dim(word, own_shape, range(keys.ndim))
+        for word in jnp.unstack(jax.random.key_data(keys), axis=-1)
+    ]
     # On a mesh only `low` has the devices' axis, and the CPU's threefry does not broadcast.
     return threefry2x32_p.bind(*(x | low & 0 for x in (*words, high)), low)
 

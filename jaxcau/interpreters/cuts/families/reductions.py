@@ -1,7 +1,7 @@
 """Reductions. The axes that remain are cut as usual, and a piece of a reduced one gives a part."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ COMBINED = {
     "reduce_or": Combined.each(lax.reduce_or),
     "reduce_xor": Combined.each(lax.reduce_xor),
 }
-_COLLECTIVES = {
+_COLLECTIVES: dict[str, tuple[Callable[..., Array], Combined]] = {
     "psum": (jnp.sum, SUMMED),
     "psum_invariant": (jnp.sum, SUMMED),
     "pmax": (lax.reduce_max, LARGEST),
@@ -96,7 +96,7 @@ def pool(node: Node) -> Iterable[Way]:
 
 @rule_for("argmax", "argmin")
 def argmax(node: Node) -> Iterable[Way]:
-    """Parts: the best value and its position. The first NaN wins, and so does the first of equals."""
+    """Parts: the best value and its position. The first NaN wins, else the first of equals."""
     (axis,) = node.params["axes"]
     extreme = lax.reduce_max if node.name == "argmax" else lax.reduce_min
 

@@ -1,6 +1,6 @@
 """Primitives that go along one axis: sorts, the top k, cumulative operations, and `scan`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -27,8 +27,16 @@ from jaxcau.primitives.reductions import MAX, MIN, accumulator_dtype
 
 @rule_for("sort", "approx_top_k")
 def sort(node: Node) -> Iterable[Way]:
-    along = node.params.get("dimension", node.params.get("reduction_dimension"))
+    along = node.params["dimension" if node.name == "sort" else "reduction_dimension"]
     return same_axis(node, other_axes(node.inputs[0].ndim, [along]))
+
+
+def _rank(x: Array) -> Array:
+    """Integers in the order of `top_k`. Unlike `sort`, it tells the signs of NaN and 0 apart."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    bits = widened(x).view(f"int{8 * widened(x).itemsize}")
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
 @rule_for("top_k")
@@ -41,16 +49,12 @@ def top_k(node: Node) -> Iterable[Way]:
         values, local = piece.bind(x, k=min(k, piece.size))
         missing = replaced([(0, 0)] * x.ndim, axis, (0, k - values.shape[axis]))
         positions = jnp.pad(piece.positions[local], missing, constant_values=nowhere)
-        # The padding equals a real entry and stands after it, so `best` can put it last.
-        return [jnp.pad(values, missing, "edge"), positions]
+        return [jnp.pad(values, missing), positions]
 
     def best(parts: Sequence[Array]) -> list[Array]:
         values, positions = (jnp.concatenate(list(shard_axis(x, 0, None)), axis) for x in parts)
-        # Sort by position and then by value, each stably. `top_k` ranks NaN and -0.0 in its own way.
-        positions, values = lax.sort((positions, values), axis, num_keys=1)
-        _, order = lax.top_k(values, values.shape[axis], axis=axis)
-        values, positions = (jnp.take_along_axis(x, order, axis) for x in (values, positions))
-        _, values, positions = lax.sort((positions == nowhere, values, positions), axis, num_keys=1)
+        keys = positions == nowhere, ~_rank(values), positions
+        *_, positions, values = lax.sort((*keys, values), axis, num_keys=len(keys))
         return [lax.slice_in_dim(x, 0, k, 1, axis) for x in (values, positions)]
 
     yield from same_axis(node, other_axes(len(length), [axis]))
@@ -58,7 +62,7 @@ def top_k(node: Node) -> Iterable[Way]:
         yield Way([axis], [Combined(best)] * 2, apply)
 
 
-_CUMULATIVE = {
+_CUMULATIVE: dict[str, tuple[Callable[..., Array], Callable[..., Any]]] = {
     "cumsum": (lax.add, lambda dtype: 0),
     "cumprod": (lax.mul, lambda dtype: 1),
     "cummax": (lax.max, MAX.identity),

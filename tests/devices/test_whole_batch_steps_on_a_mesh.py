@@ -1,0 +1,129 @@
+"""`chunked` cuts each shard where it lies, and the devices meet once in each pass."""
+
+import functools
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, assert_equal, normal, temporary_bytes
+from jax import lax
+from meshes import AXIS_TYPES, collectives, is_sharded_like, make_mesh, place
+from whole_batch_cases import FLAT, KEY, with_gradient
+
+import jaxcau
+
+
+class Network(linen.Module):
+    @linen.compact
+    def __call__(self, images):
+        h = linen.BatchNorm(use_running_average=False)(
+            linen.Conv(4, (3, 3), use_bias=False)(images)
+        )
+        return linen.Dropout(0.3, deterministic=False)(jnp.tanh(h))
+
+
+IMAGES, W = normal(0, 44, 5, 5, 2), normal(0, 4, 4) / 2
+VARIABLES = jax.jit(Network().init)(KEY, IMAGES)
+
+
+def step(variables, images):
+    def loss(params):
+        h, statistics = Network().apply(
+            variables | {"params": params}, images, rngs={"dropout": KEY}, mutable="batch_stats"
+        )
+        return jnp.mean((h - 0.5) ** 3), (statistics, h == 0)
+
+    return jax.value_and_grad(loss, has_aux=True)(variables["params"])
+
+
+def chunked(f, axis_type="Explicit", **options):
+    options = {"chunk_size": 3, "axis_0_is_sharded": axis_type == "Auto" or None} | options
+    return jax.jit(jaxcau.chunked(f, (None, 0), **options))
+
+
+@functools.cache
+def expected():
+    return jax.jit(step)(VARIABLES, IMAGES)
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+def test_the_step_is_that_of_one_device_and_nothing_is_gathered(axis_type):
+    mesh = make_mesh(axis_type)
+    args = place(mesh, VARIABLES), place(mesh, IMAGES, "data")
+    with jax.set_mesh(mesh):
+        compiled = chunked(step, axis_type).lower(*args).compile()
+        actual = (_, (_, dropped)), _ = compiled(*args)
+        passes = jaxcau.explain(chunked(step, axis_type), *args).count("\n  pass ")
+    assert_close(actual, expected())
+    assert_equal(dropped, expected()[0][1][1])
+    assert is_sharded_like(dropped, mesh, "data")
+    assert [own[:2] for own in collectives(compiled)] == [(False, "all-reduce")] * passes
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize("axis", ["data", "model"])
+def test_sharded_parameters(axis_type, axis):
+    """Over "data" they are gathered before each pass. Over "model" they stay as they are."""
+
+    def split_kernel_step(kernel, images):
+        whole = (
+            jax.reshard(kernel, jax.P()) if (axis_type, axis) == ("Explicit", "data") else kernel
+        )
+        h = lax.conv_general_dilated(
+            images, whole, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+        )
+        return jnp.mean(jnp.tanh(h - h.mean((0, 1, 2))) ** 2)
+
+    mesh, kernel = (
+        make_mesh(axis_type, data=2, model=2),
+        VARIABLES["params"]["Conv_0"]["kernel"],
+    )
+    args, f = (
+        (place(mesh, kernel, None, None, None, axis), place(mesh, IMAGES, "data")),
+        jax.value_and_grad(split_kernel_step),
+    )
+    with jax.set_mesh(mesh):
+        compiled = chunked(f, axis_type).lower(*args).compile()
+        assert_close(compiled(*args), jax.jit(f)(*args))
+    assert not any(own.is_in_loop for own in collectives(compiled))
+
+
+@pytest.mark.parametrize("name", ["InfoNCE", "top k over the rows", "attention", "reversed"])
+def test_rows_that_need_other_rows_gather_only_what_is_narrow(name):
+    f, x, mesh = with_gradient(FLAT[name], 0), normal(1, 256, 4), make_mesh("Auto")
+    args = place(mesh, W), place(mesh, x, "data")
+    with jax.set_mesh(mesh):
+        compiled = chunked(f, "Auto", chunk_size=16).lower(*args).compile()
+        actual = compiled(*args)
+    assert_close(actual, jax.jit(f)(W, x), rtol=1e-3, atol=1e-3)
+    assert not any(own.is_in_loop or own.size > x.size for own in collectives(compiled))
+
+
+def test_inside_shard_map():
+    def loss(w, x, mean):
+        h = jnp.tanh(x @ w)
+        h = h - mean(h)
+        return mean(jnp.sin(h / jnp.sqrt(mean(h * h)))).sum(), h
+
+    gradient, mesh, x = jax.value_and_grad(loss, has_aux=True), make_mesh(), normal(1, 44, 4)
+    local = functools.partial(gradient, mean=lambda h: lax.pmean(h.mean(0), "data"))
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": ((jax.P(), jax.P("data")), jax.P())}
+    args = place(mesh, W), place(mesh, x, "data")
+    compiled = jax.jit(jax.shard_map(chunked(local), mesh=mesh, **specs)).lower(*args).compile()
+    assert_close(compiled(*args), gradient(W, x, lambda h: h.mean(0)))
+    assert {own[:2] for own in collectives(compiled)} == {(False, "all-reduce")}
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+def test_memory_on_each_device_follows_the_chunk_and_keeps_a_limit(axis_type):
+    def memory(count, **options):
+        x = jax.ShapeDtypeStruct((count, 4), np.float32, sharding=jax.P("data"))
+        gradient = jax.grad(lambda w, x: FLAT["norm and dropout"](w, x).var())
+        return temporary_bytes(chunked(gradient, axis_type, recompute=True, **options), W, x)
+
+    with jax.set_mesh(make_mesh(axis_type)):
+        small = memory(4096, chunk_size=128)
+        assert memory(409_600, chunk_size=128) < 1.5 * small
+        assert 2 * small < memory(409_600, chunk_size=None, memory_limit=8 * small) <= 8 * small
