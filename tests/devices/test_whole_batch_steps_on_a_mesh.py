@@ -21,7 +21,8 @@ class Network(linen.Module):
         h = linen.BatchNorm(use_running_average=False)(
             linen.Conv(4, (3, 3), use_bias=False)(images)
         )
-        return linen.Dropout(0.3, deterministic=False)(jnp.tanh(h))
+        # Flax's Dropout does not work under Explicit axes, with or without chunks.
+        return jnp.tanh(h) * jax.random.bernoulli(self.make_rng("dropout"), 0.7, h.shape)
 
 
 IMAGES, W = normal(0, 44, 5, 5, 2), normal(0, 4, 4) / 2
@@ -65,15 +66,14 @@ def test_the_step_is_that_of_one_device_and_nothing_is_gathered(axis_type):
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("axis", ["data", "model"])
 def test_sharded_parameters(axis_type, axis):
-    """Over "data" they are gathered before each pass. Over "model" they stay as they are."""
+    """Over "data" they are gathered before each pass. Over "model" they stay as they are, and a
+    chunk sends only what the function itself reduces along that axis: here its loss."""
 
     def split_kernel_step(kernel, images):
         whole = (
             jax.reshard(kernel, jax.P()) if (axis_type, axis) == ("Explicit", "data") else kernel
         )
-        h = lax.conv_general_dilated(
-            images, whole, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
-        )
+        h = images @ whole[0, 0]
         return jnp.mean(jnp.tanh(h - h.mean((0, 1, 2))) ** 2)
 
     mesh, kernel = (
@@ -87,7 +87,8 @@ def test_sharded_parameters(axis_type, axis):
     with jax.set_mesh(mesh):
         compiled = chunked(f, axis_type).lower(*args).compile()
         assert_close(compiled(*args), jax.jit(f)(*args))
-    assert not any(own.is_in_loop for own in collectives(compiled))
+    in_loops = [own.size for own in collectives(compiled) if own.is_in_loop]
+    assert in_loops == ([1] if axis == "model" else [])
 
 
 @pytest.mark.parametrize("name", ["InfoNCE", "top k over the rows", "attention", "reversed"])
@@ -120,10 +121,10 @@ def test_inside_shard_map():
 def test_memory_on_each_device_follows_the_chunk_and_keeps_a_limit(axis_type):
     def memory(count, **options):
         x = jax.ShapeDtypeStruct((count, 4), np.float32, sharding=jax.P("data"))
-        gradient = jax.grad(lambda w, x: FLAT["norm and dropout"](w, x).var())
+        gradient = jax.grad(lambda w, x: FLAT["norm and dropout"](w, x).sum())
         return temporary_bytes(chunked(gradient, axis_type, recompute=True, **options), W, x)
 
     with jax.set_mesh(make_mesh(axis_type)):
         small = memory(4096, chunk_size=128)
         assert memory(409_600, chunk_size=128) < 1.5 * small
-        assert 2 * small < memory(409_600, chunk_size=None, memory_limit=8 * small) <= 8 * small
+        assert memory(409_600, chunk_size=None, memory_limit=small) <= small

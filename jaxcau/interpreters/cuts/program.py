@@ -142,7 +142,7 @@ def run_steps(
                 arrays.update(zip((own.outputs[0] for own in group), passed, strict=True))
             continue
         operands = list(map(read, step.inputs, step.reads))
-        results: Sequence[Array]
+        results: Any
         if total := step.folds_into:
             states[total], results = step.apply(chunk, states[total], *operands)
             outputs = [var for var in step.outputs if var.form is not Form.PART]

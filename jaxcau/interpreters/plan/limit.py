@@ -25,6 +25,8 @@ _MARGIN = 1.02
 _MOST_TRIALS = 8
 # A rung further down the ladder can be better by luck, but not by this much.
 _LUCK = 1.25
+# Two rows that need this many times the memory of one show that one row is a special case.
+_CLIFF = 4
 
 
 class NoPlanFitsError(ValueError):
@@ -42,6 +44,7 @@ class _Search:
         assert chunking.memory_limit is not None
         self._function, self._chunking, self._measure = function, chunking, measure
         self._room = (chunking.memory_limit - chunking.reserved) / _MARGIN
+        self._least_whole = least_whole_bytes(function.graph) / chunking.shards.count
         self._planner = Planner(function.program, chunking.recompute, chunking.shards.count)
         self._ladder, self._rungs = self._planner.ladder(), list[Storage]()
         self._footprints: dict[Storage, Footprint] = {}
@@ -49,11 +52,10 @@ class _Search:
 
     def run(self) -> Plan | None:
         chunking, whole = self._chunking, None
-        least = least_whole_bytes(self._function.graph) / chunking.shards.count
-        if chunking.chunk_size is None and least <= self._room:
+        if chunking.chunk_size is None and self._least_whole <= self._room:
             self._say("trying it whole")
             whole = self._measure(None)
-            if (4 * least if whole is None else whole) <= self._room:
+            if (4 * self._least_whole if whole is None else whole) <= self._room:
                 return None
         sane = best = chunking.chunk_size
         if sane is None or best is None:
@@ -88,6 +90,12 @@ class _Search:
                 return self._plan(storage, size)
             # Memory is close to linear in the chunk size.
             size = int(min(0.9 * size * (self._room - least) / (needed - least), 0.8 * size))
+        if sane > _CLIFF * smallest and self._bytes(storage, 2) > max(self._room, _CLIFF * least):
+            # XLA can fuse one row's outer product into a weight's gradient, and so needs no buffer
+            # for it. Such a plan fits, but reads and writes the whole gradient for each row.
+            error = self._no_plan_fits(self._plan(storage, sane), self._bytes(storage, sane), whole)
+            error.add_note("With chunk_size=1 it would fit, but run many times slower.")
+            raise error
         return self._plan(storage, smallest)
 
     def _climb_down(self) -> Iterator[Storage]:
@@ -144,6 +152,8 @@ class _Search:
 
     def _no_plan_fits(self, smallest: Plan, least: float, whole: float | None) -> NoPlanFitsError:
         chunking = self._chunking
+        if whole is None and chunking.chunk_size is None and self._least_whole < least:
+            whole = self._measure(None)
         needed = (
             int(_MARGIN * min(least, least if whole is None else whole)) + 1 + chunking.reserved
         )
