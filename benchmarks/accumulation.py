@@ -68,7 +68,7 @@ def run() -> Iterator[Row]:
     # Accumulation is right only if the sequences have equal lengths, and there is no dropout.
     loss, rows = (
         functools.partial(models.language_model_loss, rate=0),
-        (integers(512, 512, 65), jnp.ones((512, 64))),
+        (integers(1024, 512, 49), jnp.ones((512, 48))),
     )
     yield from accumulated("Language model", loss, 8, models.language_model_params(), rows)
     step = jax.value_and_grad(words_loss)

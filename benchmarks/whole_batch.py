@@ -35,7 +35,7 @@ def labelled(count: int) -> Any:
 
 
 def sequences(count: int) -> Any:
-    return integers(512, count, 65), np.arange(64) < 16 + integers(48, count, 1)
+    return integers(1024, count, 49), np.arange(48) < 12 + integers(36, count, 1)
 
 
 def text_pairs(count: int) -> Any:

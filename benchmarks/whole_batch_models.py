@@ -42,7 +42,7 @@ def mlp_loss(params: Any, rows: Any, key: Array, *, norm: bool = False, rate: fl
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def language_model_params(layers: int = 2, width: int = 64, words: int = 512) -> dict[str, Any]:
+def language_model_params(layers: int = 2, width: int = 64, words: int = 1024) -> dict[str, Any]:
     def layer(key: Array) -> dict[str, Array]:
         shapes = {"qkv": 3 * width, "mix": width, "up": 4 * width, "router": 4}
         keys = jax.random.split(key, 5)
