@@ -5,13 +5,17 @@ from jaxcau.interpreters.plan.report import WholeBatchWarning
 from jaxcau.keys import example_key
 from jaxcau.layer import DroppedUpdateWarning, Layer
 from jaxcau.pooling import (
+    batch_cumsum,
     batch_index,
+    batch_logsumexp,
     batch_max,
     batch_mean,
     batch_min,
     batch_moments,
+    batch_segment_sum,
     batch_size,
     batch_sum,
+    batch_top_k,
 )
 from jaxcau.primitives.axes import BATCH, INDEPENDENT, strict
 from jaxcau.primitives.call import layer_cau_p
@@ -41,13 +45,17 @@ __all__ = [
     "apply_chunked",
     "autobatch",
     "axes",
+    "batch_cumsum",
     "batch_index",
+    "batch_logsumexp",
     "batch_max",
     "batch_mean",
     "batch_min",
     "batch_moments",
+    "batch_segment_sum",
     "batch_size",
     "batch_sum",
+    "batch_top_k",
     "carry",
     "chunked",
     "example_key",

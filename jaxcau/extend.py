@@ -12,7 +12,7 @@ from jaxcau.jaxprs.mapping import Axis, register_batching
 from jaxcau.primitives.axes import PartialBatchError, is_batch_axis
 from jaxcau.primitives.contents import register_pooling_primitive
 from jaxcau.primitives.pool import pool, pool_p
-from jaxcau.primitives.reductions import Reduction
+from jaxcau.primitives.reducing import Reduction
 from jaxcau.rules.lowering import implement
 
 __all__ = [

@@ -8,6 +8,7 @@ Without a batch, each of these sees a batch of one. All take pytrees, leaf by le
 """
 
 import functools
+import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,12 +18,24 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxcau import calls
+from jaxcau.jaxprs.shardings import vary, varying_axes
+from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.index import example_index
-from jaxcau.primitives.pool import pool
-from jaxcau.primitives.reductions import MAX, MIN, MOMENTS, SUM, Extreme, accumulator_dtype
+from jaxcau.primitives.pool import names_in, pool
+from jaxcau.primitives.reducing import Names, gather
+from jaxcau.primitives.reductions import (
+    LOG_SUM_EXP,
+    MAX,
+    MIN,
+    MOMENTS,
+    SUM,
+    Extreme,
+    TopK,
+    accumulator_dtype,
+)
+from jaxcau.primitives.running_sum import running_sum_p
+from jaxcau.primitives.segment_sum import segment_sum_p
 from jaxcau.statics import is_array, is_number
-
-Names = tuple[Hashable, ...]
 
 
 def batch_sum(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
@@ -54,28 +67,71 @@ def batch_moments(
     spread. Both are at least float32, and zero where no value counts.
     """
     axis = tuple(axis) if isinstance(axis, Sequence) else axis
-    pairs = _pool_leaves("batch_moments", _moments, x, where, axis_name, axis)
-    means, variances = (jax.tree.map(lambda _, pair, i=i: pair[i], x, pairs) for i in (0, 1))
-    return means, variances
+    return _unzip(x, _pool_leaves("batch_moments", _moments, x, where, axis_name, axis))
+
+
+def batch_logsumexp(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+    """`log(sum(exp(x)))` over the examples, without overflow. It is -inf where none counts."""
+    return _pool_leaves("batch_logsumexp", _logsumexp, x, where, axis_name)
+
+
+def batch_top_k(x: Any, k: int, *, where: Any = None, axis_name: Any = None) -> tuple[Any, Any]:
+    """`(values, indices)`: the `k` largest `x`, and the `batch_index` of the examples with them.
+
+    As for `lax.top_k` over the batch, the largest comes first, and of equals the earliest. Both have
+    a new leading axis. If fewer than `k` count, the rest have the dtype's lowest value and index -1.
+    """
+    k = _count("k of batch_top_k", k)
+    return _unzip(x, _pool_leaves("batch_top_k", _top_k, x, where, axis_name, k))
+
+
+def batch_cumsum(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+    """The sum of `x` over this example and those before it, in the order of `batch_index`."""
+    return _pool_leaves("batch_cumsum", _cumsum, x, where, axis_name)
+
+
+def batch_segment_sum(
+    x: Any, segment_id: Any, num_segments: int, *, where: Any = None, axis_name: Any = None
+) -> Any:
+    """For each of `num_segments`, on a new leading axis, the sum of `x` over its examples.
+
+    `segment_id` is this example's segment. As in `jax.ops.segment_sum`, one that is negative or too
+    large leaves the example out.
+    """
+    count, segment_id = _count("num_segments", num_segments), jnp.asarray(segment_id)
+    if segment_id.ndim or not jnp.issubdtype(segment_id.dtype, jnp.integer):
+        raise TypeError(
+            "segment_id of batch_segment_sum must be one integer for each example, but has type "
+            f"{jax.typeof(segment_id)}. If an example has several, vmap over them."
+        )
+    name = "batch_segment_sum"
+    return _pool_leaves(name, _segment_sum, x, where, axis_name, count, others=(segment_id,))
 
 
 def batch_size(x: Any, *, axis_name: Any = None) -> jax.Array:
     """The number of examples in the batch that the value `x` belongs to."""
-    return _call("batch_size", _size, _leaves("batch_size", x), _names(axis_name))
+    return _call("batch_size", _size, _leaves("batch_size", x), names_in(axis_name))
 
 
 def batch_index(x: Any, *, axis_name: Any = None) -> jax.Array:
     """The position of the example that `x` belongs to, row-major through the batch axes."""
-    return _call("batch_index", _index, _leaves("batch_index", x), _names(axis_name))
+    return _call("batch_index", _index, _leaves("batch_index", x), names_in(axis_name))
 
 
 # From pytrees to a call
 
 
-def _names(axis_name: Any) -> Names:
-    if axis_name is None:
-        return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise ValueError(
+            f"{name} sets a shape, so it must be a Python integer of 0 or more, but is {value!r}."
+        )
+    return int(value)
+
+
+def _unzip(x: Any, pairs: Any) -> tuple[Any, Any]:
+    first, second = (jax.tree.map(lambda _, pair, i=i: pair[i], x, pairs) for i in (0, 1))
+    return first, second
 
 
 def _leaves(name: str, x: Any) -> list[Any]:
@@ -93,22 +149,31 @@ def _call(name: str, function: Callable[..., Any], data: list[Any], *statics: Ha
 
 
 def _pool_leaves(
-    name: str, function: Callable[..., Any], x: Any, where: Any, axis_name: Any, *options: Hashable
+    name: str,
+    function: Callable[..., Any],
+    x: Any,
+    where: Any,
+    axis_name: Any,
+    *options: Hashable,
+    others: tuple[jax.Array, ...] = (),
 ) -> Any:
+    """`function(leaf, mask, names, *options, *others)` for each leaf of `x`, in one call."""
     if where is not None:
         where = where if is_array(where) else jnp.asarray(where)
         if where.dtype != jnp.bool_:
             raise TypeError(f"where of {name} must be boolean, but has dtype {where.dtype}.")
-    data = [_leaves(name, x), where]
-    pooled = _call(name, _each_leaf, data, name, function, _names(axis_name), options)
+    data = [_leaves(name, x), where, *others]
+    pooled = _call(name, _each_leaf, data, name, function, names_in(axis_name), options)
     return jax.tree.structure(x).unflatten(pooled)
 
 
 def _each_leaf(
     name: str, function: Callable[..., Any], names: Names, options: Any, data: list[Any]
 ) -> list[Any]:
-    leaves, where = data
-    return [function(leaf, _mask_for(name, leaf, where), names, *options) for leaf in leaves]
+    leaves, where, *others = data
+    return [
+        function(leaf, _mask_for(name, leaf, where), names, *options, *others) for leaf in leaves
+    ]
 
 
 def _mask_for(name: str, leaf: jax.Array, where: Any) -> jax.Array | None:
@@ -130,8 +195,7 @@ def _mask_for(name: str, leaf: jax.Array, where: Any) -> jax.Array | None:
 
 
 def _total(x: jax.Array, names: Names) -> jax.Array:
-    (total,) = pool(SUM, [x], spans=names)
-    return lax.psum(total, names) if names else total
+    return pool(SUM, [x], axis_name=names)[0]
 
 
 def _fill(x: jax.Array, mask: jax.Array | None, value: Any) -> jax.Array:
@@ -161,17 +225,7 @@ def _extreme(x: jax.Array, mask: jax.Array | None, names: Names, reduction: Extr
         # The derivative looks for `x == best`, so XLA must not compute `x` twice, in two ways.
         x = lax.optimization_barrier(x)
     parts = _fill(x, mask, reduction.identity(x.dtype)), _counts(x, mask, jnp.float32)
-    best, ties = pool(reduction, parts, spans=names)
-    if not names:
-        return best
-    overall = (lax.pmax if reduction.largest else lax.pmin)(lax.stop_gradient(best), names)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return overall
-    # pmax has no derivative. `change` is zero, and carries the tangent of `best`.
-    change = jnp.where(jnp.isfinite(best), best - lax.stop_gradient(best), 0)
-    all_ties = lax.psum(jnp.where(best == overall, ties, 0), names)
-    term, _ = reduction.tangent_terms((overall, all_ties), (best, ties), (change, None))
-    return overall + lax.psum(term, names)
+    return pool(reduction, parts, axis_name=names)[0]
 
 
 def _moments(x: jax.Array, mask: jax.Array | None, names: Names, axis: Any) -> tuple[Any, Any]:
@@ -179,10 +233,45 @@ def _moments(x: jax.Array, mask: jax.Array | None, names: Names, axis: Any) -> t
     x = _fill(x.astype(accumulator_dtype(jax.eval_shape(jnp.mean, x).dtype)), mask, 0)
     real = jnp.finfo(x.dtype).dtype
     parts = _counts(x, mask, real), x, jnp.zeros((1,) * x.ndim, real)
-    totals: Sequence[Any] = pool(MOMENTS, parts, tuple(sorted(axes)), names)
+    _, mean, variance = pool(MOMENTS, parts, tuple(sorted(axes)), axis_name=names)
+    return mean, variance
+
+
+def _logsumexp(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
+    dtype = jax.eval_shape(jnp.mean, x).dtype
+    x = _fill(x.astype(accumulator_dtype(dtype)), mask, -jnp.inf)
+    return pool(LOG_SUM_EXP, [x], axis_name=names)[0].astype(dtype)
+
+
+def _top_k(x: jax.Array, mask: jax.Array | None, names: Names, k: int) -> tuple[Any, Any]:
+    if jnp.iscomplexobj(x):
+        raise TypeError("batch_top_k takes real values. Pool abs(x) or x.real.")
+    index = _fill(jnp.expand_dims(_index(names, None), range(x.ndim)), mask, -1)
+    parts = _fill(x, mask, MAX.identity(x.dtype))[..., None], index[..., None]
+    values, indices = pool(TopK(k), parts, axis_name=names)
+    return jnp.moveaxis(values, -1, 0), jnp.moveaxis(indices, -1, 0)
+
+
+def _cumsum(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
+    dtype = jax.eval_shape(lambda x: jnp.cumsum(x.ravel()), x).dtype
+    x = _fill(x.astype(accumulator_dtype(dtype)), mask, 0)
+    sums = running_sum_p.bind(x, axes=(), reverse=False, spans=names)
     if names:
-        totals = MOMENTS.combine(totals, lambda part: lax.psum(part, names))
-    return totals[1], totals[2]
+        totals = gather(pool(SUM, [x], spans=names)[0], names)
+        is_before = jnp.arange(len(totals)) < lax.axis_index(names)
+        sums += jnp.where(is_before.reshape(-1, *[1] * x.ndim), totals, 0).sum(0, x.dtype)
+    return sums.astype(dtype)
+
+
+def _segment_sum(
+    x: jax.Array, mask: jax.Array | None, names: Names, num_segments: int, segment_id: jax.Array
+) -> jax.Array:
+    dtype = jax.eval_shape(jnp.sum, x).dtype
+    x = _fill(x.astype(accumulator_dtype(dtype)), mask, 0)
+    # On a mesh, the table varies from device to device if either of them does.
+    x = vary(x, varying_axes(types_of([segment_id])))
+    table = segment_sum_p.bind(x, segment_id, num_segments=num_segments, spans=names)
+    return (lax.psum(table, names) if names else table).astype(dtype)
 
 
 def _size(names: Names, _: Any) -> jax.Array:

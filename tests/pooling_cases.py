@@ -111,6 +111,26 @@ def ties(w, x):
     return jnp.sign(x) + (h - lax.stop_gradient(h))
 
 
+def more_pooling(w, x, **options):
+    """The first feature picks a segment, of which one is out of range, and the second a mask."""
+    h, where = x @ w, x[1] > -0.8
+    values, indices = jaxcau.batch_top_k(h, 2, where=where, **options)
+    segment = jnp.floor(x[0]).astype(int) + 1
+    table = jaxcau.batch_segment_sum(jnp.sin(h), segment, 2, where=where, **options)
+    total = jaxcau.batch_logsumexp(h, where=where, **options)
+    sums = jaxcau.batch_cumsum(jnp.cos(h), where=where, **options)
+    return x * total + sums + x[:2] @ (values * (indices + 1) / 8 + table)
+
+
+def more_pooling_batch(w, xs):
+    h, where = xs @ w, xs[:, 1:2] > -0.8
+    values, indices = lax.top_k(jnp.where(where, h, -jnp.inf), 2, axis=0)
+    segments = jnp.floor(xs[:, 0]).astype(int) + 1
+    table = jax.ops.segment_sum(jnp.sin(h) * where, segments, 2)
+    total, sums = jax.nn.logsumexp(h, 0, where=where), jnp.cumsum(jnp.cos(h) * where, 0)
+    return xs * total + sums + xs[:, :2] @ (values * (indices + 1) / 8 + table)
+
+
 def shares(w, x):
     return jax.grad(lambda x: jnp.sum(jnp.sin(center(w, x))))(x)
 
@@ -139,6 +159,7 @@ CASES = {
         lambda w, x: jnp.sin(x @ w) * jaxcau.batch_index(x) / jaxcau.batch_size(x),
         lambda w, xs: jnp.sin(xs @ w) * jnp.arange(len(xs))[:, None] / len(xs),
     ),
+    "logsumexp, top k, cumsum and segments": Case(more_pooling, more_pooling_batch),
     "keys": Case(dropout_then_pooling, dropout_then_pooling_batch),
     "whole batch": Case(
         lambda w, x: jaxcau.whole_batch(contrastive, (0, 0, None))(x @ w, x, w[0, 0]),

@@ -117,18 +117,23 @@ def weakened(x: Any) -> Any:
     )
 
 
-def broadcast_together(arrays: Sequence[Any]) -> list[Any]:
-    """Arrays of equal rank, with one shape, one sharding and the same varying axes."""
+def broadcast_together(arrays: Sequence[Any], inner_axes: int = 0) -> list[Any]:
+    """Arrays of equal rank, with one shape, one sharding and the same varying axes. Each keeps its
+    own last `inner_axes`, replicated."""
     avals = types_of(arrays)
-    shape = jnp.broadcast_shapes(*(aval.shape for aval in avals))
+    outer = avals[0].ndim - inner_axes
+    shape = jnp.broadcast_shapes(*(aval.shape[:outer] for aval in avals))
     spec = [next(filter(None, entries), None) for entries in zip(*map(spec_of, avals), strict=True)]
+    spec[outer:] = [None] * inner_axes
     mesh = mesh_of(arrays)
     sharding = jax.NamedSharding(mesh, jax.P(*spec)) if any(spec) else None
     varying = varying_axes(avals)
 
     def spread(x: Any) -> Any:
-        return lax.broadcast_in_dim(x, shape, tuple(range(len(shape))), out_sharding=sharding)
+        if x.shape[:outer] == shape:
+            return with_spec(x, spec, mesh)
+        return lax.broadcast_in_dim(
+            x, shape + x.shape[outer:], tuple(range(x.ndim)), out_sharding=sharding
+        )
 
-    return [
-        vary(with_spec(x, spec, mesh) if x.shape == shape else spread(x), varying) for x in arrays
-    ]
+    return [vary(spread(x), varying) for x in arrays]

@@ -77,6 +77,11 @@ def is_batch_axis(axis: Any) -> bool:
     return label.role is BATCH
 
 
+def pools_over(axis: Any, spans: tuple[Hashable, ...]) -> bool:
+    """`is_batch_axis`, unless a later collective over one of the names in `spans` covers it."""
+    return label_of(axis.name).user_name not in spans and is_batch_axis(axis)
+
+
 # A user context is part of every JAX cache key, so code traced outside `strict` is checked again.
 strictness = jax.make_user_context(False)
 

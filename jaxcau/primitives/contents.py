@@ -11,9 +11,11 @@ from jaxcau.primitives.guards import keep_shared_p
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.pool import pool_p
 from jaxcau.primitives.probe import probe_p
+from jaxcau.primitives.running_sum import running_sum_p
+from jaxcau.primitives.segment_sum import segment_sum_p
 from jaxcau.primitives.whole import whole_p
 
-_pooling_primitives = {pool_p, whole_p, index_p}
+_pooling_primitives = {pool_p, whole_p, index_p, running_sum_p, segment_sum_p}
 
 
 def register_pooling_primitive(primitive: core.Primitive) -> None:

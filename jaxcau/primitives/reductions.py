@@ -1,37 +1,15 @@
-"""The ways to combine values across examples.
+"""The built-in ways to combine values across examples."""
 
-A reduction takes a few arrays, its *parts*, to totals of the same kind, so totals can be reduced
-again. That is what lets a further batch axis, another chunk or another group join in.
-"""
-
-import abc
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
-Parts = Sequence[Any]
-Axes = tuple[int, ...]
-
-
-class Reduction(abc.ABC):
-    """An associative and commutative way to combine examples. Must be hashable."""
-
-    @abc.abstractmethod
-    def reduce(self, parts: Parts, axes: Axes) -> Parts:
-        """Combine over `axes`, keeping them with length one, and keeping each part's dtype.
-
-        The parts have equal shapes. Over an empty axis the result is the identity element.
-        """
-
-    @abc.abstractmethod
-    def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
-        """For each total, what these parts add to its tangent, or None for nothing.
-
-        The arguments broadcast against each other. A zero tangent is None.
-        """
+from jaxcau.jaxprs.shardings import shard_axis
+from jaxcau.primitives.reducing import Axes, Names, Parts, Reduction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +21,9 @@ class Sum(Reduction):
 
     def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
         return tangents
+
+    def across(self, totals: Parts, names: Names) -> Parts:
+        return [lax.psum(total, names) for total in totals]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +51,17 @@ class Extreme(Reduction):
         if tangent is None:
             return None, None
         return share_of(tangent, jnp.where(value == best, ties, 0), all_ties), None
+
+    def across(self, totals: Parts, names: Names) -> Parts:
+        best, ties = totals
+        overall = (lax.pmax if self.largest else lax.pmin)(lax.stop_gradient(best), names)
+        all_ties = lax.psum(jnp.where(best == overall, ties, 0), names)
+        if not jnp.issubdtype(best.dtype, jnp.floating):
+            return overall, all_ties
+        # pmax has no derivative. `change` is zero, and carries the tangent of `best`.
+        change = jnp.where(jnp.isfinite(best), best - lax.stop_gradient(best), 0)
+        term, _ = self.tangent_terms((overall, all_ties), totals, (change, None))
+        return overall + lax.psum(term, names), all_ties
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,14 +102,80 @@ class Moments(Reduction):
             d_variance = spread if d_variance is None else d_variance + spread
         return None, d_mean, d_variance
 
+    def across(self, totals: Parts, names: Names) -> Parts:
+        return self.combine(totals, lambda part: lax.psum(part, names))
 
-def share_of(x: jax.Array, count: jax.Array, total: jax.Array) -> jax.Array:
+
+@dataclasses.dataclass(frozen=True)
+class LogSumExp(Reduction):
+    """Parts: `(value,)`. The tangent is the mean of the values' tangents under their softmax."""
+
+    def reduce(self, parts: Parts, axes: Axes) -> Parts:
+        return [jax.nn.logsumexp(parts[0], axes, keepdims=True)]
+
+    def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
+        (total,), (value,), (tangent,) = totals, parts, tangents
+        if tangent is None:
+            return [None]
+        # Where nothing counts both are -inf, and their difference would be NaN.
+        return [tangent * jnp.exp(value - jnp.where(total == -jnp.inf, 0, total))]
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK(Reduction):
+    """Parts: `(values, indices)`, with any number of entries on the last axis. A total has `k`.
+
+    An index of -1 marks an entry that is missing. The derivative finds an entry by its index, so
+    it does not matter if a value rounds differently when it is computed again.
+    """
+
+    k: int
+    inner_axes: ClassVar[int] = 1
+
+    def reduce(self, parts: Parts, axes: Axes) -> Parts:
+        def entries(part: Array, missing: Any) -> Array:
+            for axis in axes:
+                part = shard_axis(part, axis, None)
+            moved = jnp.moveaxis(part, axes, range(-len(axes), 0))
+            merged = lax.collapse(moved, part.ndim - len(axes) - 1, part.ndim)
+            widths = [(0, 0)] * (merged.ndim - 1) + [(0, max(self.k - merged.shape[-1], 0))]
+            return jnp.pad(merged, widths, constant_values=missing)
+
+        values, indices = entries(parts[0], MAX.identity(parts[0].dtype)), entries(parts[1], -1)
+        best = largest_entries(values, indices, indices < 0, self.k, values.ndim - 1)
+        return [jnp.expand_dims(part, axes) for part in best]
+
+    def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
+        if tangents[0] is None:
+            return None, None
+        is_chosen = totals[1][..., None] == parts[1][..., None, :]
+        return jnp.where(is_chosen, tangents[0][..., None, :], 0).sum(-1), None
+
+
+def largest_entries(
+    values: Array, indices: Array, is_missing: Array, k: int, axis: int
+) -> list[Array]:
+    """The first `k` values and indices in the order of `lax.top_k`: of equals, the lowest index."""
+    *_, indices, values = lax.sort((is_missing, ~_rank(values), indices, values), axis, num_keys=3)
+    return [lax.slice_in_dim(x, 0, k, 1, axis) for x in (values, indices)]
+
+
+def _rank(x: Array) -> Array:
+    """Integers in the order of `top_k`. Unlike `sort`, it tells the signs of NaN and 0 apart."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    wide = x.astype(accumulator_dtype(x.dtype))
+    bits = wide.view(f"int{8 * wide.itemsize}")
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def share_of(x: Array, count: Array, total: Array) -> Array:
     """`x * count / total`, divided at no lower a precision than that of `x`."""
     dtype = accumulator_dtype(jnp.finfo(x.dtype).dtype)
     return x * (count.astype(dtype) / jnp.maximum(total, 1).astype(dtype)).astype(x.dtype)
 
 
-def _inner(a: jax.Array, b: jax.Array) -> jax.Array:
+def _inner(a: Array, b: Array) -> Array:
     return a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b
 
 
@@ -131,3 +189,4 @@ SUM = Sum()
 MAX = Extreme(largest=True)
 MIN = Extreme(largest=False)
 MOMENTS = Moments()
+LOG_SUM_EXP = LogSumExp()

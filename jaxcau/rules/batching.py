@@ -19,7 +19,15 @@ from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, mapped_outputs, register_batching, vmap_flat
 from jaxcau.jaxprs.rewriting import rename_axis
 from jaxcau.jaxprs.tracing import Aval, is_tracer, trace, types_of
-from jaxcau.primitives.axes import BATCH, INDEPENDENT, Label, decide, is_batch_axis, label_of
+from jaxcau.primitives.axes import (
+    BATCH,
+    INDEPENDENT,
+    Label,
+    decide,
+    is_batch_axis,
+    label_of,
+    pools_over,
+)
 from jaxcau.primitives.call import layer_cau_p, run_body, share_work, shares_work
 from jaxcau.primitives.contents import contents_of
 from jaxcau.primitives.guards import detach_p, keep_shared_p
@@ -27,7 +35,7 @@ from jaxcau.primitives.index import index_p
 from jaxcau.primitives.operators import Pooled, Repeated
 from jaxcau.primitives.pool import pool, pool_p
 from jaxcau.primitives.probe import probe_p
-from jaxcau.primitives.reductions import Axes, Reduction
+from jaxcau.primitives.reducing import Axes, Reduction
 from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
 from jaxcau.primitives.whole import Level, Operator, whole_p
 from jaxcau.rules import misses
@@ -152,7 +160,7 @@ def batch_pool(
     axis: Axis, parts: Values, dims: Dims, *, reduction: Reduction, axes: Axes, spans: Any
 ) -> Batched:
     """A batch axis joins the axes to reduce. Any other passes through."""
-    pools = label_of(axis.name).user_name not in spans and is_batch_axis(axis)
+    pools = pools_over(axis, spans)
     if not pools and not any(_is_mapped(dims)):
         return pool(reduction, parts, axes, spans), [None] * len(parts)
     shifted = tuple(position + 1 for position in axes)

@@ -16,8 +16,9 @@ from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.operators import PushForward
-from jaxcau.primitives.pool import pool, pool_p, tangent_sums
-from jaxcau.primitives.reductions import SUM, Axes, Reduction
+from jaxcau.primitives.pool import pool, pool_p
+from jaxcau.primitives.reducing import Axes, Reduction, tangent_sums
+from jaxcau.primitives.reductions import SUM
 from jaxcau.primitives.tags import NUM_TAGS, Tags, as_residuals, tag_p
 from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules.zeros import are_nonzero, has_tangent, reached_outputs, with_zeros, zero_tangent

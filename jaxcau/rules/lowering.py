@@ -16,9 +16,9 @@ from jaxcau.jaxprs.shardings import cast_like
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
-from jaxcau.primitives.pool import pool_p, reduce_locally
+from jaxcau.primitives.pool import pool_p
 from jaxcau.primitives.probe import probe_p
-from jaxcau.primitives.reductions import Axes, Reduction
+from jaxcau.primitives.reducing import Axes, Reduction, reduce_locally
 from jaxcau.primitives.tags import NUM_TAGS, tag_p
 from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules import misses

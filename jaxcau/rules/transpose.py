@@ -14,7 +14,8 @@ from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.operators import PullBack, PushForward
 from jaxcau.primitives.pool import pool_p
-from jaxcau.primitives.reductions import SUM, Reduction
+from jaxcau.primitives.reducing import Reduction
+from jaxcau.primitives.reductions import SUM
 from jaxcau.primitives.tags import NUM_TAGS, tag, tag_p
 from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules.zeros import are_nonzero

@@ -23,7 +23,17 @@ from jaxcau.primitives.rowwise import rowwise_p
 
 Callers = tuple[core.JaxprEqn, ...]
 
-_IMPLEMENTED = ("layer_cau", "tag", "detach", "keep_shared", "index", "whole_batch", "probe")
+_IMPLEMENTED = (
+    "layer_cau",
+    "tag",
+    "detach",
+    "keep_shared",
+    "index",
+    "whole_batch",
+    "probe",
+    "running_sum",
+    "segment_sum",
+)
 _BODIES = {
     "scan": lambda params: [params["jaxpr"]],
     "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],

@@ -43,7 +43,7 @@ class Step:
     inputs: list[Var]
     reads: Sequence[Cut | None]
     """For each input, the cut of which the step takes a chunk. None takes the input as it is."""
-    apply: Callable[..., Sequence[Array]]
+    apply: Callable[..., Any]
     """`apply(chunk, *operands)`. Outside a pass, `chunk` is None."""
     outputs: list[Var] = dataclasses.field(default_factory=list)
     rows: int | None = None
@@ -142,7 +142,6 @@ def run_steps(
                 arrays.update(zip((own.outputs[0] for own in group), passed, strict=True))
             continue
         operands = list(map(read, step.inputs, step.reads))
-        results: Any
         if total := step.folds_into:
             states[total], results = step.apply(chunk, states[total], *operands)
             outputs = [var for var in step.outputs if var.form is not Form.PART]

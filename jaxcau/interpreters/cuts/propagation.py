@@ -22,7 +22,7 @@ from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.cuts.ways import Along, Combined, Way, other_axes
 from jaxcau.jaxprs import compat
-from jaxcau.primitives.reductions import Reduction
+from jaxcau.primitives.reducing import Reduction
 
 # An axis that an equation shrinks by more than this is no longer taken for the batch.
 _MOST_SHRINKING = 16

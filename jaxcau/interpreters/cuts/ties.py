@@ -21,7 +21,7 @@ from jaxcau.interpreters.cuts.choosing import Choices
 from jaxcau.interpreters.cuts.chunks import Chunk, largest_position
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.ways import Combined
-from jaxcau.primitives.reductions import MOMENTS, SUM, Extreme, accumulator_dtype
+from jaxcau.primitives.reductions import LOG_SUM_EXP, MOMENTS, SUM, Extreme, accumulator_dtype
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
 _VIEWS = frozenset(
@@ -84,7 +84,7 @@ def _path(source: Value, target: Value) -> list[Node]:
 
 
 def _keeps_elements(node: Node) -> bool:
-    is_average = node.params.get("reduction") in (SUM, MOMENTS)
+    is_average = node.params.get("reduction") in (SUM, MOMENTS, LOG_SUM_EXP)
     return node.name in _VIEWS or (node.name in _SELECTIONS and not is_average)
 
 

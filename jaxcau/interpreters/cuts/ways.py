@@ -17,7 +17,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcau.interpreters.cuts.graph import Node
-from jaxcau.primitives.reductions import SUM, Reduction
+from jaxcau.primitives.reducing import Reduction
+from jaxcau.primitives.reductions import SUM
 
 
 class Along(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcau.jaxprs.tracing import Aval, FlatFunction
 from jaxcau.primitives.axes import Label
-from jaxcau.primitives.reductions import Axes, Reduction
+from jaxcau.primitives.reducing import Axes, Reduction
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

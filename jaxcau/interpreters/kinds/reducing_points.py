@@ -12,7 +12,8 @@ from jaxcau.interpreters.kinds.indices import Indices
 from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import Aval, bind_equation
-from jaxcau.primitives.reductions import MAX, MIN, SUM, Axes, Reduction
+from jaxcau.primitives.reducing import Axes, Reduction
+from jaxcau.primitives.reductions import MAX, MIN, SUM
 
 _REDUCING_COLLECTIVES = {"psum": SUM, "psum_invariant": SUM, "pmax": MAX, "pmin": MIN}
 

@@ -4,42 +4,26 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
-
 from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Step, Value
 from jaxcau.interpreters.kinds.stages import Segment
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.primitives.axes import Label
-from jaxcau.primitives.pool import reduce_locally, tangent_sums
-from jaxcau.primitives.reductions import SUM, Axes, Parts, Reduction
+from jaxcau.primitives.reducing import (
+    Axes,
+    Parts,
+    Reduction,
+    reduce_locally,
+    reduce_with_derivative,
+)
+from jaxcau.primitives.reductions import SUM
 from jaxcau.rules.batching import align_parts
-from jaxcau.rules.zeros import has_tangent
 
 
 def reduce_here(reduction: Reduction, parts: Parts, axes: Axes) -> list[Any]:
     """Reduce over `axes` with the reduction's own derivative, and join no further batch axis."""
     if reduction == SUM:
         return reduce_locally(reduction, parts, axes)
-    return _reduce_with_derivative(reduction, axes, list(parts))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _reduce_with_derivative(reduction: Reduction, axes: Axes, parts: Parts) -> list[Any]:
-    return reduce_locally(reduction, parts, axes)
-
-
-@functools.partial(_reduce_with_derivative.defjvp, symbolic_zeros=True)
-def _reduce_jvp(reduction: Reduction, axes: Axes, primals: Any, tangents: Any) -> Any:
-    zero = jax.custom_derivatives.SymbolicZero
-    totals = _reduce_with_derivative(reduction, axes, *primals)
-    present = [None if isinstance(tangent, zero) else tangent for tangent in tangents[0]]
-    sums = tangent_sums(reduction, totals, primals[0], present, axes)
-    return totals, [
-        zero(jax.typeof(total).to_tangent_aval())
-        if term is None or not has_tangent(jax.typeof(total))
-        else term
-        for total, term in zip(totals, sums, strict=True)
-    ]
+    return reduce_with_derivative(reduction, axes, list(parts))
 
 
 def run_segment(

@@ -28,7 +28,8 @@ _SEEN_THROUGH = frozenset(
     """call closed_call composite cond custom_jvp_call custom_linear_solve
     custom_vjp_call eval_jaxpr jit linear_call remat2 remat_opt while custom_lin
     platform_index axis_index check empty2 rng_bit_generator rng_uniform chunked
-    layer_cau tag detach keep_shared index whole_batch probe""".split()  # noqa: SIM905
+    layer_cau tag detach keep_shared index whole_batch probe
+    running_sum segment_sum""".split()  # noqa: SIM905
 )
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 _EQUINOX_MASK = "select_if_vmap"

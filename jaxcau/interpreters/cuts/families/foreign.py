@@ -14,7 +14,7 @@ from jaxcau.interpreters.cuts.graph import Node, Value
 from jaxcau.interpreters.cuts.ways import Along, Combined, Rule, Way, rule_for
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import trace
-from jaxcau.primitives.reductions import Reduction
+from jaxcau.primitives.reducing import Reduction
 
 RULES: dict[core.Primitive, Rule] = {}
 

@@ -80,7 +80,8 @@ def collective(node: Node) -> Iterable[Way]:
 @rule_for("pool")
 def pool(node: Node) -> Iterable[Way]:
     reduction, axes = node.params["reduction"], node.params["axes"]
-    shape = jnp.broadcast_shapes(*(part.shape for part in node.inputs))
+    outer = node.inputs[0].ndim - reduction.inner_axes
+    shape = jnp.broadcast_shapes(*(part.shape[:outer] for part in node.inputs))
     kept = other_axes(len(shape), axes)
 
     def apply(piece: Piece, *parts: Array) -> list[Array]:

@@ -22,21 +22,13 @@ from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.shardings import shard_axis, vary, varying_axes
 from jaxcau.jaxprs.tracing import run
-from jaxcau.primitives.reductions import MAX, MIN, accumulator_dtype
+from jaxcau.primitives.reductions import MAX, MIN, accumulator_dtype, largest_entries
 
 
 @rule_for("sort", "approx_top_k")
 def sort(node: Node) -> Iterable[Way]:
     along = node.params["dimension" if node.name == "sort" else "reduction_dimension"]
     return same_axis(node, other_axes(node.inputs[0].ndim, [along]))
-
-
-def _rank(x: Array) -> Array:
-    """Integers in the order of `top_k`. Unlike `sort`, it tells the signs of NaN and 0 apart."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    bits = widened(x).view(f"int{8 * widened(x).itemsize}")
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
 @rule_for("top_k")
@@ -53,9 +45,7 @@ def top_k(node: Node) -> Iterable[Way]:
 
     def best(parts: Sequence[Array]) -> list[Array]:
         values, positions = (jnp.concatenate(list(shard_axis(x, 0, None)), axis) for x in parts)
-        keys = positions == nowhere, ~_rank(values), positions
-        *_, positions, values = lax.sort((*keys, values), axis, num_keys=len(keys))
-        return [lax.slice_in_dim(x, 0, k, 1, axis) for x in (values, positions)]
+        return largest_entries(values, positions, positions == nowhere, k, axis)
 
     yield from same_axis(node, other_axes(len(length), [axis]))
     if 0 < k <= max(1024, length[axis] // 64):  # Every chunk sorts 2k entries.
