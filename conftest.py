@@ -1,13 +1,18 @@
 """Set-up for the tests and the docstring examples."""
 
 import gc
+import os
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
-# The tests compile thousands of tiny programs and run each once.
+# The tests compile thousands of tiny programs and run each once. So do the processes they start.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version__ == "0.10.2":  # XLA aborts on a flag that it no longer knows.
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
 # Tracing makes many objects and little garbage.
 gc.set_threshold(50_000)
 

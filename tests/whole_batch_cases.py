@@ -28,7 +28,7 @@ center_gradient.defvjp(lambda x: (x, None), lambda _, g: (g - g.mean(0),))
 
 def hidden(w, x):
     """Eight times as wide as a row, so that holding it whole shows."""
-    return jnp.tanh(x @ jnp.concatenate([w * k for k in np.linspace(-1, 2, 8)], 1))
+    return jnp.tanh(x @ (w @ np.kron(np.linspace(-1, 2, 8), np.eye(4)).astype(np.float32)))
 
 
 def narrow(h):

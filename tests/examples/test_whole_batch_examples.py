@@ -5,7 +5,7 @@ import re
 import jax
 import numpy as np
 from helpers import assert_close, normal
-from sklearn.linear_model import LogisticRegression
+from scipy import optimize, special
 
 from examples import finetune, flax_step, logistic
 
@@ -41,6 +41,11 @@ def test_fine_tuning_a_small_encoder_lowers_the_loss_in_less_memory(monkeypatch,
 def test_logistic_regression_over_a_file_finds_the_minimum(tmp_path):
     x, y = logistic.write_data(tmp_path, 20_000)
     params, exact = logistic.fit(x, y), x.astype(np.float64)
-    reference = LogisticRegression(C=1 / (logistic.PENALTY * len(x)), tol=1e-8)
-    reference.fit((exact - exact.mean(0)) / exact.std(0), y)
-    assert_close(params, {"weight": reference.coef_[0], "bias": reference.intercept_[0]}, atol=5e-3)
+    rows = (exact - exact.mean(0)) / exact.std(0)
+
+    def gradient(point):
+        errors = special.expit(rows @ point[1:] + point[0]) - y
+        return [errors.mean(), *(errors @ rows / len(y) + logistic.PENALTY * point[1:])]
+
+    point = optimize.root(gradient, np.zeros(1 + x.shape[1])).x
+    assert_close(params, {"weight": point[1:], "bias": point[0]}, atol=5e-3)
