@@ -78,8 +78,9 @@ def batch_logsumexp(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
 def batch_top_k(x: Any, k: int, *, where: Any = None, axis_name: Any = None) -> tuple[Any, Any]:
     """`(values, indices)`: the `k` largest `x`, and the `batch_index` of the examples with them.
 
-    As for `lax.top_k` over the batch, the largest comes first, and of equals the earliest. Both have
-    a new leading axis. If fewer than `k` count, the rest have the dtype's lowest value and index -1.
+    As for `lax.top_k` over the batch, the largest comes first, and of equals the earliest. Both
+    have a new leading axis. If fewer than `k` count, the rest have the dtype's lowest value and
+    index -1.
     """
     k = _count("k of batch_top_k", k)
     return _unzip(x, _pool_leaves("batch_top_k", _top_k, x, where, axis_name, k))

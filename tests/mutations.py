@@ -1,6 +1,6 @@
-"""Break each rule in turn, in a copy of the source, and expect a test to fail.
+"""Make each of these faults in a copy of the source, and expect a test to fail.
 
-python -m tests.mutations
+python -m tests.mutations [a part of a name]
 """
 
 import shutil
@@ -18,9 +18,14 @@ class Mutation(NamedTuple):
     old: str
     new: str
     tests: str
+    keywords: str = ""
 
+
+WHOLE_BATCH = "whole_batch/test_chunked_equals_the_function.py"
+MORE_POOLING = "core/test_more_ways_to_pool.py"
 
 MUTATIONS = {
+    # Layers and pooling
     "the pool's transpose does not pool": Mutation(
         "rules/transpose.py",
         "return pool_p.bind(*cotangents, reduction=SUM, **params)",
@@ -54,51 +59,148 @@ MUTATIONS = {
         "list(tangents)",
         "core/test_fields_and_modes.py",
     ),
-    "each chunk counts its examples from zero": Mutation(
-        "interpreters/indices.py",
-        "return jnp.arange(group.size, dtype=np.int32)",
-        "return jnp.arange(group.size, dtype=np.int32) % 3",
-        "chunks/test_chunks_equal_the_whole_batch.py",
+    "a pool takes any axis for the batch": Mutation(
+        "rules/batching.py",
+        "pools = pools_over(axis, spans)",
+        "pools = True",
+        "core/test_which_axis.py",
     ),
-    "the remainder starts one row early": Mutation(
-        "interpreters/loop_lowering.py",
-        "start = index * chunking.chunk_size",
-        "start = index * chunking.chunk_size - (size != chunking.chunk_size)",
-        "chunks/test_chunks_equal_the_whole_batch.py",
+    "an outer batch axis does not stride the index": Mutation(
+        "rules/batching.py", " * jnp.asarray(count, np.int32)", "", "core/test_example_keys.py"
     ),
-    "a chunk's moments weigh as much as all before": Mutation(
-        "interpreters/loop_lowering.py",
-        "    pairs = list(zip(old, new, strict=True))\n",
-        "    pairs = list(zip(old, new, strict=True))\n"
-        "    if len(pairs) == 3:\n"
-        "        pairs[0] = ((old[0] + new[0]) / 2,) * 2\n",
-        "chunks/test_chunked_layers.py",
+    "a running sum is its own transpose": Mutation(
+        "rules/running_sum.py", "reverse=not reverse", "reverse=reverse", MORE_POOLING, "shares"
     ),
+    "a segment's cotangent is not pooled": Mutation(
+        "rules/segment_sum.py",
+        "pool(SUM, [cotangent], spans=spans)[0]",
+        "cotangent",
+        MORE_POOLING,
+        "shares",
+    ),
+    # Kinds of object
     "results come in the order of the kinds": Mutation(
-        "interpreters/rows.py",
+        "interpreters/kinds/rows.py",
         "np.argsort(np.concatenate(positions))",
         "np.arange(sum(map(len, positions)))",
         "objects/test_mapping_over_objects.py",
     ),
-    "keys count the objects kind by kind": Mutation(
-        "interpreters/indices.py",
-        "return group.positions.astype(np.int32)",
-        "return np.arange(group.size, dtype=np.int32) + int(group.positions[0])",
-        "objects/test_pooling_across_kinds.py",
-    ),
-    "an outer batch axis cannot join the chunks' totals": Mutation(
-        "interpreters/runner.py",
+    "an outer batch axis cannot join the kinds' totals": Mutation(
+        "interpreters/kinds/runner.py",
         "if node.spans is None:",
         "if True:",
+        "objects/test_pooling_across_kinds.py",
+    ),
+    # The rules of chunked_p
+    "its JVP takes the tangents in reverse": Mutation(
+        "rules/chunked.py",
+        "*handed_on, *select(tangents, nonzero)]",
+        "*handed_on, *select(tangents, nonzero)[::-1]]",
+        WHOLE_BATCH,
+        "gradient_inside",
+    ),
+    "its transpose drops the cotangents": Mutation(
+        "rules/chunked.py",
+        "    if not any(nonzero):",
+        "    if any(nonzero):",
+        WHOLE_BATCH,
+        "gradient_inside",
+    ),
+    "its batching rule hides a vmap from the layers": Mutation(
+        "rules/chunked.py",
+        " and not is_visible:",
+        ":",
         "chunks/test_chunks_equal_the_whole_batch.py",
+        "outer",
+    ),
+    "its dead-code rule keeps every result": Mutation(
+        "rules/chunked.py",
+        "pe.dce_rules[chunked_p] = compat.dce_rule(prune_chunked)",
+        "",
+        WHOLE_BATCH,
+        "unused",
+    ),
+    # Planning and running
+    "the remainder starts one row early": Mutation(
+        "interpreters/run/loops.py",
+        "self.remainder, self._start(self.count),",
+        "self.remainder, self._start(self.count) - 1,",
+        WHOLE_BATCH,
+        "bit_for_bit",
+    ),
+    "a stored value is freed by its first reader": Mutation(
+        "interpreters/plan/schedule.py",
+        "last_recall[var, source[var]] = own",
+        "last_recall.setdefault((var, source[var]), own)",
+        WHOLE_BATCH,
+        "any_chunk_size",
+    ),
+    "a long sum has one level": Mutation(
+        "interpreters/run/totals.py",
+        "has_groups = can_drift and",
+        "has_groups = False and",
+        WHOLE_BATCH,
+        "stall",
+    ),
+    "a compared value is computed again": Mutation(
+        "interpreters/cuts/ties.py", "self.exact.add(tie.source)", "pass", MORE_POOLING, "survives"
+    ),
+    "a maximum's winners are not restored": Mutation(
+        "interpreters/cuts/ties.py",
+        "self.snapped[tie.comparison, tie.position] = extreme",
+        "pass",
+        WHOLE_BATCH,
+        "survives",
     ),
 }
+
+# For each family of cuts: its file, a fault, and the cases that have one of its primitives.
+FAMILIES = [
+    (
+        "elementwise",
+        "axis if x.ndim and x.shape[axis] == length else None",
+        "axis if x.ndim else None",
+        "",
+    ),
+    ("shapes", "piece.positions.astype(", "(piece.positions + 1).astype(", "iota"),
+    (
+        "reductions",
+        "piece.positions, other_axes(x.ndim, [axis])), axis)",
+        "-piece.positions, other_axes(x.ndim, [axis])), axis)",
+        "arg",
+    ),
+    ("products", "jnp.diff(ends, prepend=0)", "ends", "ragged"),
+    ("windows", ' and tuple(params["padding"][axis]) == (0, 0)', "", "window"),
+    ("slices", "shape[axis] - 1 - piece.positions", "shape[axis] - piece.positions", "rev"),
+    ("indexing", 'if node.params["mode"] == Mode.CLIP:', "if False:", "scatter"),
+    ("sequences", "0 if reverse else -1", "-1", "cum"),
+    ("random_bits", "(first ^ second)", "first", "random"),
+    (
+        "linalg",
+        'node.inputs[0].ndim - len(node.params["fft_lengths"])',
+        "node.inputs[0].ndim",
+        "fft",
+    ),
+]
+MUTATIONS |= {
+    f"a wrong way to cut {family}": Mutation(
+        f"interpreters/cuts/families/{family}.py", old, new, "cuts", keywords
+    )
+    for family, old, new, keywords in FAMILIES
+}
+MUTATIONS["any batching rule is trusted"] = Mutation(
+    "interpreters/cuts/families/foreign.py",
+    "for axis in range(values[0].ndim + 1))",
+    "for axis in range(1))",
+    "whole_batch/test_arguments_effects_and_extensions.py",
+    "no_rule",
+)
 
 
 def first_failure(mutation):
     """The first test that fails on the mutated source, or None."""
     with tempfile.TemporaryDirectory() as folder:
-        for name in "jaxcau", "tests":
+        for name in "jaxcau", "tests", "benchmarks":
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("*.pyc"))
         for name in "conftest.py", "pyproject.toml":
             shutil.copy(ROOT / name, folder)
@@ -107,14 +209,15 @@ def first_failure(mutation):
         assert text.count(mutation.old) == 1, f"{mutation.source} has changed. Update the mutation."
         path.write_text(text.replace(mutation.old, mutation.new), encoding="utf-8")
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/{mutation.tests}"]
+        command += ["-k", mutation.keywords]
         output = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
     return next((line for line in output.splitlines() if line.startswith("FAILED")), None)
 
 
 def main():
     failures = []
-    for name, mutation in MUTATIONS.items():
-        failures.append(first_failure(mutation))
+    for name in (name for name in MUTATIONS if "".join(sys.argv[1:]) in name):
+        failures.append(first_failure(MUTATIONS[name]))
         print(f"{name}\n  {failures[-1] or 'NO TEST FAILED'}", flush=True)
     return None in failures
 

@@ -138,10 +138,14 @@ def test_pooling_in_a_backward_rule_alone():
     identity.defvjp(lambda x: (x, None), lambda _, g: (g - jaxcau.batch_mean(g),))
     chunked = vmap_chunked(lambda x: jnp.sin(identity(x)), chunk_size=2, axis_name="i")
     assert_close(jax.grad(lambda xs: chunked(xs).sum())(XS), np.cos(XS) - np.cos(XS).mean(0))
-    # JAX traces the rule when its vmap has ended, with or without chunks.
+    # The classic custom_vjp traces its rule when the vmap has ended, with or without chunks.
     identity.defvjp(lambda x: (x, None), lambda _, g: (g - lax.pmean(g, "i"),))
-    with pytest.raises(NameError, match="unbound axis name"):
-        jax.grad(lambda xs: chunked(xs).sum())(XS)
+    gradient = jax.grad(lambda xs: chunked(xs).sum())
+    if jax.config.jax_custom_vjp3:
+        assert_close(gradient(XS), np.cos(XS) - np.cos(XS).mean(0))
+    else:
+        with pytest.raises(NameError, match="unbound axis name"):
+            gradient(XS)
 
 
 def test_a_module_that_is_changed_in_place_warns():

@@ -177,7 +177,7 @@ class TopTwo(extend.Reduction):
 
 
 @extend.pooling_function
-def top_two(x, axis_name=None, reduction=TopTwo()):  # noqa: B008
+def top_two(x, axis_name=None, reduction=TopTwo()):
     return extend.pool(reduction, [x[..., None]], axis_name=axis_name)[0]
 
 

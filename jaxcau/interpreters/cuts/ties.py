@@ -12,6 +12,7 @@ one of three cures:
 """
 
 import dataclasses
+import numbers
 from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
@@ -167,7 +168,8 @@ def snap(extreme: Node, chunk: Chunk, x: Array, *winners: Array) -> list[Array]:
 
     If it has rounded as it did before, this is `x`.
     """
-    axes = tuple(axis for axis in extreme.params["axes"] if isinstance(axis, int))
+    # A `pmax` also has names, and `vmap` turns positions into NumPy integers.
+    axes = tuple(int(axis) for axis in extreme.params["axes"] if isinstance(axis, numbers.Integral))
     best, first, last, count = (jnp.expand_dims(part, axes) for part in winners)
     x, best = _toward_largest(extreme, lax.optimization_barrier(x)), best.astype(x.dtype)
     own = jnp.max(x, axes, keepdims=True)

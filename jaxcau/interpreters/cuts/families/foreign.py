@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import batching
 
@@ -57,7 +58,9 @@ def _checked(node: Node, way: Way) -> Way:
 
     def axis(entry: Any, value: Value) -> Along:
         along = entry if isinstance(entry, Along) else Along(entry)
-        if not (isinstance(along.axis, int) and -value.ndim <= along.axis < value.ndim):
+        if not (
+            isinstance(along.axis, int | np.integer) and -value.ndim <= along.axis < value.ndim
+        ):
             raise fail(f"{entry!r} is not an axis of shape {value.shape}")
         lengths.add(value.shape[along.axis] / (along.outer * along.inner))
         return along._replace(axis=along.axis % value.ndim)
