@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, types_of
 from jaxcau.primitives.operators import BatchFunction
 from jaxcau.primitives.whole import whole_p
@@ -40,16 +41,14 @@ def bind_batch_function(
     unbatched: FlatFunction | None = None,
 ) -> list[Any]:
     """Apply `function` to the whole batch, and hold it to the types promised for one example."""
-    precision = jax.default_matmul_precision.value
 
     def checked(size: Any, batch: Sequence[Any]) -> Sequence[Any]:
-        with jax.default_matmul_precision(precision):
-            if trial is not None and not trial.is_repeatable():
-                raise ValueError(
-                    f"{name} reads a variable that has changed since it was called. It runs once "
-                    "the batch is known, which under jit is later. Pass the value as an argument."
-                )
-            outputs = function(*batch)
+        if trial is not None and not trial.is_repeatable():
+            raise ValueError(
+                f"{name} reads a variable that has changed since it was called. It runs once "
+                "the batch is known, which under jit is later. Pass the value as an argument."
+            )
+        outputs = function(*batch)
         for aval, own, promised in zip(types_of(outputs), per_example_out, out_avals, strict=True):
             expected = (size, *promised.shape) if own else promised.shape
             if aval.shape != expected or aval.dtype != promised.dtype:
@@ -60,7 +59,7 @@ def bind_batch_function(
         return outputs
 
     operator = BatchFunction(
-        name, checked, tuple(per_example_in), tuple(per_example_out), unbatched
+        name, checked, tuple(per_example_in), tuple(per_example_out), Settings.now(), unbatched
     )
     return whole_p.bind(
         *operands, operator=operator, out_avals=tuple(out_avals), out_effects=frozenset(effects)

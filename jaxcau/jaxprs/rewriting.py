@@ -13,6 +13,7 @@ from jaxcau.jaxprs.effects import (
     is_axis_effect,
     without_debug_effects,
 )
+from jaxcau.jaxprs.sealed import edit_sealed, is_sealed
 
 Edit = Callable[[core.JaxprEqn], list[core.JaxprEqn]]
 
@@ -26,12 +27,15 @@ def rewrite(
 ) -> Any:
     """Replace each equation that it `concerns` by `edit(eqn)`, inner jaxprs first.
 
-    `code` is a jaxpr, or one equation, for which the result is a list of equations.
+    `code` is a jaxpr, or one equation, for which the result is a list of equations. To reach
+    into hijax operations and custom derivative rules as well, `edit` must call `edit_sealed`.
     """
 
     def in_param(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(in_param, param))
+        if isinstance(param, tuple) and compat.holds_jaxprs(param):  # A linear solve's are named.
+            return type(param)(*map(in_param, param))
         if not (compat.is_jaxpr(param) and any(map(concerns, param.eqns))):
             return param
         eqns = [new for eqn in param.eqns for new in in_equation(eqn)]
@@ -46,7 +50,7 @@ def rewrite(
     return in_equation(code) if isinstance(code, core.JaxprEqn) else in_param(code)
 
 
-def rename_axis(code: Any, old: Hashable, new: Hashable) -> Any:
+def rename_axis(code: Any, old: Hashable, new: Hashable, size: Any) -> Any:
     """Point the collectives over the axis `old` at the axis `new`."""
 
     def rename(names: Any) -> Any:
@@ -55,6 +59,9 @@ def rename_axis(code: Any, old: Hashable, new: Hashable) -> Any:
         return new if names == old else names
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        if is_sealed(eqn):
+            axes = [(old, size), (new, size)]
+            return [edit_sealed(eqn, lambda jaxpr: rename_axis(jaxpr, old, new, size), axes)]
         renamed = {k: rename(eqn.params[k]) for k in ("axes", "axis_name") if k in eqn.params}
         return [eqn.replace(params=eqn.params | renamed)]
 

@@ -12,6 +12,7 @@ from jax import lax
 from jaxcau.jaxprs.lists import scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.jaxprs.rewriting import rename_axis, silence
+from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
 from jaxcau.jaxprs.tracing import FlatFunction, run, trace, types_of
 from jaxcau.primitives.axes import INDEPENDENT, Label
@@ -30,6 +31,8 @@ class BatchFunction(Operator):
     function: Callable[[Any, Sequence[Any]], Sequence[Any]]
     per_example_in: tuple[bool, ...]
     per_example_out: tuple[bool, ...]
+    settings: Settings
+    """Those of the call. Under jit it runs later, when their `with` blocks have ended."""
     unbatched: FlatFunction | None = None
     """Used when there is no batch at all, instead of a batch of one."""
 
@@ -41,13 +44,14 @@ class BatchFunction(Operator):
         return [m and not own for m, own in zip(mapped, self.per_example_in, strict=True)]
 
     def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
-        if not levels and self.unbatched:
-            return list(self.unbatched(*operands))
-        merged = [
-            merge_levels(x, levels, levels_of(i, levels)) if self.per_example_in[i] else x
-            for i, x in enumerate(operands)
-        ]
-        return self._run_copies(merged, levels, 0)
+        with self.settings.restored():
+            if not levels and self.unbatched:
+                return list(self.unbatched(*operands))
+            merged = [
+                merge_levels(x, levels, levels_of(i, levels)) if self.per_example_in[i] else x
+                for i, x in enumerate(operands)
+            ]
+            return self._run_copies(merged, levels, 0)
 
     def _run_copies(self, operands: Sequence[Any], levels: Sequence[Level], depth: int) -> Any:
         sizes = tuple(level.axis.size for level in levels)
@@ -128,7 +132,7 @@ class Repeated(Operator):
             if name is None:
                 return self.inner.run(xs, levels)
             jaxpr, captured = trace(lambda *xs: self.inner.run(xs, levels), types_of(xs), self.name)
-            return run(rename_axis(jaxpr, name, label), *captured, *xs)
+            return run(rename_axis(jaxpr, name, label, size), *captured, *xs)
 
         def all_entries() -> list[Any]:
             return jax.vmap(one_entry, in_axes, out_axes, label, size)(*operands)

@@ -94,11 +94,11 @@ def _map_body(
     if axis.name in axis_names(body) and axis.name != label:
         # An axis has one name. If the body needs both, its collectives learn the label.
         if contents.reads_labels:
-            body = rename_axis(body, axis.name, label)
+            body = rename_axis(body, axis.name, label, axis.size)
         else:
             axis_name = axis.name
     if label.role is BATCH and contents.pools_in_branch:
-        body = misses.guard_predicates(body, name)
+        body = misses.guard_predicates(body, name, label, axis.size)
     return vmap_flat(lambda *xs: run_body(body, xs), axis.named(axis_name), operands, dims)
 
 

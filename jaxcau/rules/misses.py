@@ -8,6 +8,7 @@ from jax.extend import core
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.rewriting import rewrite
+from jaxcau.jaxprs.sealed import edit_sealed, is_sealed
 from jaxcau.primitives.axes import BATCH, Label, strictness
 from jaxcau.primitives.contents import contents_of, contents_of_equation
 from jaxcau.primitives.guards import Error, keep_shared, keep_shared_p
@@ -64,8 +65,9 @@ def check_collective(name: str, label: Label) -> None:
         )
 
 
-def guard_predicates(jaxpr: Any, name: str) -> Any:
+def guard_predicates(jaxpr: Any, name: str, label: Label, size: Any) -> Any:
     """Make each cond and while_loop that pools raise if its predicate is per example."""
+    axes = [(label, size), (label.user_name, size)]
     unmapped = core.Literal(NEVER_MAPPED, jax.typeof(NEVER_MAPPED))
 
     def guard(predicate: Any, eqn: core.JaxprEqn) -> core.JaxprEqn:
@@ -76,6 +78,8 @@ def guard_predicates(jaxpr: Any, name: str) -> Any:
         )
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+        if is_sealed(eqn):
+            return [edit_sealed(eqn, lambda own: guard_predicates(own, name, label, size), axes)]
         if eqn.primitive.name == "cond":
             return [guard(eqn.invars[0], eqn), eqn]
         if eqn.primitive.name == "while":

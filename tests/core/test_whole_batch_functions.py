@@ -248,3 +248,33 @@ def test_a_batched_hook_may_vmap_a_layer():
 
     ys, layer = jitted(over_batch, Outer(jaxcau.nn.BatchNorm(2, momentum=0, eps=0)), XS)
     assert_close((ys[::-1], layer.norm.mean), ((XS - XS.mean(0)) / XS.std(0), XS.mean(0)))
+
+
+def _small_differences(xs):
+    return ((xs.astype("float64") + 1e10) - 1e10).astype("float32")
+
+
+def _noise(xs):
+    return xs + jax.random.normal(jax.random.PRNGKey(0), xs.shape)
+
+
+@pytest.mark.parametrize(
+    ("setting", "function"),
+    [
+        (lambda: jax.enable_x64(True), _small_differences),
+        (lambda: jax.default_prng_impl("rbg"), _noise),
+        (lambda: jax.threefry_partitionable(False), _noise),
+    ],
+    ids=["enable_x64", "default_prng_impl", "threefry_partitionable"],
+)
+def test_a_setting_that_is_entered_inside_jit_holds(setting, function):
+    def under_setting(f):
+        def call(x):
+            with setting():
+                return f(x)
+
+        return call
+
+    xs = np.float32([1, 2, 6])
+    found = jax.jit(jax.vmap(under_setting(jaxcau.whole_batch(function))))(xs)
+    assert_close(found, jax.jit(under_setting(function))(xs))

@@ -139,7 +139,7 @@ class _Opener:
         if label.role is not BATCH and contents.reads_labels:
             return None
         if contents.pools_in_branch:
-            body = misses.guard_predicates(body, params["name"])
+            body = misses.guard_predicates(body, params["name"], label, label.whole_size)
         leaves = _tagged(Tags(*tags).layer)
         is_shared_layer = leaves and not any(leaf.group for leaf in leaves)
         owner = leaves if is_shared_layer else inside.owner

@@ -39,7 +39,7 @@ class Site:
         eqn, name = self.eqn, self.label.user_name
         if self.label.role is not None and contents_of_equation(eqn).reads_labels:
             name = dataclasses.replace(self.label, whole_size=None)
-            (eqn,) = rename_axis(eqn, self.label.user_name, name)
+            (eqn,) = rename_axis(eqn, self.label.user_name, name, self.label.whole_size)
         return lambda *operands: bind_equation(eqn, operands), name
 
     def mapped_outputs(self, *, on_part: bool) -> list[bool]:
