@@ -64,7 +64,8 @@ def all_inputs(args: Any) -> Tagging:
 @dataclasses.dataclass(frozen=True)
 class _Traced:
     body: Jaxpr
-    captured: Sequence[Callable[[], Any]]
+    captured: list[Any]
+    """The arrays that the function closed over. As under jit, later calls go on seeing them."""
     result: Skeleton
     tagging: Tagging
     origins: Origins
@@ -114,19 +115,18 @@ def call_with_origins(
     key = _cache_key(identity, skeleton, avals)
     slot = _traces.get(key)
     traced = slot.traced if slot else None
-    captured = [reference() for reference in traced.captured] if traced else []
-    if traced is None or any(value is None for value in captured):
+    if traced is None:
         body, captured, result = _trace(name, function, skeleton, avals)
         tags = tagging(args)
         tags = Tagging(select(tags.inputs, skeleton.is_data), select(tags.layer, skeleton.is_data))
         leaves = [None] * len(captured) + select(range(len(skeleton.leaves)), skeleton.is_data)
         origins = [None if position is None else leaves[position] for position in origins_of(body)]
-        traced = _Traced(body, list(map(_reference, captured)), result, tags, origins)
+        traced = _Traced(body, captured, result, tags, origins)
         if key is not None and not any(map(is_tracer, captured)):
             _traces.put(key, _Slot(traced, key))
             if is_innermost():
                 share_work(body, name)
-    return traced.result.fill(_bind(name, traced, captured, operands)), traced.origins
+    return traced.result.fill(_bind(name, traced, operands)), traced.origins
 
 
 def _trace(
@@ -152,7 +152,7 @@ def _trace(
     return body, captured, results[0]
 
 
-def _bind(name: str, traced: _Traced, captured: list[Any], operands: list[Any]) -> list[Any]:
+def _bind(name: str, traced: _Traced, operands: list[Any]) -> list[Any]:
     pools = contents_of(traced.body).pools
     tags = Tags(
         inputs=tag(select(operands, traced.tagging.inputs)),
@@ -161,12 +161,19 @@ def _bind(name: str, traced: _Traced, captured: list[Any], operands: list[Any]) 
     )
     strict = pools and strictness.value
     return layer_cau_p.bind(
-        *tags, *captured, *operands, body=traced.body, name=name, declined=False, strict=strict
+        *tags,
+        *traced.captured,
+        *operands,
+        body=traced.body,
+        name=name,
+        declined=False,
+        strict=strict,
     )
 
 
 def _cache_key(identity: Hashable | None, skeleton: Skeleton, avals: Hashable) -> Hashable | None:
-    if identity is None or call_path.value is not None:
+    is_jit_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    if identity is None or call_path.value is not None or is_jit_disabled:
         return None
     try:
         key = tracing_context(), identity, skeleton.key(), avals
@@ -174,9 +181,3 @@ def _cache_key(identity: Hashable | None, skeleton: Skeleton, avals: Hashable) -
     except TypeError:  # An unhashable argument may change before the next call.
         return None
     return key
-
-
-def _reference(value: Any) -> Callable[[], Any]:
-    """The cache must not be what keeps a device array alive."""
-    is_device_array = isinstance(value, jax.Array | jax.Ref) and not is_tracer(value)
-    return weakref.ref(value) if is_device_array else lambda: value

@@ -63,6 +63,23 @@ def test_an_unhashable_argument_is_read_again():
     assert layer(1.0, settings) == 3
 
 
+def test_a_rebound_array_is_seen_as_under_jit():
+    offset = jnp.asarray(XS + 1)
+
+    class Shift(jaxcau.Layer):
+        def _call_and_update(self, x):
+            return x + offset, self
+
+    assert_close(Shift()(XS), 2 * XS + 1)
+    offset = offset + 1
+    gc.collect()
+    assert_close(Shift()(XS), 2 * XS + 1)
+    with jax.disable_jit():
+        assert_close(Shift()(XS), 2 * XS + 2)
+        kept, offset = offset, offset + 1
+        assert_close(Shift()(XS), XS + kept + 1)
+
+
 def as_field(array):
     return Center(array)
 
