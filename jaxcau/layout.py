@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jaxcau.fields import Kind
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.statics import is_array, is_number, picklable, static_key
+from jaxcau.statics import is_array, is_number, picklable, spelling, static_key
 
 
 class Node:
@@ -52,7 +52,9 @@ class FieldLayout:
 
     def key(self) -> Hashable:
         statics = tuple(map(static_key, self.statics))
-        return self.name, self.kind, self.structure, self.is_static, statics, self.floats
+        # A structure raises when it is compared with None.
+        structure = (self.structure, spelling(self.structure)) if self.is_static else ()
+        return self.name, self.kind, structure, self.is_static, statics, self.floats
 
     def is_same(self, other: "FieldLayout") -> bool:
         """Whether `other` can stand for this layout. Flattening finds statics by identity."""
@@ -219,7 +221,10 @@ def structure_key(structure: Any) -> Hashable:
     if data is None:
         return None
     cls, aux = data
-    aux = aux.key if isinstance(aux, Layout) else tuple(aux) if isinstance(aux, list) else aux
+    if isinstance(aux, Layout):
+        aux = aux.key
+    elif aux is not None:
+        aux = tuple(aux) if isinstance(aux, list) else aux, spelling(aux)
     return cls, aux, *map(structure_key, structure.children())
 
 

@@ -51,3 +51,16 @@ def _collect(part: Any, use: Use, uses: list[Use]) -> None:
 def paths_of(tree: Any) -> list[str]:
     """The path of each leaf, such as `.layers[1].mean`."""
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def advice_on_state(tree: Any, position: int) -> str:
+    """For the error that a leaf of `tree` is not shared: why not, if it is a layer's state."""
+    if uses_of(tree)[position] is not Use.STATE:
+        return ""
+    parts = jax.tree.leaves(tree, is_leaf=layout.is_node)
+    owners = [type(part).__name__ for part in parts for _ in jax.tree.leaves(part)]
+    return (
+        f" It is state of {owners[position]}. If that is called in a cond or while_loop whose "
+        "predicate is per example, call it outside, with mask= or where=. If it has its batch on "
+        "an inner vmap, pass axis_name=jaxcau.BATCH to pool over this axis too."
+    )

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import pkgutil
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -38,7 +39,7 @@ def static_key(value: Any) -> Any:
     """
     leaves, structure = jax.tree.flatten(value)
     if len(leaves) != 1 or leaves[0] is not value:
-        return structure, tuple(map(static_key, leaves))
+        return structure, spelling(structure), tuple(map(static_key, leaves))
     if is_array(value) and not isinstance(value, np.generic):
         raise TypeError("an array cannot be static")
     hash(value)
@@ -47,7 +48,37 @@ def static_key(value: Any) -> Any:
             return weakref.WeakMethod(value)
         if callable(value) and type(value).__hash__ is object.__hash__:
             return weakref.ref(value)
-    return type(value), value  # With the type, since 1 == 1.0 == True.
+    return type(value), value, spelling(value)
+
+
+def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
+    """What `==` overlooks in the numbers in `value`: 1 is not 1.0 or True, and 0.0 is not -0.0.
+
+    It looks into containers, dataclasses and tree structures, and is None if it finds no number.
+    `outer` identifies the objects that `value` is in, since a dataclass may refer back to one.
+    """
+    if value is None or isinstance(value, str | type) or id(value) in outer:
+        return None
+    if isinstance(value, float | complex | np.inexact):
+        return type(value), repr(value)
+    if isinstance(value, int | np.integer | np.bool_):
+        return type(value)
+    outer = (*outer, id(value))
+    parts: Any
+    if isinstance(value, tuple | list):
+        parts = value
+    elif isinstance(value, jax.tree_util.PyTreeDef):
+        parts = value.node_data(), *value.children()
+    elif isinstance(value, Mapping | set | frozenset):
+        items = value.items() if isinstance(value, Mapping) else ((key, None) for key in value)
+        found = ((item[0], spelling(item, outer)) for item in items)
+        return frozenset(pair for pair in found if pair[1]) or None
+    elif dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        parts = [getattr(value, f.name, None) for f in dataclasses.fields(value) if f.compare]
+    else:
+        return None
+    spelled = tuple(spelling(part, outer) for part in parts)
+    return spelled if any(spelled) else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -99,7 +99,8 @@ def guard(layer: Any, changes: Changes) -> Changes:
     errors = [
         f"{name}{paths[position]} went in shared by the batch, but came out different for each "
         "example. Pool the new value (jaxcau.batch_mean, batch_sum, ...), or declare the field "
-        "jaxcau.carry() if each example should have its own."
+        "jaxcau.carry() if each example should have its own. If it is updated in a cond or "
+        "while_loop whose predicate is per example, update it outside, with mask= or where=."
         for position in shared
     ]
     guarded = keep_shared([changes[i] for i in shared], [leaves[i] for i in shared], errors)

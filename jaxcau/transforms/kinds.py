@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.kinds.rows import join_rows
+from jaxcau.interpreters.kinds.rows import join_rows, take_rows
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.layout import structure_key
-from jaxcau.statics import is_data, is_key, picklable, static_key
+from jaxcau.statics import is_data, is_key, picklable, spelling, static_key
 
 _LARGEST_STACKED_ON_HOST = 4096
 
@@ -48,7 +48,7 @@ class Statics:
         return self  # A copy of a function would not equal the original.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Kind:
     """What objects of one kind have in common, apart from the types of their arrays."""
 
@@ -69,6 +69,13 @@ class Kind:
             )
         return cls(structure, statics), select(leaves, statics.is_data)
 
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Kind)
+            and self.statics == other.statics
+            and is_same_structure(self.structure, other.structure)
+        )
+
     def __hash__(self) -> int:
         try:
             # A structure's own hash leaves out its static data, so many kinds would collide.
@@ -85,6 +92,11 @@ class Kind:
         return self.structure.unflatten(leaves)
 
 
+def is_same_structure(first: Any, second: Any) -> bool:
+    """JAX's own comparison takes static data of 2 and of 2.0 for the same."""
+    return first == second and spelling(first) == spelling(second)
+
+
 def _comparable(static: Any) -> Hashable:
     try:
         return static_key(static)
@@ -99,6 +111,15 @@ class Stacked:
     kind: Kind
     data: list[Any]
     positions: np.ndarray
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for objects that can be stacked together."""
+        return self.kind, _types(self.data, skip=1)
+
+    def without(self, position: int) -> "Stacked":
+        rows = np.flatnonzero(self.positions != position)
+        return Stacked(self.kind, [take_rows(x, rows) for x in self.data], self.positions[rows])
 
 
 def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
@@ -118,15 +139,15 @@ def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
 
 def join_equal_kinds(pieces: Sequence[Stacked]) -> list[Stacked]:
     """Objects of different kinds may give results of one kind."""
-    members: dict[tuple[Kind, Hashable], list[Stacked]] = {}
+    members: dict[Hashable, list[Stacked]] = {}
     for piece in pieces:
-        members.setdefault((piece.kind, _types(piece.data, skip=1)), []).append(piece)
+        members.setdefault(piece.signature, []).append(piece)
     joined = []
-    for (kind, _), own in members.items():
+    for own in members.values():
         positions = [piece.positions for piece in own]
         columns = zip(*(piece.data for piece in own), strict=True)
         data = [join_rows(column, positions) for column in columns]
-        joined.append(Stacked(kind, data, np.sort(np.concatenate(positions))))
+        joined.append(Stacked(own[0].kind, data, np.sort(np.concatenate(positions))))
     return joined
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, overload
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxcau.axis_specs import flat_axes
-from jaxcau.jaxprs.tracing import types_of
+from jaxcau.jaxprs.tracing import is_tracer, types_of
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
 from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind
 from jaxcau.transforms.over_kinds import Outcome, combine, map_over_kinds
@@ -25,6 +26,8 @@ class _Arrangement:
     statics: tuple[Statics, ...]
     kind_numbers: bytes = dataclasses.field(repr=False)
     """Each object's kind, as int32. Bytes are quick to hash and compare, which jit often does."""
+    ranks: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)
+    """Those of each kind's arrays when they were stacked, which shows the axes added since."""
 
     @functools.cached_property
     def positions(self) -> list[np.ndarray]:
@@ -55,7 +58,7 @@ class ObjectStack(Generic[T]):
         for number, own in enumerate(stacked):
             numbers[own.positions] = number
         self._arrangement = _Arrangement(
-            tuple(own.kind.statics for own in stacked), numbers.tobytes()
+            tuple(own.kind.statics for own in stacked), numbers.tobytes(), _ranks(stacked)
         )
         self.kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
         """For each kind, its stacked arrays, with None in place of its static leaves."""
@@ -63,19 +66,29 @@ class ObjectStack(Generic[T]):
 
     def _stacked(self) -> list[Stacked]:
         stacked = []
-        for statics, tree, positions in zip(
-            self._arrangement.statics, self.kinds, self._arrangement.positions, strict=True
+        own = self._arrangement
+        for statics, tree, positions, ranks in zip(
+            own.statics, self.kinds, own.positions, own.ranks, strict=True
         ):
             kind, data = Kind.of(tree, statics)
-            for x in data:
-                if hasattr(x, "shape") and x.shape[:1] != positions.shape:
-                    raise ValueError(
-                        f"This ObjectStack has {len(positions)} objects of a kind, but one of "
-                        f"their stacked arrays has shape {x.shape}. Keep the leading axis when "
-                        "mapping over its leaves, and use a stack that came from vmap under vmap."
-                    )
+            for x, rank in zip(data, ranks, strict=True):
+                if hasattr(x, "shape"):
+                    _check_objects_axis(x.shape, len(positions), rank)
             stacked.append(Stacked(kind, data, positions))
         return stacked
+
+    def _updated(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
+        """A stack with the same structure, and other arrays of the same types."""
+        kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
+        return self.tree_unflatten(self._arrangement, [kinds])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        own = self._arrangement
+        if not own.ranks:  # Pickles of version 0.1 have none.
+            rows = zip(self.kinds, own.statics, own.positions, strict=True)
+            stacked = [Stacked(*Kind.of(tree, statics), at) for tree, statics, at in rows]
+            self._arrangement = dataclasses.replace(own, ranks=_ranks(stacked))
 
     # As a pytree
 
@@ -124,12 +137,55 @@ class ObjectStack(Generic[T]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return ObjectStack(*self.objects[index])
+        position, number = self._locate(index)
+        own = self._stacked()[number]
+        row = int(np.searchsorted(own.positions, position))
+        return own.kind.build(x[row] if hasattr(x, "shape") else x for x in own.data)
+
+    def replace(self, index: int, new: T) -> "ObjectStack[T]":
+        """A copy with `new` in place of the object at `index`. It may be of any kind.
+
+        If it is of the old object's kind, the stack keeps its structure.
+
+        >>> import jaxcau
+        >>> stack = jaxcau.ObjectStack({"mass": 1.0}, {"mass": 2.0}).replace(0, {"radius": 3.0})
+        >>> [list(body) for body in stack]
+        [['radius'], ['mass']]
+        """
+        position, number = self._locate(index)
+        stacked = self._stacked()
+        if not all(hasattr(x, "shape") for own in stacked for x in own.data):
+            raise ValueError(
+                "This ObjectStack holds None or labels in place of arrays, as a half from "
+                "jaxcau.split does. Replace the object in the whole stack, and then split it."
+            )
+        added = dataclasses.replace(stack_by_kind([new])[0], positions=np.array([position]))
+        stacked[number] = stacked[number].without(position)
+        # Its own kind comes first, since a change of mode may have made two kinds alike.
+        homes = (
+            i for i in (number, *range(len(stacked))) if stacked[i].signature == added.signature
+        )
+        home = next(homes, None)
+        if home is None:
+            stacked.append(added)
+        else:
+            (stacked[home],) = join_equal_kinds([stacked[home], added])
+        if home == number:
+            return self._updated(stacked)
+        kept = [own for own in stacked if len(own.positions)]
+        return object.__new__(ObjectStack)._set(sorted(kept, key=lambda own: own.positions[0]))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """The position from 0 of an object, and the number of its kind."""
+        if is_tracer(index):
+            raise TypeError(
+                "The index into an ObjectStack is traced, but it decides the object's kind. Pass a "
+                "Python int: under jit, make it a static argument."
+            )
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"Index {index} is out of range for an ObjectStack of {len(self)}.")
         position = operator.index(index) % len(self)
-        own = self._stacked()[np.frombuffer(self._arrangement.kind_numbers, np.int32)[position]]
-        row = int(np.searchsorted(own.positions, position))
-        return own.kind.build(x[row] if hasattr(x, "shape") else x for x in own.data)
+        return position, int(np.frombuffer(self._arrangement.kind_numbers, np.int32)[position])
 
     def __repr__(self) -> str:
         return f"ObjectStack(objects={len(self)}, kinds={len(self.kinds)})"
@@ -186,7 +242,7 @@ class ObjectStack(Generic[T]):
         def mapped(*args: Any, **kwargs: Any) -> Any:
             by_entry = zip(*(outcome.children() for outcome in run(args, kwargs)), strict=True)
             return spec.unflatten(
-                combine(outcomes) if entry is None else _stack_of(outcomes, self._stacked())
+                combine(outcomes) if entry is None else _stack_of(outcomes, self)
                 for entry, outcomes in zip(entries, by_entry, strict=True)
             )
 
@@ -225,7 +281,30 @@ class ObjectStack(Generic[T]):
         return run
 
 
-def _stack_of(outcomes: Sequence[Outcome], given: Sequence[Stacked]) -> ObjectStack[Any]:
+def _ranks(stacked: Sequence[Stacked]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(getattr(x, "ndim", 1) for x in own.data) for own in stacked)
+
+
+def _check_objects_axis(shape: tuple[int, ...], count: int, rank: int) -> None:
+    """Raise unless the `count` objects are on the first axis of an array that had this `rank`."""
+    if shape[:1] != (count,):
+        raise ValueError(
+            f"This ObjectStack has {count} objects of a kind, but one of their stacked arrays has "
+            f"shape {shape}. Keep the leading axis when mapping over its leaves, and use a stack "
+            "that came from vmap under vmap."
+        )
+    # vmap, scan and Jacobians put their axes in front, and push the objects' axis back.
+    for axis in range(1, len(shape) - rank + 1):
+        if shape[axis] == count and math.prod(shape[: axis + 1]) > 1:
+            raise ValueError(
+                f"An array of this ObjectStack has gained axes, and now has shape {shape}: its "
+                f"{count} objects could be on axis 0 or on axis {axis}. Use a stack that came from "
+                "vmap under vmap, or return stack.objects from the vmap and stack those. To add "
+                "axes to each object, use stack.map."
+            )
+
+
+def _stack_of(outcomes: Sequence[Outcome], given: ObjectStack[Any]) -> ObjectStack[Any]:
     pieces = []
     for outcome in outcomes:
         kind, data = Kind.of(outcome.structure.unflatten(outcome.leaves))
@@ -233,6 +312,8 @@ def _stack_of(outcomes: Sequence[Outcome], given: Sequence[Stacked]) -> ObjectSt
     # An update keeps the stack's structure, even if a change of mode has made two kinds alike.
     is_update = all(
         (new.kind, types_of(new.data)) == (old.kind, types_of(old.data))
-        for new, old in zip(pieces, given, strict=True)
+        for new, old in zip(pieces, given._stacked(), strict=True)
     )
-    return object.__new__(ObjectStack)._set(pieces if is_update else join_equal_kinds(pieces))
+    if is_update:
+        return given._updated(pieces)
+    return object.__new__(ObjectStack)._set(join_equal_kinds(pieces))

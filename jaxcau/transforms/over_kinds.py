@@ -17,12 +17,12 @@ from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
-from jaxcau.leaves import paths_of
+from jaxcau.leaves import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.statics import is_array, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
-from jaxcau.transforms.kinds import Stacked
+from jaxcau.transforms.kinds import Stacked, is_same_structure
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,13 +153,14 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
     first = outcomes[0]
     structure = first.structure
     for other in outcomes[1:]:
-        if other.structure != structure:
+        if not is_same_structure(other.structure, structure):
             raise ValueError(
                 "ObjectStack needs a consistent Pytree structure from every object, but object "
                 f"{first.positions[0]} gives\n  {structure}\nand object {other.positions[0]} "
                 f"gives\n  {other.structure}\nUse ObjectStack.map for results that differ."
             )
-    paths = paths_of(structure.unflatten(range(structure.num_leaves)))
+    numbered = structure.unflatten(range(structure.num_leaves))
+    paths = paths_of(numbered)
     leaves = []
     for i, (path, axis) in enumerate(zip(paths, first.axes, strict=True)):
         if axis is None:
@@ -168,6 +169,7 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
                 raise ValueError(
                     f"out_axes is None for result{path}, which differs between the objects, or "
                     "which each kind computes in its own way. Pool it, or give it an axis."
+                    + advice_on_state(numbered, i)
                 )
             leaves.append(first.leaves[i])
         else:

@@ -130,3 +130,57 @@ def test_an_update_keeps_the_kinds_that_a_change_of_mode_made_alike():
     updated = stack.map(lambda own: jax.vmap(own.update, out_axes=None)(jnp.ones((2, 1))))()
     assert jax.tree.structure(updated) == jax.tree.structure(stack)
     np.testing.assert_allclose([own.mean[0] for own in updated], [0.1, 0.1], rtol=1e-5)
+
+
+def test_an_axis_from_vmap_is_not_taken_for_that_of_the_objects():
+    build, radii = lambda r: ObjectStack({"r": r}, {"r": 10 * r}), np.float32([1, 2])
+    stacks = jax.vmap(build)(radii)
+    first = jax.jit(lambda stack: stack[0]["r"])
+    first(ObjectStack({"r": radii}, {"r": radii}))  # It has the same arrays, and is sound.
+    for use in first, list, lambda stack: stack.vmap(energy)(), lambda stack: stack.stack:
+        with pytest.raises(ValueError, match=r"on axis 0 or on axis 1.*under vmap"):
+            use(stacks)
+    assert jax.vmap(first)(stacks).tolist() == [1, 2]
+    wider = jax.tree.map(lambda x: np.tile(x[:, None], 3), build(1.0))
+    assert wider[1]["r"].tolist() == [10, 10, 10]
+
+
+@pytest.mark.parametrize(
+    ("index", "new"),
+    [(2, {"a": normal(4, 2)}), (0, {"a": normal(4, 3)}), (1, {"a": normal(4, 2)}), (-2, ("b", 7))],
+    ids=["own kind", "another kind", "last of its kind", "new kind"],
+)
+def test_replace_equals_stacking_the_changed_list(index, new):
+    objects = list(OBJECTS)
+    objects[index] = new
+    assert_equal(
+        jax.jit(lambda s: s.replace(index, new))(ObjectStack(*OBJECTS)), ObjectStack(*objects)
+    )
+
+
+def test_replace_in_a_scan_keeps_the_types_and_has_a_gradient():
+    stack = ObjectStack(1.0, np.ones(2, np.float32), 2.0)
+
+    def total(gain):
+        step = lambda stack, _: (stack.replace(2, gain * stack[2]), None)
+        return jax.lax.scan(step, stack, length=2)[0].vmap(jnp.sum)().sum()
+
+    assert jax.jit(jax.value_and_grad(total))(3.0) == (1 + 2 + 18, 12)
+    assert jax.eval_shape(lambda: stack.replace(0, 5.0)[2] * jnp.bfloat16(1)).dtype == jnp.bfloat16
+
+
+def test_replace_keeps_the_kinds_that_a_change_of_mode_made_alike():
+    norm = jaxcau.nn.BatchNorm(1)
+    stack = jaxcau.set_training(ObjectStack(norm, norm.eval()), True)
+    replaced = jax.eval_shape(lambda: stack.replace(1, norm))
+    assert jax.tree.structure(replaced) == jax.tree.structure(stack)
+
+
+def test_replace_refuses_what_it_cannot_do():
+    stack = ObjectStack(1.0, 2)
+    with pytest.raises(IndexError, match="2 is out of range"):
+        stack.replace(2, 1.0)
+    with pytest.raises(TypeError, match=r"is traced.*static argument"):
+        jax.eval_shape(lambda index: stack.replace(index, 1.0), 0)
+    with pytest.raises(ValueError, match="in the whole stack, and then split"):
+        jaxcau.split(stack)[0].replace(0, 1.0)
