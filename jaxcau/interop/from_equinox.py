@@ -1,15 +1,16 @@
 """An Equinox module as a layer."""
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, Self
 
 import equinox as eqx
 import jax
 
 import jaxcau
+from jaxcau.interop.modes import hold_in_evaluation, is_partly_training
 from jaxcau.interop.packing import pack
-from jaxcau.interop.wrapper import Options, Wrapper, is_partly_training, takes
+from jaxcau.interop.wrapper import Options, Wrapper, takes
 
 
 class FromEquinox(Wrapper):
@@ -69,15 +70,25 @@ class FromEquinox(Wrapper):
     def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
         module, state = self.unwrap()
         method = getattr(module, self._options.method)
+        if self.training and self._mode_keywords(method):
+            for part in _parts_in_evaluation(module):
+                hold_in_evaluation(part)
         kwargs = self._keywords(method, kwargs)
         if "key" not in kwargs and _wants_key(method, rng):
             kwargs["key"] = rng
         if state is None:
             return method(*args, **kwargs), self
         if takes(method, "state"):
-            output, state = method(*args, state=state, **kwargs)
+            result = method(*args, state=state, **kwargs)
         else:
-            output, state = method(*args, state, **kwargs)
+            result = method(*args, state, **kwargs)
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if not (is_pair and isinstance(result[1], eqx.nn.State)):
+            raise TypeError(
+                f"{self.source.label} is given a state, so it must return (output, state). Put "
+                "several outputs in one tuple."
+            )
+        output, state = result
         return output, self.replace(state=pack(state)[0])
 
 
@@ -95,6 +106,15 @@ def _find(module: Any, cls: type) -> list[Any]:
 def _inference_flags(module: Any) -> list[bool]:
     paths = jax.tree.leaves_with_path(module)
     return [leaf for path, leaf in paths if getattr(path[-1], "name", None) == "inference"]
+
+
+def _parts_in_evaluation(module: Any) -> Iterator[eqx.Module]:
+    """The modules below this one that have an `inference` flag, and nothing in them that trains."""
+    for part in jax.tree.leaves(module, lambda x: x is not module and isinstance(x, eqx.Module)):
+        if isinstance(part, eqx.Module):
+            yield from _parts_in_evaluation(part)
+            if getattr(part, "inference", None) is True and all(_inference_flags(part)):
+                yield part
 
 
 def _batch_norm_axis(module: Any) -> Hashable | None:

@@ -1,6 +1,7 @@
 """A Flax Linen module as a layer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -9,7 +10,10 @@ import jax
 from flax import linen
 
 import jaxcau
-from jaxcau.interop.wrapper import MODE_FLAGS, Options, Wrapper, is_partly_training
+from jaxcau.interop.linen_streams import find_streams, keys_for
+from jaxcau.interop.modes import MODE_FLAGS, is_partly_training
+from jaxcau.interop.packing import numbers_as_arrays
+from jaxcau.interop.wrapper import Options, Wrapper
 
 
 class FromLinen(Wrapper):
@@ -50,7 +54,7 @@ class FromLinen(Wrapper):
                 "{'params': ..., 'batch_stats': ...}."
             )
         collections = flax.core.unfreeze(dict(variables))
-        self.params = collections.pop("params", {})
+        self.params = numbers_as_arrays(collections.pop("params", {}))
         self.state = collections
         self._set_source(module, Options(batched, **options), module)
 
@@ -63,20 +67,33 @@ class FromLinen(Wrapper):
         params = {"params": self.params} if self.params else {}
         return module, flax.core.unfreeze(params | self.state)
 
-    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+    def _runner(self) -> Callable[..., tuple[Any, Self]]:
+        return functools.partial(type(self)._run, found=[])
+
+    def _run(
+        self, args: Any, kwargs: Any, rng: jax.Array | None, found: list[Any] | None = None
+    ) -> tuple[Any, Self]:
+        """`found` keeps the names of the module's streams, from the first trace to the next."""
         module, variables = self.unwrap()
         method = self._options.method
         kwargs = self._keywords(getattr(module, method), kwargs)
         for name in _mode_attributes(module):
             kwargs.pop(name, None)  # Linen refuses a flag that it is given twice.
-        # A stream that is not given falls back on "params".
-        rngs = None if rng is None else {"dropout": rng, "params": jax.random.fold_in(rng, 1)}
         mutable = list(self.state) if self.training else []
-        try:
-            output, updates = module.apply(
+
+        def apply(rngs: Any) -> Any:
+            return module.apply(
                 variables, *args, **kwargs, rngs=rngs, mutable=mutable, method=method
             )
+
+        found = [] if found is None else found
+        try:
+            if rng is not None and not found:
+                found.append(find_streams(apply, rng))
+            output, updates = apply(None if rng is None else keys_for(found[0], rng))
         except flax.errors.InvalidRngError as error:
+            if rng is not None:  # One of its own transformations keeps the stream out.
+                raise
             raise ValueError(
                 f"{self.source.label} draws random numbers. Pass rng=key to the call, or switch "
                 "to eval()."

@@ -1,5 +1,6 @@
 """A Flax NNX module as a layer."""
 
+import warnings
 from typing import Any, Self
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jaxcau
-from jaxcau.interop.packing import pack
-from jaxcau.interop.wrapper import Options, Wrapper, is_partly_training, takes
+from jaxcau.interop.modes import MODE_FLAGS, hold_in_evaluation, is_partly_training
+from jaxcau.interop.packing import numbers_as_arrays, pack
+from jaxcau.interop.wrapper import Options, Wrapper, takes
 
 
 class FromNNX(Wrapper):
@@ -27,7 +29,8 @@ class FromNNX(Wrapper):
     def __init__(self, module: nnx.Module, *, batched: bool = True, **options: Any) -> None:
         if not isinstance(module, nnx.Module):
             raise TypeError(f"FromNNX takes a flax.nnx.Module, not {type(module).__name__}.")
-        module = nnx.clone(module)
+        # A layer holds values. Variables made with ref=True or hijax=True hold mutable cells.
+        module = nnx.clone(nnx.with_vars(module, hijax=False, ref=False, allow_duplicates=True))
         if not is_partly_training(_evaluation_flags(module)):
             module.train()
         graph, arrays, blueprints = _take_apart(module)
@@ -47,15 +50,33 @@ class FromNNX(Wrapper):
     def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
         module = self._seeded(rng, (args, kwargs)).unwrap()
         method = getattr(module, self._options.method)
+        if self.training and self._mode_keywords(method):
+            for _, part in nnx.iter_modules(module):
+                if _own_flags(part) and all(_evaluation_flags(part)):
+                    hold_in_evaluation(part)
         kwargs = self._keywords(method, kwargs)
-        if rng is not None and takes(method, "rngs"):
+        if rng is not None and takes(method, "rngs") and "rngs" not in kwargs:
             kwargs["rngs"] = nnx.Rngs(jax.random.fold_in(rng, len(self.stream_keys)))
+        before = _python_values(module)
         output = method(*args, **kwargs)
+        self._warn_of_changes(before, _python_values(module))
         params, _, counts, state = _take_apart(module)[1]
         counts = counts if rng is None else self.stream_counts
         # What the call has sown is not state.
         state = {name: state[name] for name in self.state}
+        params = {name: params[name] for name in self.params}
         return output, self.replace(params=params, state=state, stream_counts=counts)
+
+    def _warn_of_changes(self, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+        for path, old in before.items():
+            if path not in after or after[path] != old:
+                warnings.warn(
+                    f"{self.source.label} changes {'.'.join(map(str, path))} from {old} when it "
+                    "is called, but a layer can update only arrays, so the change is lost. Keep it "
+                    "in an nnx.Variable that holds an array from the start.",
+                    jaxcau.DroppedUpdateWarning,
+                    stacklevel=2,
+                )
 
     def _seeded(self, rng: jax.Array | None, inputs: Any) -> Self:
         """The layer with the streams that one call draws from."""
@@ -77,6 +98,8 @@ class FromNNX(Wrapper):
 
 def _take_apart(module: nnx.Module) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
     graph, *groups = nnx.split(module, nnx.Param, nnx.RngKey, nnx.RngCount, ...)
+    # State is not weakly typed, or the first update would change its type.
+    groups = [numbers_as_arrays(group, weak=group is groups[0]) for group in groups]
     arrays, blueprints = zip(*(pack(group, suffix=".value") for group in groups), strict=True)
     return graph, arrays, blueprints
 
@@ -87,10 +110,22 @@ def _keys_like(old: jax.Array, key: jax.Array) -> jax.Array:
     return jax.random.split(key, old.shape) if old.shape else key
 
 
-def _evaluation_flags(module: nnx.Module) -> list[bool]:
-    flags = [
-        getattr(part, name, None)
-        for _, part in nnx.iter_modules(module)
-        for name in ("deterministic", "use_running_average")
-    ]
+def _python_values(module: nnx.Module) -> dict[Any, str]:
+    """The attributes and variables that hold a plain Python value, as text, by their paths."""
+    values = {}
+    for path, part in nnx.iter_graph(module):
+        is_variable = isinstance(part, nnx.Variable)
+        value = part.get_raw_value() if is_variable else part
+        is_plain = isinstance(value, int | float | str) or (is_variable and value is None)
+        if is_plain and path[-1] not in MODE_FLAGS:  # A model may set a part's mode at every call.
+            values[path] = repr(value)
+    return values
+
+
+def _own_flags(part: nnx.Module) -> list[bool]:
+    flags = [getattr(part, name, None) for name in ("deterministic", "use_running_average")]
     return [flag for flag in flags if isinstance(flag, bool)]
+
+
+def _evaluation_flags(module: nnx.Module) -> list[bool]:
+    return [flag for _, part in nnx.iter_modules(module) for flag in _own_flags(part)]

@@ -1,11 +1,13 @@
 """Holding objects of another library in a layer: arrays by name, the rest as one static value."""
 
 import dataclasses
+import inspect
 import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -13,11 +15,29 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
-class Opaque:
-    """Makes any value static. It is compared with `==`, and need not be hashable."""
+def is_number(value: Any) -> bool:
+    """A Python number that is not a flag."""
+    return type(value) in (int, float, complex)
 
-    def __init__(self, value: Any, label: str) -> None:
-        self.value, self.label = value, label
+
+def numbers_as_arrays(tree: Any, *, weak: bool = True) -> Any:
+    """Flax's variables may be Python numbers, which it trains and updates like any others."""
+
+    def convert(x: Any) -> Any:
+        return jnp.asarray(x, None if weak else jnp.result_type(x)) if is_number(x) else x
+
+    return jax.tree.map(convert, tree)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Opaque:
+    """Makes any value static. It is compared with `==`, and need not be hashable.
+
+    As a dataclass, it lets a layer look inside, and tell a 2 there from a 2.0.
+    """
+
+    value: Any
+    label: str
 
     def __hash__(self) -> int:
         return hash(self.label)
@@ -51,18 +71,21 @@ class Blueprint:
         return self.structure.unflatten(leaves)
 
     def __reduce__(self) -> Any:
-        # pickle cannot find a jitted function, such as the jax.nn.relu in an MLP, by itself.
-        names = [_name_in_jax(value) for _, value in self.others]
-        others = [name or pair for name, pair in zip(names, self.others, strict=True)]
+        # The types are left out, since pickle refuses that of a function.
+        others = [_global_name(value) or (None, value) for _, value in self.others]
         # Equinox's structures hold sentinels that do not survive pickle, though its modules do.
         tree = self.structure.unflatten(range(len(self.names)))
         return _restore_blueprint, (tree, self.names, others)
 
 
-def _name_in_jax(value: Any) -> str | None:
-    name = getattr(value, "__name__", "")
-    for module in jax.nn, jax.numpy:
-        if callable(value) and getattr(module, name, None) is value:
+def _global_name(value: Any) -> str | None:
+    """pickle cannot find a jitted function or a lambda by itself. An MLP has one of each."""
+    name, home = getattr(value, "__name__", ""), inspect.getmodule(value)
+    if name == "<lambda>" and home and home.__name__.startswith("equinox."):
+        # Only a library's constant can be trusted to be the same function when it is loaded.
+        name = next((key for key, own in vars(home).items() if own is value), name)
+    for module in jax.nn, jax.numpy, jax.lax, home:
+        if callable(value) and module and getattr(module, name, None) is value:
             return f"{module.__name__}:{name}"
     return None
 

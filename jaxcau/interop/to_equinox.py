@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 
 import jaxcau
+from jaxcau.interop.modes import has_training_part, in_mode
 
 
 class ToEquinox(eqx.nn.StatefulLayer):
@@ -27,7 +28,7 @@ class ToEquinox(eqx.nn.StatefulLayer):
         self.params, rest = jaxcau.split(layer)
         leaves, self.rest_structure = jax.tree.flatten(rest)
         self.index = eqx.nn.StateIndex(leaves) if leaves else None
-        self.inference = not layer.training
+        self.inference = not has_training_part(layer)
 
     def is_stateful(self) -> bool:
         return self.index is not None
@@ -44,8 +45,7 @@ class ToEquinox(eqx.nn.StatefulLayer):
                 )
             leaves = state.get(self.index)
         layer = jaxcau.merge(self.params, self.rest_structure.unflatten(leaves))
-        is_switched = layer.training == self.inference
-        return jaxcau.set_training(layer, not self.inference) if is_switched else layer
+        return in_mode(layer, not self.inference)
 
     def __call__(
         self, *args: Any, state: Any = None, key: jax.Array | None = None, **kwargs: Any

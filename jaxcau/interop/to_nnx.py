@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 
 import jaxcau
+from jaxcau.interop.modes import has_training_part, in_mode
 from jaxcau.interop.packing import Opaque, leaf_names, pack
 
 
@@ -42,7 +43,7 @@ class ToNNX(nnx.Module):
         self.variables = nnx.data({name: kind(leaf) for name, kind, leaf in rows})
         self.rngs = nnx.data(None if rngs is None else rngs["dropout"].fork())
         self.batched = batched
-        self.deterministic = self.use_running_average = not layer.training
+        self.deterministic = self.use_running_average = not has_training_part(layer)
 
     def set_view(
         self, deterministic: bool | None = None, use_running_average: bool | None = None
@@ -61,9 +62,7 @@ class ToNNX(nnx.Module):
                 f"use_running_average={self.use_running_average}. Set both, as eval() does."
             )
         leaves = [self.variables[name].get_value() for name in self.names]
-        layer = self.structure.value.unflatten(leaves)
-        is_switched = layer.training == self.deterministic
-        return jaxcau.set_training(layer, not self.deterministic) if is_switched else layer
+        return in_mode(self.structure.value.unflatten(leaves), not self.deterministic)
 
     def __call__(self, *args: Any, rng: jax.Array | None = None, **kwargs: Any) -> Any:
         layer = self.unwrap()

@@ -10,19 +10,10 @@ import jax
 
 from jaxcau import Layer, static, whole_batch
 from jaxcau.interop import sharing
+from jaxcau.interop.modes import MODE_FLAGS
 from jaxcau.interop.packing import Opaque, is_array, leaf_names, pack
 
 Pools = Literal["always", "training", "never"]
-
-MODE_FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-    "inference": False,
-}
-"""The usual names for a module's mode, and the value that each has in training."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +70,21 @@ class Wrapper(Layer):
     def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
         """Call the module as its own library would."""
 
-    def _keywords(self, method: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The keywords of a call, with those that tell `method` the mode."""
+    def _runner(self) -> Callable[..., tuple[Any, Self]]:
+        """`_run`, for the several traces that one call needs. They may share what they find."""
+        return type(self)._run
+
+    def _mode_keywords(self, method: Callable[..., Any]) -> dict[str, Any]:
+        """The keywords that tell `method` the mode."""
         names = MODE_FLAGS.keys() & inspect.signature(method).parameters.keys()
         if "inference" in names:  # Equinox keeps the older name only to warn of it.
             names.discard("deterministic")
         fixed = self._options.train_kwargs if self.training else self._options.eval_kwargs
-        own = {name: MODE_FLAGS[name] == self.training for name in names} | dict(fixed)
+        return {name: MODE_FLAGS[name] == self.training for name in names} | dict(fixed)
+
+    def _keywords(self, method: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords of a call, with those for the mode."""
+        own = self._mode_keywords(method)
         for name in own.keys() & kwargs.keys():
             raise TypeError(
                 f"{type(self).__name__} sets {name}= from its own mode. Leave it out of the call, "
@@ -107,7 +106,7 @@ class Wrapper(Layer):
     def _call_and_update(
         self, *args: Any, rng: jax.Array | None = None, **kwargs: Any
     ) -> tuple[Any, Self]:
-        options = self._options
+        options, run_module = self._options, self._runner()
         # The module's arrays go in flat, so that whole_batch leaves its strings and flags alone.
         inputs, blueprint = pack((args, kwargs))
         leaves, structure = jax.tree.flatten(self)
@@ -116,7 +115,7 @@ class Wrapper(Layer):
         def run(common: Any, inputs: Any, rng: Any) -> tuple[Any, dict[int, Any]]:
             leaves, shared = common
             arguments = sharing.unmark(*blueprint.fill(inputs | shared))
-            output, updated = structure.unflatten(leaves)._run(*arguments, rng)
+            output, updated = run_module(structure.unflatten(leaves), *arguments, rng)
             new_leaves = jax.tree.leaves(updated)
             if len(new_leaves) != len(leaves):
                 raise ValueError(
@@ -170,8 +169,3 @@ class Wrapper(Layer):
 
 def takes(method: Callable[..., Any], keyword: str) -> bool:
     return keyword in inspect.signature(method).parameters
-
-
-def is_partly_training(flags: list[bool]) -> bool:
-    """Some parts of a module were switched to evaluation on purpose, and should stay there."""
-    return any(flags) and not all(flags)
