@@ -57,15 +57,15 @@ def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
     It looks into containers, dataclasses and tree structures, and is None if it finds no number.
     `outer` identifies the objects that `value` is in, since a dataclass may refer back to one.
     """
-    if value is None or isinstance(value, str | type) or id(value) in outer:
+    if value is None or isinstance(value, (str, type)) or id(value) in outer:
         return None
-    if isinstance(value, float | complex | np.inexact):
+    if isinstance(value, (float, complex, np.inexact)):
         return type(value), repr(value)
-    if isinstance(value, int | np.integer | np.bool_):
+    if isinstance(value, (int, np.integer, np.bool_)):
         return type(value)
     outer = (*outer, id(value))
     parts: Any
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         parts = value
     elif isinstance(value, jax.tree_util.PyTreeDef):
         parts = value.node_data(), *value.children()
@@ -77,7 +77,7 @@ def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
         parts = [getattr(value, f.name, None) for f in dataclasses.fields(value) if f.compare]
     else:
         return None
-    spelled = tuple(spelling(part, outer) for part in parts)
+    spelled = tuple([None if type(part) is str else spelling(part, outer) for part in parts])
     return spelled if any(spelled) else None
 
 

@@ -15,7 +15,7 @@ from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.layout import structure_key
-from jaxcau.statics import is_data, is_key, picklable, spelling, static_key
+from jaxcau.statics import is_data, is_key, picklable, static_key
 
 _LARGEST_STACKED_ON_HOST = 4096
 
@@ -69,17 +69,19 @@ class Kind:
             )
         return cls(structure, statics), select(leaves, statics.is_data)
 
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        # A structure's own hash leaves out its static data, and its == takes 2 for 2.0.
+        return structure_key(self.structure), self.statics
+
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Kind)
-            and self.statics == other.statics
-            and is_same_structure(self.structure, other.structure)
-        )
+        if not isinstance(other, Kind):
+            return False
+        return self.structure == other.structure and self._key == other._key
 
     def __hash__(self) -> int:
         try:
-            # A structure's own hash leaves out its static data, so many kinds would collide.
-            return hash((structure_key(self.structure), self.statics))
+            return hash(self._key)
         except TypeError:
             return hash((self.structure, self.statics))
 
@@ -90,11 +92,6 @@ class Kind:
         if with_statics:
             leaves = substitute(leaves, [not flag for flag in flags], self.statics.values)
         return self.structure.unflatten(leaves)
-
-
-def is_same_structure(first: Any, second: Any) -> bool:
-    """JAX's own comparison takes static data of 2 and of 2.0 for the same."""
-    return first == second and spelling(first) == spelling(second)
 
 
 def _comparable(static: Any) -> Hashable:

@@ -19,10 +19,10 @@ from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.leaves import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
-from jaxcau.statics import is_array, static_key
+from jaxcau.statics import is_array, spelling, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
-from jaxcau.transforms.kinds import Stacked, is_same_structure
+from jaxcau.transforms.kinds import Stacked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +153,7 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
     first = outcomes[0]
     structure = first.structure
     for other in outcomes[1:]:
-        if not is_same_structure(other.structure, structure):
+        if other.structure != structure or spelling(other.structure) != spelling(structure):
             raise ValueError(
                 "ObjectStack needs a consistent Pytree structure from every object, but object "
                 f"{first.positions[0]} gives\n  {structure}\nand object {other.positions[0]} "
