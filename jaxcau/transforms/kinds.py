@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.kinds.rows import join_rows
+from jaxcau.interpreters.kinds.rows import join_rows, take_rows
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
@@ -48,7 +48,7 @@ class Statics:
         return self  # A copy of a function would not equal the original.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Kind:
     """What objects of one kind have in common, apart from the types of their arrays."""
 
@@ -69,10 +69,19 @@ class Kind:
             )
         return cls(structure, statics), select(leaves, statics.is_data)
 
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        # A structure's own hash leaves out its static data, and its == takes 2 for 2.0.
+        return structure_key(self.structure), self.statics
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kind):
+            return False
+        return self.structure == other.structure and self._key == other._key
+
     def __hash__(self) -> int:
         try:
-            # A structure's own hash leaves out its static data, so many kinds would collide.
-            return hash((structure_key(self.structure), self.statics))
+            return hash(self._key)
         except TypeError:
             return hash((self.structure, self.statics))
 
@@ -100,6 +109,15 @@ class Stacked:
     data: list[Any]
     positions: np.ndarray
 
+    @property
+    def signature(self) -> Hashable:
+        """Equal for objects that can be stacked together."""
+        return self.kind, _types(self.data, skip=1)
+
+    def without(self, position: int) -> "Stacked":
+        rows = np.flatnonzero(self.positions != position)
+        return Stacked(self.kind, [take_rows(x, rows) for x in self.data], self.positions[rows])
+
 
 def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
     """The kinds among `objects`, in the order in which they first appear."""
@@ -118,15 +136,15 @@ def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
 
 def join_equal_kinds(pieces: Sequence[Stacked]) -> list[Stacked]:
     """Objects of different kinds may give results of one kind."""
-    members: dict[tuple[Kind, Hashable], list[Stacked]] = {}
+    members: dict[Hashable, list[Stacked]] = {}
     for piece in pieces:
-        members.setdefault((piece.kind, _types(piece.data, skip=1)), []).append(piece)
+        members.setdefault(piece.signature, []).append(piece)
     joined = []
-    for (kind, _), own in members.items():
+    for own in members.values():
         positions = [piece.positions for piece in own]
         columns = zip(*(piece.data for piece in own), strict=True)
         data = [join_rows(column, positions) for column in columns]
-        joined.append(Stacked(kind, data, np.sort(np.concatenate(positions))))
+        joined.append(Stacked(own[0].kind, data, np.sort(np.concatenate(positions))))
     return joined
 
 
