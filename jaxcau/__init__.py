@@ -1,10 +1,11 @@
-"""Write a stateful layer for one example, batch it any way, and get the same answer."""
+"""Any JAX function in the memory that you name, and stateful layers under any batching."""
 
-from jaxcau.fields import carry, state, static
 from jaxcau.interpreters.plan.report import WholeBatchWarning
-from jaxcau.keys import example_key
-from jaxcau.layer import DroppedUpdateWarning, Layer
-from jaxcau.pooling import (
+from jaxcau.layers.fields import carry, state, static
+from jaxcau.layers.layer import DroppedUpdateWarning, Layer
+from jaxcau.layers.trees import axes, map_carry, merge, set_training, split
+from jaxcau.pooling.keys import example_key
+from jaxcau.pooling.statistics import (
     batch_cumsum,
     batch_index,
     batch_logsumexp,
@@ -17,6 +18,7 @@ from jaxcau.pooling import (
     batch_sum,
     batch_top_k,
 )
+from jaxcau.pooling.whole_batch import whole_batch
 from jaxcau.primitives.axes import BATCH, INDEPENDENT, strict
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.transforms.apply_chunked import apply_chunked
@@ -27,12 +29,12 @@ from jaxcau.transforms.explain import explain
 from jaxcau.transforms.object_stack import ObjectStack
 from jaxcau.transforms.streamed import streamed
 from jaxcau.transforms.vmap_chunked import vmap_chunked
-from jaxcau.trees import axes, map_carry, merge, set_training, split
-from jaxcau.whole_batches import whole_batch
 
 # isort: split
 # Written with the names above.
-from jaxcau import nn, testing
+from jaxcau import moved, nn, testing
+
+moved.register_old_modules()
 
 __all__ = [
     "BATCH",

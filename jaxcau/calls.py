@@ -10,41 +10,16 @@ import jax
 import jaxcau.rules  # noqa: F401  (registers them)
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.lists import reject, select, substitute
+from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.tracing import Aval, is_tracer, trace, types_of
-from jaxcau.layout import structure_key, weakly_held
-from jaxcau.origins import Origins, origins_of
 from jaxcau.primitives.axes import strictness
-from jaxcau.primitives.call import layer_cau_p, share_work
-from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.call import layer_cau_p, run_through_jit
+from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.primitives.probe import call_path, with_probe
 from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED, Tags, tag
-from jaxcau.statics import is_data, static_key
-
-
-@dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """A pytree without its data: the structure, and the static leaves."""
-
-    structure: Any
-    is_data: tuple[bool, ...]
-    leaves: tuple[Any, ...]
-    """None in place of the data."""
-
-    @classmethod
-    def of(cls, tree: Any) -> tuple[list[Any], "Skeleton"]:
-        """The data in `tree`, and the rest."""
-        leaves, structure = jax.tree.flatten(tree)
-        flags = tuple(map(is_data, leaves))
-        holes = tuple(substitute(leaves, flags, [None] * len(leaves)))
-        return select(leaves, flags), cls(structure, flags, holes)
-
-    def fill(self, data: Sequence[Any]) -> Any:
-        return self.structure.unflatten(substitute(self.leaves, self.is_data, data))
-
-    def key(self) -> Hashable:
-        statics = tuple(map(static_key, reject(self.leaves, self.is_data)))
-        return structure_key(self.structure), self.is_data, statics
+from jaxcau.primitives.unchanged_outputs import Origins, origins_of
+from jaxcau.pytrees.skeleton import Skeleton
+from jaxcau.pytrees.structures import weakly_held
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +100,7 @@ def call_with_origins(
         if key is not None and not any(map(is_tracer, captured)):
             _traces.put(key, _Slot(traced, key))
             if is_innermost():
-                share_work(body, name)
+                run_through_jit(body, name)
     return traced.result.fill(_bind(name, traced, operands)), traced.origins
 
 

@@ -10,7 +10,7 @@ from jaxcau.interpreters.cuts.families.foreign import register_cuts
 from jaxcau.interpreters.cuts.ways import Along, Carry, Way
 from jaxcau.jaxprs.mapping import Axis, register_batching
 from jaxcau.primitives.axes import PartialBatchError, is_batch_axis
-from jaxcau.primitives.contents import register_pooling_primitive
+from jaxcau.primitives.finding_pools import register_pooling_primitive
 from jaxcau.primitives.pool import pool, pool_p
 from jaxcau.primitives.reducing import Reduction
 from jaxcau.rules.lowering import implement

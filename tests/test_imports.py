@@ -14,6 +14,7 @@ SOURCES = sorted((ROOT / "jaxcau").rglob("*.py"))
 
 LAYERS = [
     "jaxprs",
+    "pytrees",
     "primitives",
     "interpreters.cuts",
     "interpreters.plan",
@@ -22,8 +23,11 @@ LAYERS = [
     "interpreters.opaque",
     "rules",
     "interpreters.kinds",
-    "top level",
+    "calls",
+    "pooling",
+    "layers",
     "transforms",
+    "top level",
 ]
 MAY_IMPORT = {part: set(LAYERS[:number]) for number, part in enumerate(LAYERS)}
 MAY_IMPORT |= {part: {"public"} for part in ("nn", "testing", "interop")}

@@ -54,7 +54,7 @@ def _call_type(*avals: Aval, body: Jaxpr, **_: Any) -> tuple[Sequence[Aval], set
 _jitted: weakref.WeakKeyDictionary[Jaxpr, Callable[..., list[Any]]] = weakref.WeakKeyDictionary()
 
 
-def share_work(body: Jaxpr, name: str) -> None:
+def run_through_jit(body: Jaxpr, name: str) -> None:
     """Run `body` through an inlined jit from now on, for a body that will be used again.
 
     JAX then batches, differentiates and (for eager calls) compiles it once for all its uses.
@@ -68,7 +68,7 @@ def share_work(body: Jaxpr, name: str) -> None:
     _jitted[body] = jax.jit(function, inline=True)
 
 
-def shares_work(body: Jaxpr) -> bool:
+def runs_through_jit(body: Jaxpr) -> bool:
     return body in _jitted
 
 

@@ -28,8 +28,8 @@ from jaxcau.primitives.axes import (
     label_of,
     pools_over,
 )
-from jaxcau.primitives.call import layer_cau_p, run_body, share_work, shares_work
-from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.call import layer_cau_p, run_body, run_through_jit, runs_through_jit
+from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.operators import Pooled, Repeated
@@ -38,7 +38,7 @@ from jaxcau.primitives.probe import probe_p
 from jaxcau.primitives.reducing import Axes, Reduction
 from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
 from jaxcau.primitives.whole import Level, Operator, whole_p
-from jaxcau.rules import misses
+from jaxcau.rules import missing_batch
 
 Values = Sequence[Any]
 Dims = Sequence[Dim]
@@ -62,9 +62,9 @@ def answer_for_axis(label: Label, mapped: Tags, params: dict[str, Any]) -> tuple
     """A call's label for an axis on which these tags are `mapped`, and its new `declined`."""
     name, body = params["name"], params["body"]
     if mapped.branch and label.role is not INDEPENDENT and contents_of(body).pools:
-        raise ValueError(misses.per_example_branch(name))
+        raise ValueError(missing_batch.per_example_branch(name))
     answer = decide(label, inputs_mapped=mapped.inputs, layer_mapped=mapped.layer)
-    misses.check_strict(name, body, answer, params["strict"])
+    missing_batch.check_strict(name, body, answer, params["strict"])
     declines = label.role is None and mapped.inputs and mapped.layer
     return answer, params["declined"] or declines
 
@@ -77,8 +77,8 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
     label, declined = answer_for_axis(label_of(axis.name), Tags(*_is_mapped(tag_dims)), params)
 
     if label.role is BATCH:
-        misses.guard_outer_branch(name, body)
-        is_eager = shares_work(body) and not (body.effects or any(map(is_tracer, operands)))
+        missing_batch.guard_outer_branch(name, body)
+        is_eager = runs_through_jit(body) and not (body.effects or any(map(is_tracer, operands)))
         run = _map_body_compiled if is_eager else _map_body
         outputs, mapped = run(body, name, axis, label, operands, operand_dims)
         return outputs, dims_of(mapped)
@@ -106,7 +106,7 @@ def _map_body(
         else:
             axis_name = axis.name
     if label.role is BATCH and contents.pools_in_branch:
-        body = misses.guard_predicates(body, name, label, axis.size)
+        body = missing_batch.guard_predicates(body, name, label, axis.size)
     return vmap_flat(lambda *xs: run_body(body, xs), axis.named(axis_name), operands, dims)
 
 
@@ -117,8 +117,8 @@ def _map_body_compiled(
     mapped_body, captured, mapped = _trace_mapped_body(
         body, name, axis, label, types_of(operands), tuple(dims)
     )
-    if not shares_work(mapped_body):
-        share_work(mapped_body, name)
+    if not runs_through_jit(mapped_body):
+        run_through_jit(mapped_body, name)
     return run_body(mapped_body, [*captured, *operands]), mapped
 
 
@@ -186,7 +186,7 @@ def batch_whole(
     level = Level(axis.named(label.user_name if named else None), tuple(_is_mapped(dims)))
     operands = _mapped_to_front(axis, values, dims)
     if named:
-        misses.check_collective(operator.name, label)
+        missing_batch.check_collective(operator.name, label)
         out_effects = out_effects - named
     if is_batch_axis(axis):
         mapped = operator.mapped_outputs(level.mapped)

@@ -24,7 +24,7 @@ from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, moved_by_vmap, register_ba
 from jaxcau.jaxprs.replaying import replay, unrepeatable_results, with_jits_opened
 from jaxcau.jaxprs.tracing import Aval, pruned, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_chunked
-from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.rules.dce import Pruned, prune_body, prune_equation
 from jaxcau.rules.jvp import linearize
 from jaxcau.rules.second_copies import bind_second_copy, small_results_of_rules

@@ -21,11 +21,11 @@ from jaxcau.primitives.probe import probe_p
 from jaxcau.primitives.reducing import Axes, Reduction, reduce_locally
 from jaxcau.primitives.tags import NUM_TAGS, tag_p
 from jaxcau.primitives.whole import Operator, whole_p
-from jaxcau.rules import misses
+from jaxcau.rules import missing_batch
 
 
 def run_call(*values: Any, body: Jaxpr, name: str, declined: bool, strict: bool) -> list[Any]:
-    misses.check_has_batch(name, body, declined)
+    missing_batch.check_has_batch(name, body, declined)
     return run_body(body, values[NUM_TAGS:])
 
 

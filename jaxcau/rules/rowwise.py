@@ -19,7 +19,7 @@ from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, moved_by_vmap, register_ba
 from jaxcau.jaxprs.shardings import zeros_of
 from jaxcau.jaxprs.tracing import as_function, bind_equation, inner_jaxprs, types_of
 from jaxcau.primitives.axes import label_of
-from jaxcau.primitives.contents import contents_of
+from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.primitives.rowwise import (
     RowFunction,
     bind_rowwise,

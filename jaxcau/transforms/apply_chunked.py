@@ -9,7 +9,7 @@ import jax
 from jaxcau.interpreters.opaque.retracing import as_rowwise, row_axis, with_opaque_parts_rowwise
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.tracing import trace, types_of
-from jaxcau.leaves import paths_of
+from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.rowwise import resized
 from jaxcau.transforms.arguments import Arguments, check_callable

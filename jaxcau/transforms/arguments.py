@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxcau.axis_specs import flat_axes
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval
-from jaxcau.rules import misses
-from jaxcau.statics import is_array, is_number
+from jaxcau.pytrees.axis_specs import flat_axes
+from jaxcau.pytrees.statics import is_array, is_number
+from jaxcau.rules import missing_batch
 
 
 def check_size(name: str, value: Any, *, least: int = 1) -> int | None:
@@ -160,7 +160,7 @@ def trace_example(
 
     axis_env = [] if axis_name is None else [(axis_name, size)]
     closed = jax.make_jaxpr(flat_function, axis_env=axis_env)(*avals)
-    misses.guard_outer_branch("The mapped function", closed)
+    missing_batch.guard_outer_branch("The mapped function", closed)
     return Example(compat.constants_as_inputs(compat.bare(closed)), list(closed.consts), *found)
 
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcau.calls import Skeleton
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
-from jaxcau.leaves import paths_of
+from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.shards import Shards, shards_in_types
-from jaxcau.statics import is_array, is_data
+from jaxcau.pytrees.skeleton import Skeleton
+from jaxcau.pytrees.statics import is_array, is_data
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 """`(micro-batch, state) -> (out, state)`."""

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcau.axis_specs import flat_axes
-from jaxcau.leaves import paths_of
-from jaxcau.statics import is_array
+from jaxcau.layers.leaf_uses import paths_of
+from jaxcau.pytrees.axis_specs import flat_axes
+from jaxcau.pytrees.statics import is_array
 
 
 class BatchApply:

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxcau.calls import Skeleton
 from jaxcau.interpreters.run.lowering import describe_chunked
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer, pruned, trace, types_of
@@ -15,8 +14,9 @@ from jaxcau.primitives.axes import BATCH, Label
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.probe import call_path, probe_p
-from jaxcau.rules import misses
-from jaxcau.statics import is_array
+from jaxcau.pytrees.skeleton import Skeleton
+from jaxcau.pytrees.statics import is_array
+from jaxcau.rules import missing_batch
 
 
 class Report(str):
@@ -50,7 +50,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     probes: dict[Any, dict[str, Any]] = {}
     for eqn in all_equations(jaxpr):
         if eqn.primitive is layer_cau_p:
-            misses.check_has_batch(eqn.params["name"], eqn.params["body"], eqn.params["declined"])
+            missing_batch.check_has_batch(
+                eqn.params["name"], eqn.params["body"], eqn.params["declined"]
+            )
         elif eqn.primitive is probe_p:
             probes.setdefault((eqn.params["serial"], eqn.params["axes"]), eqn.params)
 

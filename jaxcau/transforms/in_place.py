@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxcau.layer import DroppedUpdateWarning
+from jaxcau.layers.layer import DroppedUpdateWarning
 
 
 def changed_in_place(

@@ -14,8 +14,8 @@ from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
-from jaxcau.layout import structure_key
-from jaxcau.statics import is_data, is_key, picklable, static_key
+from jaxcau.pytrees.statics import is_data, is_key, picklable, static_key
+from jaxcau.pytrees.structures import structure_key
 
 _LARGEST_STACKED_ON_HOST = 4096
 

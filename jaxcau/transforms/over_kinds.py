@@ -17,9 +17,9 @@ from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
-from jaxcau.leaves import advice_on_state, paths_of
+from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
-from jaxcau.statics import is_array, spelling, static_key
+from jaxcau.pytrees.statics import is_array, spelling, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
 from jaxcau.transforms.kinds import Stacked

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcau.axis_specs import flat_axes
 from jaxcau.interpreters.cuts.flattening import flatten
 from jaxcau.interpreters.stream.host import Source
 from jaxcau.interpreters.stream.planning import StreamPlan, plan_stream
@@ -18,6 +17,7 @@ from jaxcau.interpreters.stream.runner import run_stream
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.tracing import is_tracer, types_of
+from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.chunked import check_has_rows, trace_batch
 from jaxcau.transforms.in_place import call_watching_arguments

@@ -13,7 +13,7 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.jaxprs.tracing import all_equations, run
-from jaxcau.leaves import paths_of
+from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
 from jaxcau.primitives.shards import Shards, shards_in_types

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from stored_models import MODELS, checkpointer, leaves_of, outputs_of, parameters_of
 
+import jaxcau
 from jaxcau import interop, nn
 
 RELEASES = sorted(Path(__file__).parent.glob("format_*"))
@@ -83,3 +84,18 @@ def test_signatures_only_gain_optional_arguments(release):
 )
 def test_a_break_is_noticed(new):
     assert not accepts_every_old_call([["x", "POSITIONAL_OR_KEYWORD", "0"]], new)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("fields", "state"),
+        ("keys", "example_key"),
+        ("layer", "Layer"),
+        ("pooling", "batch_mean"),
+        ("trees", "split"),
+        ("whole_batches", "whole_batch"),
+    ],
+)
+def test_a_pickled_public_name_is_found_where_it_has_moved(module, name):
+    assert pickle.loads(f"cjaxcau.{module}\n{name}\n.".encode()) is getattr(jaxcau, name)

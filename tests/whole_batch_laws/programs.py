@@ -56,7 +56,7 @@ def function_of(program):
     """Its results are the last value and the one in the middle."""
 
     def function(w, x):
-        values = [w, x, x * jnp.cos(w[0, 0])]
+        values = [jnp.asarray(w), x, x * jnp.cos(w[0, 0])]
         for name, first, second, seed in program.steps:
             a, b = values[-1 - first], values[(-1 - second) % len(values)]
             result = jnp.atleast_1d(OPERATIONS[name](a, b, random.Random(seed).randrange))

@@ -11,7 +11,7 @@ from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, equations_in, trace, types_of
-from jaxcau.primitives.contents import contents_of_equation
+from jaxcau.primitives.finding_pools import contents_of_equation
 from jaxcau.primitives.whole import whole_p
 from jaxcau.rules.zeros import has_tangent
 

@@ -22,13 +22,13 @@ from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.tracing import as_function, inner_jaxprs
 from jaxcau.primitives.axes import BATCH, Label, PartialBatchError, label_of
 from jaxcau.primitives.call import layer_cau_p
-from jaxcau.primitives.contents import contents_of, contents_of_equation
+from jaxcau.primitives.finding_pools import contents_of, contents_of_equation
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.pool import pool_p
 from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
 from jaxcau.primitives.whole import whole_p
-from jaxcau.rules import misses
+from jaxcau.rules import missing_batch
 from jaxcau.rules.batching import answer_for_axis, batch_keep_shared
 
 _TRANSPARENT_CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr"})
@@ -127,7 +127,7 @@ class _Opener:
         if control_flow.has_shared_predicate(site, open_program):
             return control_flow.add(self.builder, site, open_program)
         if pools and name in ("cond", "while") and site.label.user_name not in axis_names(eqn):
-            raise ValueError(misses.per_example_branch("The mapped function"))
+            raise ValueError(missing_batch.per_example_branch("The mapped function"))
         return whole_points.add(self.builder, site)
 
     def _call(self, site: Site, inside: _Scope) -> list[Value] | None:
@@ -139,7 +139,7 @@ class _Opener:
         if label.role is not BATCH and contents.reads_labels:
             return None
         if contents.pools_in_branch:
-            body = misses.guard_predicates(body, params["name"], label, label.whole_size)
+            body = missing_batch.guard_predicates(body, params["name"], label, label.whole_size)
         leaves = _tagged(Tags(*tags).layer)
         is_shared_layer = leaves and not any(leaf.group for leaf in leaves)
         owner = leaves if is_shared_layer else inside.owner

@@ -20,7 +20,7 @@ from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs, run, trace
-from jaxcau.primitives.contents import contents_of_equation
+from jaxcau.primitives.finding_pools import contents_of_equation
 
 _ONCE_ONLY = ("custom_vjp_call", "io_callback")
 # A prime that is no likely length of anything else, so the mapped values show by their shapes.

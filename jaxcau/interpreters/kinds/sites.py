@@ -11,7 +11,7 @@ from jaxcau.jaxprs.mapping import Axis, mapped_outputs
 from jaxcau.jaxprs.rewriting import rename_axis
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, bind_equation
 from jaxcau.primitives.axes import Label
-from jaxcau.primitives.contents import contents_of_equation
+from jaxcau.primitives.finding_pools import contents_of_equation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ from jaxcau.jaxprs.effects import axis_names
 from jaxcau.jaxprs.mapping import Axis, mapped_outputs
 from jaxcau.jaxprs.tracing import as_function, equations_in, trace
 from jaxcau.primitives.axes import INDEPENDENT
-from jaxcau.primitives.contents import contents_of_equation
+from jaxcau.primitives.finding_pools import contents_of_equation
 
 _SEEN_THROUGH = frozenset(
     """call closed_call composite cond custom_jvp_call custom_linear_solve

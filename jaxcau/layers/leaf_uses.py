@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxcau import layout
-from jaxcau.fields import Kind
+from jaxcau.layers import pytree
+from jaxcau.layers.fields import FieldKind
 
 
 class Use(enum.Enum):
@@ -25,25 +25,25 @@ SHARED = frozenset({Use.TRAINED, Use.FIXED, Use.STATE})
 def uses_of(tree: Any) -> list[Use]:
     """The use of each leaf of `tree`, in the order of `jax.tree.leaves`."""
     uses: list[Use] = []
-    for part in jax.tree.leaves(tree, is_leaf=layout.is_node):
+    for part in jax.tree.leaves(tree, is_leaf=pytree.is_node):
         _collect(part, Use.OUTSIDE, uses)
     return uses
 
 
 def _collect(part: Any, use: Use, uses: list[Use]) -> None:
-    if not layout.is_node(part):
+    if not pytree.is_node(part):
         uses.append(use)
         return
-    children, own = layout.flatten(part)
+    children, own = pytree.flatten(part)
     for field, child in zip(own.children, children, strict=True):
         # A layer in a state or carry field is state or carry as a whole, except for its own carry.
-        if use is Use.CARRY or field.kind is Kind.CARRY:
+        if use is Use.CARRY or field.kind is FieldKind.CARRY:
             field_use = Use.CARRY
-        elif use is Use.STATE or field.kind is Kind.STATE:
+        elif use is Use.STATE or field.kind is FieldKind.STATE:
             field_use = Use.STATE
         else:
             field_use = Use.FIXED if own.frozen else Use.TRAINED
-        for path, inner in jax.tree.leaves_with_path(child, is_leaf=layout.is_node):
+        for path, inner in jax.tree.leaves_with_path(child, is_leaf=pytree.is_node):
             is_float = field.floats and jax.tree_util.keystr(path) in field.floats
             _collect(inner, Use.FIXED if is_float and field_use is Use.TRAINED else field_use, uses)
 
@@ -57,7 +57,7 @@ def advice_on_state(tree: Any, position: int) -> str:
     """For the error that a leaf of `tree` is not shared: why not, if it is a layer's state."""
     if uses_of(tree)[position] is not Use.STATE:
         return ""
-    parts = jax.tree.leaves(tree, is_leaf=layout.is_node)
+    parts = jax.tree.leaves(tree, is_leaf=pytree.is_node)
     owners = [type(part).__name__ for part in parts for _ in jax.tree.leaves(part)]
     return (
         f" It is state of {owners[position]}. If that is called in a cond or while_loop whose "

@@ -35,7 +35,7 @@ from jaxcau.primitives.reductions import (
 )
 from jaxcau.primitives.running_sum import running_sum_p
 from jaxcau.primitives.segment_sum import segment_sum_p
-from jaxcau.statics import is_array, is_number
+from jaxcau.pytrees.statics import is_array, is_number
 
 
 def batch_sum(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:

@@ -6,16 +6,16 @@ can hold anything at its leaves: axes, masks, None.
 
 import dataclasses
 import operator
-import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxcau.fields import Kind
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.statics import is_array, is_number, picklable, spelling, static_key
+from jaxcau.layers.fields import FieldKind
+from jaxcau.pytrees.statics import is_array, is_number, picklable, spelling, static_key
+from jaxcau.pytrees.structures import HashedKey, KeyedAux
 
 
 class Node:
@@ -35,7 +35,7 @@ def is_node(value: Any) -> bool:
 @dataclasses.dataclass(frozen=True, eq=False)
 class FieldLayout:
     name: str
-    kind: Kind
+    kind: FieldKind
     structure: Any = None
     """For a field with any static part: its structure, down to the layers in it."""
     is_static: tuple[bool, ...] = ()
@@ -79,18 +79,18 @@ class FieldLayout:
         return self.structure.unflatten(substitute(parts, self.is_static, swapped))
 
 
-def settle(owner: str, name: str, kind: Kind, value: Any) -> tuple[FieldLayout, Any]:
+def settle(owner: str, name: str, kind: FieldKind, value: Any) -> tuple[FieldLayout, Any]:
     """Decide the layout of a field. Returns it, and the value to store."""
-    if kind in (Kind.STATE, Kind.CARRY):
+    if kind in (FieldKind.STATE, FieldKind.CARRY):
         value = jax.tree.map(_number_to_array, value, is_leaf=is_node)
-    is_whole = (lambda _: True) if kind is Kind.STATIC else is_node
+    is_whole = (lambda _: True) if kind is FieldKind.STATIC else is_node
     with_paths, structure = jax.tree.flatten_with_path(value, is_leaf=is_whole)
     parts = [part for _, part in with_paths]
-    is_static = tuple(kind is Kind.STATIC or not _stays_dynamic(part) for part in parts)
+    is_static = tuple(kind is FieldKind.STATIC or not _stays_dynamic(part) for part in parts)
     floats = frozenset(
         jax.tree_util.keystr(path)
         for path, part in with_paths
-        if kind is Kind.PARAMETER and type(part) in (float, complex)
+        if kind is FieldKind.PARAMETER and type(part) in (float, complex)
     )
     if not any(is_static):
         return FieldLayout(name, kind, floats=floats, had_leaves=any(map(_is_leaf, parts))), value
@@ -118,27 +118,12 @@ def _is_leaf(part: Any) -> bool:
     return is_array(part) or type(part) in (float, complex)
 
 
-class LayoutKey:
-    """A layout's identity, hashed once, with no strong reference to its functions."""
-
-    __slots__ = ("_hash", "_parts")
-
-    def __init__(self, parts: Hashable) -> None:
-        self._parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, LayoutKey) and self._parts == other._parts
-
-
-class Layout:
+class Layout(KeyedAux):
     """The auxiliary data of a layer's pytree node. Built once, so that flattening is quick."""
 
     def __init__(self, fields: Sequence[FieldLayout], training: bool, frozen: bool) -> None:
         self.fields, self.training, self.frozen = tuple(fields), training, frozen
-        self.key = LayoutKey((tuple(field.key() for field in fields), training, frozen))
+        self.key = HashedKey((tuple(field.key() for field in fields), training, frozen))
         self.children = [field for field in fields if not field.is_constant]
         self._names = [field.name for field in self.children]
         self._keys = list(map(jax.tree_util.GetAttrKey, self._names))
@@ -213,27 +198,3 @@ def register(cls: type[Node]) -> None:
     jax.tree_util.register_pytree_with_keys(
         cls, flatten_with_keys, lambda layout, children: layout.build(cls, children), flatten
     )
-
-
-def structure_key(structure: Any) -> Hashable:
-    """Stands for a tree structure in a cache, without keeping its functions alive."""
-    data = structure.node_data()
-    if data is None:
-        return None
-    cls, aux = data
-    if isinstance(aux, Layout):
-        aux = aux.key
-    elif aux is not None:
-        aux = tuple(aux) if isinstance(aux, list) else aux, spelling(aux)
-    return cls, aux, *map(structure_key, structure.children())
-
-
-def weakly_held(key: Hashable) -> Iterator[Any]:
-    """The objects that a key made of `structure_key`s and `static_key`s refers to weakly."""
-    if isinstance(key, LayoutKey):
-        yield from weakly_held(key._parts)
-    elif isinstance(key, tuple):
-        for part in key:
-            yield from weakly_held(part)
-    elif isinstance(key, weakref.ref) and (value := key()) is not None:
-        yield value.__self__ if isinstance(key, weakref.WeakMethod) else value

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from jaxcau import layout
-from jaxcau.fields import Kind
-from jaxcau.leaves import Use, uses_of
-from jaxcau.statics import is_array
+from jaxcau.layers import pytree
+from jaxcau.layers.fields import FieldKind
+from jaxcau.layers.leaf_uses import Use, uses_of
+from jaxcau.pytrees.statics import is_array
 
 _WIDTH = 100
 _MOST_ITEMS = 24
@@ -26,7 +26,7 @@ def describe(layer: Any) -> str:
 def _format(value: Any, indent: str, mode: str) -> str:
     """`mode` is that of the enclosing layer, which the layers in it do not repeat."""
     inner = indent + "  "
-    if layout.is_node(value):
+    if pytree.is_node(value):
         return _format_layer(value, indent, mode)
     if is_array(value):
         dtype = re.sub("^[a-z]+", lambda m: _SHORT_DTYPES.get(m[0], m[0]), str(value.dtype))
@@ -37,8 +37,8 @@ def _format(value: Any, indent: str, mode: str) -> str:
     if isinstance(value, dict):
         items = [f"{key!r}: {_format(item, inner, mode)}" for key, item in value.items()]
         return _group("{", items, "}", indent)
-    leaves = jax.tree.leaves(value, is_leaf=layout.is_node)
-    if any(is_array(leaf) or layout.is_node(leaf) for leaf in leaves):
+    leaves = jax.tree.leaves(value, is_leaf=pytree.is_node)
+    if any(is_array(leaf) or pytree.is_node(leaf) for leaf in leaves):
         items = [_format(leaf, inner, mode) for leaf in leaves]
         return _group(f"{type(value).__name__}(", items, ")", indent)
     return value.__name__ if callable(value) and hasattr(value, "__name__") else repr(value)
@@ -54,7 +54,11 @@ def _format_layer(layer: Any, indent: str, outer_mode: str) -> str:
         if argument and argument.kind is argument.VAR_POSITIONAL and type(value) is tuple:
             items += [_format(item, indent + "  ", mode) for item in value]
         elif not _is_unremarkable(value, argument if field.is_constant else None):
-            kind = f"{field.kind.name.lower()} " if field.kind in (Kind.STATE, Kind.CARRY) else ""
+            kind = (
+                f"{field.kind.name.lower()} "
+                if field.kind in (FieldKind.STATE, FieldKind.CARRY)
+                else ""
+            )
             items.append(f"{field.name}={kind}{_format(value, indent + '  ', mode)}")
     return _group(left, items, ")", indent)
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 
-from jaxcau import calls, layout, updates
-from jaxcau.batched_hook import BATCHED_HOOK, HOOK, run_batched_hook
-from jaxcau.keys import check_key
-from jaxcau.leaves import SHARED, Use, uses_of
+from jaxcau import calls
+from jaxcau.layers import pytree, updates
+from jaxcau.layers.batched_hook import BATCHED_HOOK, HOOK, run_batched_hook
+from jaxcau.layers.leaf_uses import SHARED, Use, uses_of
+from jaxcau.layers.updates import Changes
+from jaxcau.pooling.keys import check_key
 from jaxcau.primitives.index import key_for_example
-from jaxcau.statics import is_key
-from jaxcau.updates import Changes
+from jaxcau.pytrees.statics import is_key
 
 
 def call_layer(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Changes, bool]:
@@ -33,8 +34,8 @@ def call_layer(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Chan
     tree = layer, args, tuple(kwargs.items()), keys
 
     def holds_no_layers() -> bool:
-        parts = jax.tree.leaves((layout.flatten(layer)[0], tree[1:]), is_leaf=layout.is_node)
-        return not any(map(layout.is_node, parts))
+        parts = jax.tree.leaves((pytree.flatten(layer)[0], tree[1:]), is_leaf=pytree.is_node)
+        return not any(map(pytree.is_node, parts))
 
     (output, stateful, changes), origins = calls.call_with_origins(
         cls.__name__, _run_hooks, tree, _tagging, identity=hooks, is_innermost=holds_no_layers

@@ -10,7 +10,7 @@ from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.sealed import edit_sealed, is_sealed
 from jaxcau.primitives.axes import BATCH, Label, strictness
-from jaxcau.primitives.contents import contents_of, contents_of_equation
+from jaxcau.primitives.finding_pools import contents_of, contents_of_equation
 from jaxcau.primitives.guards import Error, keep_shared, keep_shared_p
 from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED
 

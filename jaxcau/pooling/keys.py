@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxcau import calls
-from jaxcau.pooling import batch_index
+from jaxcau.pooling.statistics import batch_index
 from jaxcau.primitives.index import key_for_example
-from jaxcau.statics import is_array, is_key
+from jaxcau.pytrees.statics import is_array, is_key
 
 
 def check_key(key: Any, name: str) -> None:

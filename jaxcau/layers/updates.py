@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcau import layout
 from jaxcau.jaxprs.lists import select, substitute
-from jaxcau.leaves import Use, paths_of, uses_of
+from jaxcau.layers import pytree
+from jaxcau.layers.leaf_uses import Use, paths_of, uses_of
 from jaxcau.primitives.guards import detach, keep_shared
-from jaxcau.statics import is_data, is_number, static_key
+from jaxcau.pytrees.statics import is_data, is_number, static_key
 
 Changes = dict[int, Any]
 """New leaves of a layer, by their position in `jax.tree.leaves`."""
@@ -42,27 +42,27 @@ def unpack(layer: Any, hook: str, result: Any) -> tuple[Any, Changes]:
 
 def _difference(old: Any, new: Any, path: str) -> str | None:
     """Where two trees first differ in structure. A Python float is as good as an array."""
-    if layout.is_node(old) and type(new) is type(old):
+    if pytree.is_node(old) and type(new) is type(old):
         if (old._layout.training, old._layout.frozen) != (new._layout.training, new._layout.frozen):
             return f"{path} (its mode)"
         for old_field, new_field in zip(old._layout.fields, new._layout.fields, strict=True):
             if static_key(old_field.statics) != static_key(new_field.statics):
                 return f"{path}.{old_field.name}"
         fields = zip(
-            old._layout.children, layout.flatten(old)[0], layout.flatten(new)[0], strict=True
+            old._layout.children, pytree.flatten(old)[0], pytree.flatten(new)[0], strict=True
         )
         pairs = [(a, b, f"{path}.{field.name}") for field, a, b in fields]
-    elif layout.is_node(old) or layout.is_node(new):
+    elif pytree.is_node(old) or pytree.is_node(new):
         return path
     else:
-        old_parts, structure = jax.tree.flatten_with_path(old, is_leaf=layout.is_node)
-        new_parts, new_structure = jax.tree.flatten(new, is_leaf=layout.is_node)
+        old_parts, structure = jax.tree.flatten_with_path(old, is_leaf=pytree.is_node)
+        new_parts, new_structure = jax.tree.flatten(new, is_leaf=pytree.is_node)
         if new_structure != structure:
             return path
         pairs = [
             (a, b, path + jax.tree_util.keystr(keys))
             for (keys, a), b in zip(old_parts, new_parts, strict=True)
-            if layout.is_node(a) or layout.is_node(b)
+            if pytree.is_node(a) or pytree.is_node(b)
         ]
     return next(filter(None, (_difference(*pair) for pair in pairs)), None)
 

@@ -9,12 +9,12 @@ from jax.extend import core
 
 from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, types_of
+from jaxcau.pooling.early_traces import Trial
 from jaxcau.primitives.operators import BatchFunction
 from jaxcau.primitives.whole import whole_p
-from jaxcau.trials import Trial
 
 
-def example_type(name: str, aval: Aval, size: int, is_per_example: bool) -> Aval:
+def output_type_of_one(name: str, aval: Aval, size: int, is_per_example: bool) -> Aval:
     """One example's type, from that of an output for a batch of `size`."""
     if not is_per_example:
         return aval

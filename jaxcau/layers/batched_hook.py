@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from jaxcau.batch_functions import bind_batch_function, example_type
-from jaxcau.calls import Skeleton
 from jaxcau.jaxprs.lists import select, split_at
 from jaxcau.jaxprs.tracing import run, types_of
-from jaxcau.leaves import SHARED, Use, paths_of, uses_of
-from jaxcau.trials import ClosureError, Trial, trace_at_size
-from jaxcau.updates import Changes
+from jaxcau.layers.leaf_uses import SHARED, Use, paths_of, uses_of
+from jaxcau.layers.updates import Changes
+from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
+from jaxcau.pooling.early_traces import ClosureError, Trial, trace_at_size
+from jaxcau.pytrees.skeleton import Skeleton
 
 HOOK = "_call_and_update"
 BATCHED_HOOK = "_call_and_update_batched"
@@ -55,7 +55,7 @@ def run_batched_hook(
     num_outputs = sum(first.result.is_data)
     per_example = [True] * num_outputs + [use is Use.CARRY for use in uses]
     out_avals = [
-        example_type(name, aval, 1, flag and not has_plain_hook)
+        output_type_of_one(name, aval, 1, flag and not has_plain_hook)
         for aval, flag in zip(jaxpr.out_avals, per_example, strict=True)
     ]
 

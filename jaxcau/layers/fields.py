@@ -7,7 +7,7 @@ from typing import Any
 _METADATA_KEY = "jaxcau"
 
 
-class Kind(enum.Enum):
+class FieldKind(enum.Enum):
     PARAMETER = enum.auto()
     STATE = enum.auto()
     CARRY = enum.auto()
@@ -19,7 +19,7 @@ def state(**options: Any) -> Any:
 
     Takes the options of `dataclasses.field`. Python numbers in it become arrays.
     """
-    return declare(Kind.STATE, **options)
+    return declare(FieldKind.STATE, **options)
 
 
 def carry(**options: Any) -> Any:
@@ -27,7 +27,7 @@ def carry(**options: Any) -> Any:
 
     It is differentiated, and counts as an input. Takes the options of `dataclasses.field`.
     """
-    return declare(Kind.CARRY, **options)
+    return declare(FieldKind.CARRY, **options)
 
 
 def static(**options: Any) -> Any:
@@ -35,10 +35,10 @@ def static(**options: Any) -> Any:
 
     Takes the options of `dataclasses.field`.
     """
-    return declare(Kind.STATIC, **options)
+    return declare(FieldKind.STATIC, **options)
 
 
-def declare(kind: Kind, **options: Any) -> Any:
+def declare(kind: FieldKind, **options: Any) -> Any:
     if hasattr(options.get("default"), "shape"):
         # dataclasses take an array for a mutable default and refuse it.
         default = options.pop("default")
@@ -47,5 +47,5 @@ def declare(kind: Kind, **options: Any) -> Any:
     return dataclasses.field(metadata=metadata, **options)
 
 
-def kind_of(field: dataclasses.Field[Any]) -> Kind:
-    return field.metadata.get(_METADATA_KEY, Kind.PARAMETER)
+def kind_of(field: dataclasses.Field[Any]) -> FieldKind:
+    return field.metadata.get(_METADATA_KEY, FieldKind.PARAMETER)

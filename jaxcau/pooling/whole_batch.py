@@ -9,14 +9,15 @@ from typing import Any
 import jax
 
 from jaxcau import calls
-from jaxcau.axis_specs import flat_axes
-from jaxcau.batch_functions import bind_batch_function, example_type
-from jaxcau.calls import Skeleton, Tagging
+from jaxcau.calls import Tagging
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.shardings import varying_axes
 from jaxcau.jaxprs.tracing import Aval, types_of
-from jaxcau.statics import is_array, is_data, is_key
-from jaxcau.trials import ClosureError, Trial
+from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
+from jaxcau.pooling.early_traces import ClosureError, Trial
+from jaxcau.pytrees.axis_specs import flat_axes
+from jaxcau.pytrees.skeleton import Skeleton
+from jaxcau.pytrees.statics import is_array, is_data, is_key
 
 
 def whole_batch(
@@ -124,7 +125,7 @@ def _bind(
     per_example_out = _flags(out_axes, structure.unflatten([0] * structure.num_leaves), "out_axes")
     if trial is not None and out_shape is None:
         pairs = zip(trial.jaxpr.out_avals, per_example_out, strict=True)
-        out_avals = [example_type(name, aval, 1, own) for aval, own in pairs]
+        out_avals = [output_type_of_one(name, aval, 1, own) for aval, own in pairs]
     else:
         out_avals = [_declared_type(shape, avals) for shape in jax.tree.leaves(out_shape)]
     outputs = bind_batch_function(

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from jaxcau import layout
-from jaxcau.leaves import Use, uses_of
-from jaxcau.statics import is_array
+from jaxcau.layers import pytree
+from jaxcau.layers.leaf_uses import Use, uses_of
+from jaxcau.pytrees.statics import is_array
 
 T = TypeVar("T")
 
@@ -17,15 +17,15 @@ def set_mode(tree: T, *, training: bool | None = None, frozen: bool | None = Non
     """`tree` with the given flags set in every layer."""
 
     def visit(part: Any) -> Any:
-        if not layout.is_node(part):
+        if not pytree.is_node(part):
             return part
-        children, old = layout.flatten(part)
+        children, old = pytree.flatten(part)
         new = old.with_mode(
             old.training if training is None else training, old.frozen if frozen is None else frozen
         )
-        return new.build(type(part), jax.tree.map(visit, children, is_leaf=layout.is_node))
+        return new.build(type(part), jax.tree.map(visit, children, is_leaf=pytree.is_node))
 
-    return jax.tree.map(visit, tree, is_leaf=layout.is_node)
+    return jax.tree.map(visit, tree, is_leaf=pytree.is_node)
 
 
 def set_training(tree: T, flag: bool) -> T:

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 
-from jaxcau import fields, hooks, layout, trees, updates
-from jaxcau.fields import Kind
-from jaxcau.layout import FieldLayout, Layout
-from jaxcau.printing import describe
-from jaxcau.statics import is_array, is_number
+from jaxcau.layers import fields, hooks, pytree, trees, updates
+from jaxcau.layers.fields import FieldKind
+from jaxcau.layers.printing import describe
+from jaxcau.layers.pytree import FieldLayout, Layout
+from jaxcau.pytrees.statics import is_array, is_number
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,7 +41,7 @@ class _LayerType(abc.ABCMeta):
     eq_default=False,
     field_specifiers=(fields.state, fields.carry, fields.static, dataclasses.field),
 )
-class Layer(layout.Node, metaclass=_LayerType):
+class Layer(pytree.Node, metaclass=_LayerType):
     """A stateful function of one example.
 
     Declare fields as in a dataclass, and define `_call_and_update`. A plain field is a parameter;
@@ -70,12 +70,12 @@ class Layer(layout.Node, metaclass=_LayerType):
                     f"Layer.{name}. Choose another name."
                 )
             if is_array(default := cls.__dict__.get(name)):
-                setattr(cls, name, fields.declare(Kind.PARAMETER, default=default))
+                setattr(cls, name, fields.declare(FieldKind.PARAMETER, default=default))
         cls._has_own_init = cls._has_own_init or "__init__" in cls.__dict__
         # With an __init__ of its own, a class may declare its fields in any order.
         own = cls._has_own_init
         dataclasses.dataclass(cls, init=not own, kw_only=own, repr=False, eq=False)
-        layout.register(cls)
+        pytree.register(cls)
 
     # Hooks
 
@@ -200,7 +200,7 @@ def _seal(layer: Any) -> None:
     settled = []
     for field in declared:
         value = assigned[field.name] if field.name in assigned else _default(owner, field)
-        field_layout, assigned[field.name] = layout.settle(
+        field_layout, assigned[field.name] = pytree.settle(
             owner, field.name, fields.kind_of(field), value
         )
         settled.append(field_layout)
@@ -223,9 +223,9 @@ def _resettle(layer: Layer, field: FieldLayout, value: Any) -> tuple[FieldLayout
     if field.had_leaves and _is_label(old) and _is_label(value):
         # A tree of axes or a mask, in which integers and bools stand for the arrays.
         return field, value
-    if field.kind in (Kind.STATE, Kind.CARRY) and is_number(value) and is_array(old):
+    if field.kind in (FieldKind.STATE, FieldKind.CARRY) and is_number(value) and is_array(old):
         value = jnp.asarray(value, jnp.result_type(old.dtype, value))
-    return layout.settle(type(layer).__name__, field.name, field.kind, value)
+    return pytree.settle(type(layer).__name__, field.name, field.kind, value)
 
 
 def _is_label(tree: Any) -> bool:

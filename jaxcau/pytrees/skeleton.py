@@ -1,0 +1,36 @@
+"""Taking the arrays out of a pytree, and putting others back."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from jaxcau.jaxprs.lists import reject, select, substitute
+from jaxcau.pytrees.statics import is_data, static_key
+from jaxcau.pytrees.structures import structure_key
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree without its data: the structure, and the static leaves."""
+
+    structure: Any
+    is_data: tuple[bool, ...]
+    leaves: tuple[Any, ...]
+    """None in place of the data."""
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple[list[Any], "Skeleton"]:
+        """The data in `tree`, and the rest."""
+        leaves, structure = jax.tree.flatten(tree)
+        flags = tuple(map(is_data, leaves))
+        holes = tuple(substitute(leaves, flags, [None] * len(leaves)))
+        return select(leaves, flags), cls(structure, flags, holes)
+
+    def fill(self, data: Sequence[Any]) -> Any:
+        return self.structure.unflatten(substitute(self.leaves, self.is_data, data))
+
+    def key(self) -> Hashable:
+        statics = tuple(map(static_key, reject(self.leaves, self.is_data)))
+        return structure_key(self.structure), self.is_data, statics
