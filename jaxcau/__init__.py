@@ -20,6 +20,7 @@ from jaxcau.transforms.autobatch import autobatch
 from jaxcau.transforms.batch_apply import BatchApply
 from jaxcau.transforms.chunked import chunked
 from jaxcau.transforms.explain import explain
+from jaxcau.transforms.jacobians import hessian_chunked, jacfwd_chunked, jacrev_chunked
 from jaxcau.transforms.object_stack import ObjectStack
 from jaxcau.transforms.streamed import streamed
 from jaxcau.transforms.vmap_chunked import vmap_chunked
@@ -52,6 +53,9 @@ __all__ = [
     "chunked",
     "example_key",
     "explain",
+    "hessian_chunked",
+    "jacfwd_chunked",
+    "jacrev_chunked",
     "layer_cau_p",
     "map_carry",
     "merge",
