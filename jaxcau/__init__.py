@@ -31,6 +31,8 @@ from jaxcau.whole_batches import whole_batch
 # Written with the names above.
 from jaxcau import nn, testing
 
+Layer._join_in_chain = nn.sequential.chain
+
 __all__ = [
     "BATCH",
     "INDEPENDENT",

@@ -166,6 +166,16 @@ class Layer(layout.Node, metaclass=_LayerType):
 
     # Python protocols
 
+    # The package sets this, since `nn.Sequential` is written on top of this class.
+    _join_in_chain: ClassVar[Callable[[Any, Any], Any]]
+
+    def __rshift__(self, other: Callable[..., Any]) -> Any:
+        """`nn.Sequential(self, other)`. A chain on either side gives its members."""
+        return Layer._join_in_chain(self, other)
+
+    def __rrshift__(self, other: Callable[..., Any]) -> Any:
+        return Layer._join_in_chain(other, self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if "_layout" in self.__dict__:
             raise dataclasses.FrozenInstanceError(

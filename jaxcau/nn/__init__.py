@@ -2,7 +2,7 @@
 
 from jaxcau.nn.attention import MultiHeadAttention
 from jaxcau.nn.batch_norm import BatchNorm
-from jaxcau.nn.conv import Conv
+from jaxcau.nn.conv import Conv, ConvTranspose
 from jaxcau.nn.dropout import Dropout
 from jaxcau.nn.embedding import Embedding
 from jaxcau.nn.example_norms import GroupNorm, LayerNorm
@@ -12,12 +12,13 @@ from jaxcau.nn.running_norm import RunningNorm
 from jaxcau.nn.sequential import Sequential
 from jaxcau.nn.spectral_norm import SpectralNorm
 from jaxcau.nn.vector_quantizer import VectorQuantizer
-from jaxcau.nn.windows import AvgPool, GlobalAvgPool, MaxPool
+from jaxcau.nn.windows import AvgPool, GlobalAvgPool, MaxPool, SumPool
 
 __all__ = [
     "AvgPool",
     "BatchNorm",
     "Conv",
+    "ConvTranspose",
     "Dropout",
     "Embedding",
     "GRUCell",
@@ -31,5 +32,6 @@ __all__ = [
     "RunningNorm",
     "Sequential",
     "SpectralNorm",
+    "SumPool",
     "VectorQuantizer",
 ]

@@ -9,6 +9,7 @@ from jaxcau import Layer, carry, static
 from jaxcau.nn import checks
 from jaxcau.nn.dropout import Dropout
 from jaxcau.nn.indexing import set_rows
+from jaxcau.nn.initial_values import Initializer
 from jaxcau.nn.linear import Linear
 
 
@@ -31,6 +32,7 @@ class MultiHeadAttention(Layer):
         causal: Whether a token sees only itself and those before it.
         cache_size: The number of tokens that each example can cache; see `with_cache`.
         dropout: The rate at which attention weights are dropped in training.
+        weight_init, bias_init: As for `Linear`, for each of the four projections.
     """
 
     query: Linear
@@ -56,6 +58,8 @@ class MultiHeadAttention(Layer):
         cache_size: int | None = None,
         dropout: float = 0.0,
         use_bias: bool = True,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         dtype: Any = float,
     ) -> None:
         checks.positive(self, "features", features)
@@ -72,7 +76,14 @@ class MultiHeadAttention(Layer):
         checks.positive(self, "context_features", source)
         shapes = (features, inner), (source, inner), (source, inner), (inner, features)
         self.query, self.key, self.value, self.output = (
-            Linear(*shape, key=subkey, use_bias=use_bias, dtype=dtype)
+            Linear(
+                *shape,
+                key=subkey,
+                use_bias=use_bias,
+                weight_init=weight_init,
+                bias_init=bias_init,
+                dtype=dtype,
+            )
             for shape, subkey in zip(shapes, jax.random.split(key, 4), strict=True)
         )
         self.dropout = Dropout(checks.fraction(self, "dropout", dropout))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcau import Layer, batch_moments, batch_sum, state, static
-from jaxcau.nn import checks
+from jaxcau.nn import checks, initial_values
+from jaxcau.nn.initial_values import Initializer
 
 
 class BatchNorm(Layer):
@@ -23,6 +24,8 @@ class BatchNorm(Layer):
         momentum: The share of the old running statistics that an update keeps.
         axis_name: Mesh axes to pool over as well, inside `shard_map` or `pmap`.
         unbiased: Track the unbiased variance, as PyTorch does. Training outputs do not change.
+        scale_init, bias_init: In place of ones and zeros: functions of `(key, shape, dtype)`. Only
+            random ones need `key`.
         dtype: Of the parameters. The statistics are at least float32.
     """
 
@@ -45,11 +48,16 @@ class BatchNorm(Layer):
         unbiased: bool = False,
         use_scale: bool = True,
         use_bias: bool = True,
+        scale_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        key: jax.Array | None = None,
         dtype: Any = float,
     ) -> None:
         count = checks.positive(self, "num_features", num_features)
-        self.scale = jnp.ones(count, dtype) if use_scale else None
-        self.bias = jnp.zeros(count, dtype) if use_bias else None
+        self.scale = (
+            initial_values.scale(self, scale_init, key, count, dtype) if use_scale else None
+        )
+        self.bias = initial_values.bias(self, bias_init, key, count, dtype) if use_bias else None
         self.mean = jnp.zeros(count, _at_least_float32(jnp.result_type(dtype)))
         self.var = jnp.ones(count, self.mean.real.dtype)
         self.momentum = checks.fraction(self, "momentum", momentum)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcau import Layer, static
-from jaxcau.nn import checks
+from jaxcau.nn import checks, initial_values
+from jaxcau.nn.initial_values import Initializer
 
 
 class _ExampleNorm(Layer):
@@ -23,11 +24,16 @@ class _ExampleNorm(Layer):
         eps: float = 1e-5,
         use_scale: bool = True,
         use_bias: bool = True,
+        scale_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        key: jax.Array | None = None,
         dtype: Any = float,
     ) -> None:
-        self.num_features = checks.positive(self, "num_features", num_features)
-        self.scale = jnp.ones(num_features, dtype) if use_scale else None
-        self.bias = jnp.zeros(num_features, dtype) if use_bias else None
+        self.num_features = count = checks.positive(self, "num_features", num_features)
+        self.scale = (
+            initial_values.scale(self, scale_init, key, count, dtype) if use_scale else None
+        )
+        self.bias = initial_values.bias(self, bias_init, key, count, dtype) if use_bias else None
         self.eps = eps
 
     def _standardize(self, x: jax.Array, axes: tuple[int, ...], mask: Any = None) -> jax.Array:
@@ -54,6 +60,10 @@ class LayerNorm(_ExampleNorm):
     """`(x - mean) / sqrt(var + eps) * scale + bias`, with statistics over the last axis.
 
     The statistics are taken in at least float32, and the output has the dtype of the input.
+
+    Args:
+        scale_init, bias_init: In place of ones and zeros: functions of `(key, shape, dtype)`. Only
+            random ones need `key`.
     """
 
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
@@ -78,9 +88,21 @@ class GroupNorm(_ExampleNorm):
         eps: float = 1e-5,
         use_scale: bool = True,
         use_bias: bool = True,
+        scale_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        key: jax.Array | None = None,
         dtype: Any = float,
     ) -> None:
-        super().__init__(num_features, eps=eps, use_scale=use_scale, use_bias=use_bias, dtype=dtype)
+        super().__init__(
+            num_features,
+            eps=eps,
+            use_scale=use_scale,
+            use_bias=use_bias,
+            scale_init=scale_init,
+            bias_init=bias_init,
+            key=key,
+            dtype=dtype,
+        )
         self.groups = checks.positive(self, "groups", groups)
         if num_features % groups:
             raise ValueError(

@@ -3,16 +3,20 @@
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 
 from jaxcau import Layer
-from jaxcau.nn import checks
+from jaxcau.nn import checks, initial_values
+from jaxcau.nn.initial_values import Initializer
 
 
 class Linear(Layer):
     """`x @ weight + bias`, over the last axis of `x`.
 
     `weight` has shape `(in_features, out_features)` and starts LeCun normal; `bias` starts at zero.
+
+    Args:
+        weight_init, bias_init: Other initial values: functions of `(key, shape, dtype)`, such as
+            those of `jax.nn.initializers`.
     """
 
     weight: jax.Array
@@ -25,14 +29,16 @@ class Linear(Layer):
         *,
         key: jax.Array,
         use_bias: bool = True,
+        weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
         dtype: Any = float,
     ) -> None:
         shape = (
             checks.positive(self, "in_features", in_features),
             checks.positive(self, "out_features", out_features),
         )
-        self.weight = jax.nn.initializers.lecun_normal()(key, shape, jnp.result_type(dtype))
-        self.bias = jnp.zeros(out_features, dtype) if use_bias else None
+        self.weight = initial_values.weight(self, "weight_init", weight_init, key, shape, dtype)
+        self.bias = initial_values.bias(self, bias_init, key, shape[1], dtype) if use_bias else None
 
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
         if self.weight.ndim != 2:

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxcau import Layer, carry
-from jaxcau.nn import checks
+from jaxcau.nn import checks, initial_values
+from jaxcau.nn.initial_values import Initializer
 
 
 class _Cell(Layer):
@@ -18,19 +19,47 @@ class _Cell(Layer):
     hidden: jax.Array = carry()
 
     def __init__(
-        self, in_features: int, hidden_features: int, num_gates: int, key: jax.Array, dtype: Any
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_gates: int,
+        key: jax.Array,
+        input_weight_init: Initializer | None,
+        hidden_weight_init: Initializer | None,
+        bias_init: Initializer | None,
+        dtype: Any,
     ) -> None:
         size = checks.positive(self, "hidden_features", hidden_features)
-        dtype = jnp.result_type(dtype)
-        shape = checks.positive(self, "in_features", in_features), num_gates * size
+        inputs, dtype = checks.positive(self, "in_features", in_features), jnp.result_type(dtype)
         input_key, hidden_key = jax.random.split(key)
-        self.input_weight = jax.nn.initializers.lecun_normal()(input_key, shape, dtype)
-        # QR needs at least float32.
-        blocks = jax.random.orthogonal(
-            hidden_key, size, (num_gates,), jnp.promote_types(dtype, jnp.float32)
-        )
-        self.hidden_weight = jnp.concatenate(blocks, axis=1).astype(dtype)
-        self.bias = jnp.zeros(num_gates * size, dtype)
+
+        # A gate at a time, so that fans and orthogonality are those of one gate.
+        def by_gate(name: str, init: Initializer, key: jax.Array, *shape: int) -> jax.Array:
+            keys = jax.random.split(key, num_gates)
+            gates = [initial_values.weight(self, name, init, own, shape, dtype) for own in keys]
+            return jnp.concatenate(gates, axis=-1)
+
+        if input_weight_init is None:
+            shape = inputs, num_gates * size
+            self.input_weight = jax.nn.initializers.lecun_normal()(input_key, shape, dtype)
+        else:
+            self.input_weight = by_gate(
+                "input_weight_init", input_weight_init, input_key, inputs, size
+            )
+        if hidden_weight_init is None:
+            # QR needs at least float32.
+            blocks = jax.random.orthogonal(
+                hidden_key, size, (num_gates,), jnp.promote_types(dtype, jnp.float32)
+            )
+            self.hidden_weight = jnp.concatenate(blocks, axis=1).astype(dtype)
+        else:
+            self.hidden_weight = by_gate(
+                "hidden_weight_init", hidden_weight_init, hidden_key, size, size
+            )
+        if bias_init is None:
+            self.bias = jnp.zeros(num_gates * size, dtype)
+        else:  # Folding in 0 or 1 would give the two keys of the split.
+            self.bias = by_gate("bias_init", bias_init, jax.random.fold_in(key, 2), size)
         self.hidden = jnp.zeros(size, dtype)
 
     def _project(self, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array]:
@@ -73,15 +102,28 @@ class GRUCell(_Cell):
 
     `input_weight` (W), `hidden_weight` (U) and `bias` (b) hold the gates in the order r, z, n. A
     step with `mask=False` is padding: it leaves `hidden` alone, and `x` may be NaN.
+
+    Args:
+        input_weight_init, hidden_weight_init, bias_init: Functions of `(key, shape, dtype)`, called
+            for each gate. By default LeCun normal, orthogonal and zeros.
     """
 
     hidden_bias: jax.Array
 
     def __init__(
-        self, in_features: int, hidden_features: int, *, key: jax.Array, dtype: Any = float
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        key: jax.Array,
+        input_weight_init: Initializer | None = None,
+        hidden_weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        dtype: Any = float,
     ) -> None:
-        super().__init__(in_features, hidden_features, 3, key, dtype)
-        self.hidden_bias = jnp.zeros(hidden_features, dtype)
+        inits = input_weight_init, hidden_weight_init, bias_init
+        super().__init__(in_features, hidden_features, 3, key, *inits, dtype)
+        self.hidden_bias = initial_values.bias(self, bias_init, key, hidden_features, dtype, 3)
 
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
         (xr, xz, xn), (hr, hz, hn) = (jnp.split(part, 3) for part in self._project(x, mask))
@@ -99,14 +141,26 @@ class LSTMCell(_Cell):
 
     `input_weight` (W), `hidden_weight` (U) and `bias` (b) hold the gates in the order i, f, g, o. A
     step with `mask=False` is padding: it leaves `hidden` and `cell` alone, and `x` may be NaN.
+
+    Args:
+        input_weight_init, hidden_weight_init, bias_init: As for `GRUCell`.
     """
 
     cell: jax.Array = carry()
 
     def __init__(
-        self, in_features: int, hidden_features: int, *, key: jax.Array, dtype: Any = float
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        key: jax.Array,
+        input_weight_init: Initializer | None = None,
+        hidden_weight_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        dtype: Any = float,
     ) -> None:
-        super().__init__(in_features, hidden_features, 4, key, dtype)
+        inits = input_weight_init, hidden_weight_init, bias_init
+        super().__init__(in_features, hidden_features, 4, key, *inits, dtype)
         self.cell = jnp.zeros(hidden_features, dtype)
 
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:

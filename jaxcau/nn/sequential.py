@@ -13,7 +13,7 @@ class Sequential(Layer):
     """Applies layers and plain functions in order.
 
     A keyword of the call, such as `mask=`, goes to each layer whose hook takes it. Layer `i` gets
-    `fold_in(rng, i)` as its key.
+    `fold_in(rng, i)` as its key. `a >> b >> c` is `Sequential(a, b, c)`.
     """
 
     layers: tuple[Callable[..., Any], ...]
@@ -54,6 +54,23 @@ class Sequential(Layer):
                 passed["rng"] = jax.random.fold_in(rng, position)
             x, layers[position] = layer.call_and_update(x, **passed)
         return x, self.replace(layers=type(self.layers)(layers))
+
+
+def chain(first: Any, second: Any) -> Sequential:
+    """`first >> second`. A chain on either side gives its members."""
+    members: list[Any] = []
+    for side, part in ("left", first), ("right", second):
+        if not callable(part) or isinstance(part, type):
+            raise TypeError(
+                f">> joins layers and functions, but on its {side} is {part!r}. Build each layer "
+                "first, and call the chain on its input: (a >> b)(x)."
+            )
+        # A subclass may do more than chain, and a frozen chain also freezes its functions' arrays.
+        if type(part) is Sequential and not part.is_frozen:
+            members += part.layers
+        else:
+            members.append(part)
+    return Sequential(*members)
 
 
 def _takes(layer: Any, keyword: str) -> bool:

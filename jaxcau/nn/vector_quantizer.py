@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxcau import Layer, state, static, whole_batch
-from jaxcau.nn import checks
+from jaxcau.nn import checks, initial_values
 from jaxcau.nn.indexing import look_up, sum_rows
+from jaxcau.nn.initial_values import Initializer
 
 
 class VectorQuantizer(Layer):
@@ -27,6 +28,7 @@ class VectorQuantizer(Layer):
 
     Args:
         axis_name: Mesh axes to pool over as well, inside `shard_map` or `pmap`.
+        codes_init: Other initial codes: a function of `(key, shape, dtype)`.
         dtype: Of the codes, which are at least float32.
     """
 
@@ -43,6 +45,7 @@ class VectorQuantizer(Layer):
         key: jax.Array,
         momentum: float = 0.99,
         axis_name: Any = None,
+        codes_init: Initializer | None = None,
         dtype: Any = float,
     ) -> None:
         shape = (
@@ -50,7 +53,8 @@ class VectorQuantizer(Layer):
             checks.positive(self, "features", features),
         )
         dtype = jnp.result_type(jnp.result_type(dtype), jnp.float32)
-        self.codes = jax.random.normal(key, shape, dtype)
+        init = jax.random.normal if codes_init is None else codes_init
+        self.codes = initial_values.weight(self, "codes_init", init, key, shape, dtype)
         self.counts = jnp.zeros(num_codes, dtype)
         self.momentum = checks.fraction(self, "momentum", momentum)
         self.axis_name = axis_name

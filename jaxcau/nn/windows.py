@@ -71,10 +71,22 @@ class AvgPool(_WindowPool):
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
         geometry = self._geometry(_spatial_rank(self, x))
         dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.inexact) else jnp.result_type(float)
-        # A sum in 16 bits soon overflows, or stops growing.
-        x = x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
-        total = lax.reduce_window(x, np.array(0, x.dtype), lax.add, *geometry)
-        return (total / math.prod(geometry[0])).astype(dtype), self
+        return (_window_sums(x, dtype, geometry) / math.prod(geometry[0])).astype(dtype), self
+
+
+class SumPool(_WindowPool):
+    """The sum of each window, in the dtype of `jnp.sum`. Arguments are as for `MaxPool`."""
+
+    def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
+        geometry = self._geometry(_spatial_rank(self, x))
+        dtype = jax.eval_shape(jnp.sum, x).dtype
+        return _window_sums(x, dtype, geometry).astype(dtype), self
+
+
+def _window_sums(x: jax.Array, dtype: Any, geometry: tuple[Any, ...]) -> jax.Array:
+    # A sum in 16 bits soon overflows, or stops growing.
+    x = x.astype(jnp.float32 if dtype.itemsize < 4 else dtype)
+    return lax.reduce_window(x, np.array(0, x.dtype), lax.add, *geometry)
 
 
 class GlobalAvgPool(Layer):

@@ -21,6 +21,8 @@ def images():
         jax.nn.relu,
         nn.MaxPool((2,)),
         nn.AvgPool((2,)),
+        nn.ConvTranspose(2, 2, (2,), stride=2, key=KEY),
+        nn.SumPool((2,)),
         nn.GroupNorm(2, groups=1),
         nn.GlobalAvgPool(),
         nn.Linear(2, 2, key=KEY),

@@ -84,9 +84,11 @@ def call_stack(stack):
 MODELS = {
     "Linear": (lambda: nn.Linear(4, 2, key=KEY), call_plain(VECTORS)),
     "Conv": (lambda: nn.Conv(4, 2, (2,), stride=2, key=KEY), call_plain(IMAGES)),
+    "ConvTranspose": (lambda: nn.ConvTranspose(4, 2, (2,), stride=2, key=KEY), call_plain(IMAGES)),
     "Embedding": (lambda: nn.Embedding(4, 2, key=KEY), call_plain(np.arange(4))),
     "MaxPool": (lambda: nn.MaxPool((2,)), call_plain(IMAGES)),
     "AvgPool": (lambda: nn.AvgPool((2,), stride=1), call_plain(IMAGES)),
+    "SumPool": (lambda: nn.SumPool((2,), stride=1), call_plain(IMAGES)),
     "GlobalAvgPool": (nn.GlobalAvgPool, call_plain(IMAGES)),
     "BatchNorm": (lambda: nn.BatchNorm(4, momentum=0.5).eval(), call_plain(VECTORS)),
     "RunningNorm": (lambda: nn.RunningNorm(4, clip=5.0), call_plain(VECTORS)),
