@@ -3,3 +3,8 @@
 JAX traces arrays, and everything else must be static. `statics` tells the two apart, and `skeleton`
 separates them: `Skeleton.of({"w": array, "act": jnp.tanh})` gives `[array]` and the rest.
 """
+
+from typing import Any, TypeAlias
+
+PyTree: TypeAlias = Any
+"""Any nesting of containers that JAX knows. Python's types cannot say more."""
