@@ -55,7 +55,8 @@ def streamed(
         spill_to: A folder for what passes store for each other. By default that stays in memory.
         progress: Show the pass, its rows and the time left, on standard error.
         recompute: True computes again all that a later pass needs, and False stores it all. By
-            default it stores up to 4 GiB in memory, or half of the free space under `spill_to`.
+            default it stores what saves time, up to 4 GiB in memory, or half of the free space
+            under `spill_to`.
     """
     check_callable("streamed", f)
     options = check_options("streamed", chunk_size, memory_limit, recompute, None, progress)
@@ -84,7 +85,9 @@ def streamed(
         graph, all_axes = flatten(body), (*[None] * len(captured), *axes)
         key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
         room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
-        plan = _plans.get_or_make(key, lambda: plan_stream(graph, all_axes, chunking, room))
+        plan = _plans.get_or_make(
+            key, lambda: plan_stream(graph, all_axes, chunking, room, spill_to is not None)
+        )
         is_cut = arguments.is_mapped
         sources = map(Source.of, select(leaves, is_cut), avals, axes, select(names, is_cut))
         return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))

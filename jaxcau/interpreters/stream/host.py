@@ -17,6 +17,7 @@ from jaxcau.jaxprs.shardings import as_type
 from jaxcau.jaxprs.tracing import Aval
 
 _BYTES_IN_ONE_READ = 2**24
+_ALIGNMENT = 64
 
 
 def is_key(aval: Aval) -> bool:
@@ -69,7 +70,7 @@ class Source:
             if np.ma.is_masked(piece):
                 raise ValueError("Some entries are masked. Fill them, and pass the mask too.")
             # A memory map is read only when it is copied.
-            piece = np.array(piece, copy=isinstance(piece, np.memmap) or None)
+            piece = _aligned_copy(piece) if isinstance(piece, np.memmap) else np.asarray(piece)
         except Exception as error:
             raise OSError(f"streamed could not read {where}: {error!r}") from error
         shape = Cut(axis, 1).shape_of(self.aval.shape, rows.stop - rows.start)
@@ -79,6 +80,15 @@ class Source:
                 f"promise {np.dtype(self.array.dtype)}{list(shape)}. Has it changed meanwhile?"
             )
         return piece.astype(self.aval.dtype, copy=False)
+
+
+def _aligned_copy(x: np.ndarray) -> np.ndarray:
+    """On a CPU, JAX uses an aligned array where it lies, and would copy any other once more."""
+    buffer = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+    offset = -buffer.ctypes.data % _ALIGNMENT
+    copy = buffer[offset : offset + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
 
 
 def _index(axis: int, rows: slice) -> Any:

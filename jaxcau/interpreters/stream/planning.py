@@ -1,7 +1,7 @@
 """Choosing what a streamed function stores, and the size of its chunks.
 
-Stored values are off the device, so the two choices are apart: the room on the host decides what is
-stored, and the memory limit decides only the chunk size.
+Stored values are off the device, so the two choices are apart: the room on the host, and the time
+to move a value there, decide what is stored, and the memory limit decides only the chunk size.
 """
 
 import dataclasses
@@ -21,6 +21,10 @@ from jaxcau.primitives.shards import Shards
 # What Python and a transfer cost for each chunk, in operations of a matrix product.
 _WORK_PER_CALL = 1e7
 _BYTES_WITHOUT_A_LIMIT = 2**28
+# What it costs to write a byte and read it back, in the same unit. Small files never reach the
+# disk.
+_PRICE_IN_MEMORY, _PRICE_ON_DISK = 16, 200
+_BYTES_IN_THE_PAGE_CACHE = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +34,12 @@ class StreamPlan:
     compiled: list[CompiledPass | CompiledSteps]
 
 
-def plan_stream(graph: Graph, in_axes: RowAxes, chunking: Chunking, room: float) -> StreamPlan:
-    """`room` is the bytes that may be stored."""
+def plan_stream(
+    graph: Graph, in_axes: RowAxes, chunking: Chunking, room: float, spills: bool
+) -> StreamPlan:
+    """`room` is the bytes that may be stored, in files if it `spills` and otherwise in memory."""
     function = cut(graph, in_axes, (None,) * len(graph.outputs), chunking, is_on_device=False)
-    planner, storage = Planner(function.program, chunking.recompute, 1), None
-    for storage in planner.ladder():
-        if storage.peak <= room:
-            break
-    schedule = planner.schedule(storage or planner.default())
+    schedule = _fastest_schedule(Planner(function.program, chunking.recompute, 1), room, spills)
     inputs = zip(function.program.inputs, in_axes, strict=True)
     sources = {var for var, axis in inputs if axis is not None}
     held = _on_the_device(schedule, sources)
@@ -70,6 +72,25 @@ def plan_stream(graph: Graph, in_axes: RowAxes, chunking: Chunking, room: float)
                 "two chunks in flight and the totals. Raise the limit."
             )
         size = max(int(0.9 * size * left / needed), 1)
+
+
+def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
+    """Of the plans that fit, the one with the least `work + price × bytes stored`.
+
+    If none fits, it is the one that stores the least.
+    """
+    best, least_cost = None, math.inf
+    for storage in planner.ladder():  # From the least work and the most memory.
+        if storage.work >= least_cost:
+            break
+        if storage.peak <= room:
+            schedule = planner.schedule(storage)
+            stored = sum(v.value.nbytes for p in schedule.passes for v in p.stored if v.cut)
+            reaches_disk = spills and stored > _BYTES_IN_THE_PAGE_CACHE
+            cost = storage.work + stored * (_PRICE_ON_DISK if reaches_disk else _PRICE_IN_MEMORY)
+            if cost < least_cost:
+                best, least_cost = schedule, cost
+    return best or planner.schedule(storage)
 
 
 def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[report.WholeArray]:
