@@ -21,7 +21,7 @@ def f(x, y):
 
 @pytest.fixture
 def run(tmp_path):
-    function = jaxcau.streamed(f, chunk_size=4, spill_to=tmp_path)
+    function = jaxcau.streamed(f, chunk_size=4, spill_to=tmp_path, recompute=False)
     yield function
     assert not open_files_under(tmp_path)
     assert not list(tmp_path.iterdir())

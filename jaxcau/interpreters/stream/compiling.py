@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,38 +12,52 @@ from jaxcau.interpreters.cuts.chunks import Chunk
 from jaxcau.interpreters.cuts.program import Program, Step, Total, Var
 from jaxcau.interpreters.cuts.ways import SUMMED
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
-from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkWork
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork
 from jaxcau.interpreters.run.runner import run_schedule
-from jaxcau.interpreters.run.totals import Accumulator
+from jaxcau.interpreters.run.totals import Accumulator, Parts
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state, run_whole_steps
 from jaxcau.interpreters.stream.host import from_host, host_type, to_host
 from jaxcau.jaxprs.shardings import as_type, with_length
 from jaxcau.primitives.shards import Shards
 
 
+class _PassState(NamedTuple):
+    """What stays on the device from chunk to chunk."""
+
+    totals: list[list[Parts]]
+    """The state of each `Accumulator`."""
+    carries: list[Parts]
+    done: Array
+    """The number of chunks so far."""
+
+
 class CompiledPass:
     """`begin` gives the state of the totals, `advance` takes in one chunk, and `end` gives them."""
 
     def __init__(
-        self, own: PlannedPass, sizes: Sizes, on_host: Container[Var], types: dict[Var, Any]
+        self, planned: PlannedPass, sizes: Sizes, on_host: Container[Var], types: dict[Var, Any]
     ) -> None:
         """`types` has the types of each stored value's chunks, by size. This adds to it."""
-        self.own, self.size, self._work = own, sizes.chunk(own.rows), ChunkWork(own, Shards())
-        self.from_host = [(var, cut) for var, cut in own.sliced if var in on_host]
-        self.whole = list(
-            dict.fromkeys([*own.shared, *(v for v, _ in own.sliced if v not in on_host)])
+        self.planned, self.size, self._work = (
+            planned,
+            sizes.chunk(planned.rows),
+            ChunkWork(planned, Shards()),
         )
-        self._types, self._count = types, sizes.num_chunks(own.rows)
+        self.from_host = [(var, cut) for var, cut in planned.sliced if var in on_host]
+        self.whole = list(
+            dict.fromkeys([*planned.shared, *(v for v, _ in planned.sliced if v not in on_host)])
+        )
+        self._types, self._count = types, sizes.num_chunks(planned.rows)
         self._on_chunk = jax.jit(self._one_chunk, static_argnums=0)
         self.advance = jax.jit(self._advance, static_argnums=0, donate_argnums=1)
         self.begin = jax.jit(self._begin)
 
         whole = [var.value.aval for var in self.whole]
         states = jax.eval_shape(self._first_states, whole)
-        for size in {self.size, own.rows % self.size} - {0}:
+        for size in {self.size, planned.rows % self.size} - {0}:
             outputs = self._on_chunk.eval_shape(size, 0, whole, *self._host_types(size), states)
             self._part_types = jax.tree.map(jax.typeof, outputs.parts)
-            for var, stored in zip(own.stored, outputs.stored, strict=True):
+            for var, stored in zip(planned.stored, outputs.stored, strict=True):
                 types.setdefault(var, {})[size] = jax.tree.map(jax.typeof, stored)
 
     def _host_types(self, size: int) -> tuple[list[Any], list[Any]]:
@@ -52,18 +66,25 @@ class CompiledPass:
             for var, cut in self.from_host
         ]
         recalled = [
-            list(map(host_type, jax.tree.leaves(self._types[v][size]))) for v in self.own.recalled
+            list(map(host_type, jax.tree.leaves(self._types[v][size])))
+            for v in self.planned.recalled
         ]
         return pieces, recalled
 
-    def _first_states(self, whole: Sequence[Array]) -> list[Any]:
+    def _first_states(self, whole: Sequence[Array]) -> list[Parts]:
         arrays = Arrays(dict(zip(self.whole, whole, strict=True)))
-        folding = {step.folds_into: step for step in self.own.steps}
+        folding = {step.folds_into: step for step in self.planned.steps}
         return [first_state(total, folding[total], arrays) for total in self._work.folded]
 
     def _one_chunk(
-        self, size: int, start: Any, whole: Any, pieces: Any, recalled: Any, states: Any
-    ) -> Any:
+        self,
+        size: int,
+        start: Array,
+        whole: Sequence[Array],
+        pieces: Sequence[Array],
+        recalled: Sequence[Parts],
+        states: list[Parts],
+    ) -> ChunkOutputs:
         arrays, chunk = dict(zip(self.whole, whole, strict=True)), Chunk(start, size)
         given = dict(zip(self.from_host, pieces, strict=True))
         sliced = [
@@ -72,13 +93,13 @@ class CompiledPass:
                 if (var, cut) in given
                 else chunk.take(arrays[var], cut)
             )
-            for var, cut in self.own.sliced
+            for var, cut in self.planned.sliced
         ]
         restored = []
-        for var, leaves in zip(self.own.recalled, recalled, strict=True):
+        for var, leaves in zip(self.planned.recalled, recalled, strict=True):
             avals, structure = jax.tree.flatten(self._types[var][size])
             restored.append(structure.unflatten(map(from_host, leaves, avals)))
-        shared = [arrays[var] for var in self.own.shared]
+        shared = [arrays[var] for var in self.planned.shared]
         return self._work(size, start, ChunkInputs(shared, sliced, restored, states))
 
     def _accumulators(self) -> list[Accumulator]:
@@ -87,22 +108,31 @@ class CompiledPass:
             for t in self._work.combined
         ]
 
-    def _begin(self, whole: Sequence[Array], so_far: Sequence[Any]) -> Any:
+    def _begin(self, whole: Sequence[Array], so_far: Sequence[Parts | None]) -> _PassState:
         triples = zip(self._accumulators(), self._part_types, so_far, strict=True)
-        totals = [own.first_state(avals, old) for own, avals, old in triples]
+        totals = [accumulator.first_state(avals, old) for accumulator, avals, old in triples]
         states = jax.tree.map(
             lambda x: as_type(x, jax.typeof(x).update(weak_type=False)), self._first_states(whole)
         )
         # The state is donated, so each of its arrays needs a buffer of its own.
-        return jax.tree.map(jnp.copy, (totals, states, jnp.zeros((), int)))
+        return jax.tree.map(jnp.copy, _PassState(totals, states, jnp.zeros((), int)))
 
-    def _advance(self, size: int, state: Any, whole: Any, pieces: Any, recalled: Any) -> Any:
+    def _advance(
+        self,
+        size: int,
+        state: _PassState,
+        whole: Sequence[Array],
+        pieces: Sequence[Array],
+        recalled: Sequence[Parts],
+    ) -> tuple[_PassState, list[Array], list[list[Array]], Array]:
+        """The new state, the rows to write, the values to store, and an array to wait for."""
         totals, states, done = state
-        start = (self._count - 1 - done if self.own.reverse else done) * self.size
+        start = (self._count - 1 - done if self.planned.reverse else done) * self.size
         outputs = self._on_chunk(size, start, whole, pieces, recalled, states)
         triples = zip(self._accumulators(), totals, outputs.parts, strict=True)
-        new = [own.add(old, parts, done) for own, old, parts in triples], outputs.states, done + 1
-        pairs = zip(self.own.written, outputs.written, strict=True)
+        totals = [accumulator.add(old, parts, done) for accumulator, old, parts in triples]
+        new = _PassState(totals, outputs.states, done + 1)
+        pairs = zip(self.planned.written, outputs.written, strict=True)
         written = [to_host(var.cut.merge(x)) for var, x in pairs if var.cut]
         stored = [list(map(to_host, jax.tree.leaves(x))) for x in outputs.stored]
         return (
@@ -112,11 +142,12 @@ class CompiledPass:
             done + 0,
         )
 
-    def earlier_totals(self, totals: dict[Total, Any]) -> list[Any]:
+    def earlier_totals(self, totals: dict[Total, Parts]) -> list[Parts | None]:
+        """Takes out of `totals` what earlier passes have added to those of this one."""
         return [totals.pop(total, None) for total in self._work.combined]
 
-    def end(self, state: Any) -> dict[Total, Sequence[Array]]:
-        parts = [*(own[0] for own in state[0]), *state[1]]
+    def end(self, state: _PassState) -> dict[Total, Sequence[Array]]:
+        parts = [*(levels[0] for levels in state.totals), *state.carries]
         return dict(zip([*self._work.combined, *self._work.folded], parts, strict=True))
 
     def chunk_bytes(self) -> int:
@@ -137,17 +168,17 @@ class CompiledSteps:
     def __init__(
         self, steps: list[Step], read_later: Container[Var], schedule: Schedule, sizes: Sizes
     ) -> None:
-        own = set(steps)
+        in_group = set(steps)
         made = [var for step in steps for var in step.outputs]
         read = dict.fromkeys(var for step in steps for var in step.inputs)
-        self.whole = [v for v in read if v.producer not in own and v.value.constant is None]
+        self.whole = [v for v in read if v.producer not in in_group and v.value.constant is None]
         self.totals = [step for step in steps if isinstance(step, Total)]
         self.outputs = [var for var in made if var in read_later]
 
-        def run_body(body: Program, arguments: Sequence[Any]) -> list[Array]:
+        def run_body(body: Program, arguments: Sequence[Array]) -> list[Array]:
             return run_schedule(schedule.inner[body], sizes, False, arguments)
 
-        def run(whole: Sequence[Array], parts: Sequence[Any]) -> list[Array]:
+        def run(whole: Sequence[Array], parts: Sequence[Parts]) -> list[Array]:
             arrays = Arrays(
                 {v: as_type(x, v.value.aval) for v, x in zip(self.whole, whole, strict=True)}
             )
@@ -161,6 +192,7 @@ class CompiledSteps:
 def compile_schedule(
     schedule: Schedule, sizes: Sizes, sources: Container[Var]
 ) -> list[CompiledPass | CompiledSteps]:
+    """In the order to run them. Steps between passes return only what something later reads."""
     groups: list[Any] = []
     for is_pass, items in itertools.groupby(schedule.items, lambda x: isinstance(x, PlannedPass)):
         group = list(items)
@@ -173,7 +205,7 @@ def compile_schedule(
         read_later.update(var for step in steps for var in step.inputs)
     on_host = {
         *(v for v in schedule.program.inputs if v in sources),
-        *(v for own in schedule.passes for v in own.written),
+        *(v for planned in schedule.passes for v in planned.written),
     }
     types: dict[Var, Any] = {}
     return [

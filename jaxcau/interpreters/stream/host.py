@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -29,11 +30,16 @@ def to_host(x: Array) -> Array:
     return jax.random.key_data(x) if is_key(x) else x
 
 
-def from_host(x: Any, aval: Aval) -> Array:
-    return jax.random.wrap_key_data(x, dtype=aval.dtype) if is_key(aval) else as_type(x, aval)
+def from_host(x: np.ndarray | Array, aval: Aval) -> Array:
+    """The inverse of `to_host`."""
+    return (
+        jax.random.wrap_key_data(jnp.asarray(x), dtype=aval.dtype)
+        if is_key(aval)
+        else as_type(x, aval)
+    )
 
 
-def host_type(aval: Aval) -> Any:
+def host_type(aval: Aval) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(to_host, aval)
 
 
@@ -43,15 +49,18 @@ class Source:
 
     array: Any
     aval: Aval
+    """Its type as JAX sees it, which may have a narrower dtype."""
     axis: int
     name: str
+    """For errors, such as "args[1]"."""
 
     @classmethod
     def of(cls, array: Any, aval: Aval, axis: int, name: str) -> "Source":
         return cls(to_host(array) if is_key(aval) else array, host_type(aval), axis, name)
 
     def read(self, cut: Cut, start: int, size: int) -> np.ndarray:
-        pieces = [self._read_range(cut.axis, own) for own in _ranges(cut, start, size)]
+        """The chunk of `size` rows from `start`."""
+        pieces = [self._read_range(cut.axis, rows) for rows in _ranges(cut, start, size)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, cut.axis)
 
     def read_all(self) -> np.ndarray:
@@ -91,11 +100,12 @@ def _aligned_copy(x: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _index(axis: int, rows: slice) -> Any:
+def _index(axis: int, rows: slice) -> slice | tuple[slice, ...]:
     return (*[slice(None)] * axis, rows) if axis else rows
 
 
 def _ranges(cut: Cut, start: int, size: int) -> list[slice]:
+    """Where a chunk lies along its axis. An axis that was merged from (T, N) has it T times."""
     firsts = (block * cut.rows + start for block in range(cut.outer))
     return [slice(first * cut.inner, (first + size) * cut.inner) for first in firsts]
 
@@ -112,7 +122,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self._chunks: dict[int, list[np.ndarray]] = {}
 
-    def put(self, start: int, size: int, arrays: Sequence[Any]) -> None:
+    def put(self, start: int, size: int, arrays: Sequence[Array]) -> None:
         # A view would keep the device's buffer alive.
         self._chunks[start] = [np.array(x) for x in arrays]
 
@@ -131,7 +141,7 @@ class FileStore:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._chunks: dict[int, tuple[int, list[tuple[tuple[int, ...], np.dtype]]]] = {}
 
-    def put(self, start: int, size: int, arrays: Sequence[Any]) -> None:
+    def put(self, start: int, size: int, arrays: Sequence[Array]) -> None:
         self._chunks[start] = self._file.tell(), [(x.shape, x.dtype) for x in arrays]
         try:
             for x in arrays:

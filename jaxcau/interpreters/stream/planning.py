@@ -60,9 +60,9 @@ def plan_stream(
         sizes = dataclasses.replace(sizes, chunk_size=size)
         compiled = compile_schedule(schedule, sizes, sources)
         passes = [
-            own for own in compiled if isinstance(own, CompiledPass) and chunking.memory_limit
+            item for item in compiled if isinstance(item, CompiledPass) and chunking.memory_limit
         ]
-        needed = max((own.chunk_bytes() for own in passes), default=0)
+        needed = max((item.chunk_bytes() for item in passes), default=0)
         if needed <= left:
             return StreamPlan(schedule, sizes, compiled)
         if chunking.chunk_size or size == 1:
@@ -95,7 +95,7 @@ def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
 
 def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[report.WholeArray]:
     """All that grows with the rows and must be whole there, sources and results included."""
-    found = {own.var: own for own in report.whole_arrays(schedule)}
+    found = {array.var: array for array in report.whole_arrays(schedule)}
     for step in schedule.program.steps:
         for var, read in zip(step.inputs, step.reads, strict=True):
             if read is None and (var in sources or var.cut):
@@ -103,22 +103,23 @@ def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[report.WholeAr
         for var in step.outputs:
             if not step.rows and var.value in schedule.program.from_batch:
                 found.setdefault(var, report.WholeArray(var, step.node))
-    stored = {var for own in schedule.passes for var in own.stored if var not in own.written}
+    stored = {var for p in schedule.passes for var in p.stored if var not in p.written}
     return sorted(
-        (own for own in found.values() if own.var not in stored),
-        key=lambda own: -own.var.value.nbytes,
+        (array for array in found.values() if array.var not in stored),
+        key=lambda array: -array.var.value.nbytes,
     )
 
 
 def _most_at_once(schedule: Schedule, held: list[report.WholeArray]) -> int:
     """Taken to be the operands and results of the one operation that has the most."""
-    sizes = {own.var: own.var.value.nbytes for own in held}
+    sizes = {array.var: array.var.value.nbytes for array in held}
     touched = ({*step.inputs, *step.outputs} for step in schedule.program.steps)
-    return max((sum(sizes.get(var, 0) for var in own) for own in touched), default=0)
+    return max((sum(sizes.get(var, 0) for var in group) for group in touched), default=0)
 
 
 def _first_size(schedule: Schedule, sizes: Sizes, rows: int, room: float) -> int:
+    """The fastest chunk size of which two should fit. XLA's count may then lower it."""
     _, best = speed.chunk_sizes(schedule, sizes, rows, _WORK_PER_CALL)
-    widths = (bytes_per_row(own) * float(sizes.scales.get(own.rows, 1)) for own in schedule.passes)
+    widths = (bytes_per_row(p) * float(sizes.scales.get(p.rows, 1)) for p in schedule.passes)
     most = min(room, _BYTES_WITHOUT_A_LIMIT) / (2 * max(widths, default=0) + 1)
     return max(min(best, int(most)), 1)

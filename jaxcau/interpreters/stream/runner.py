@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -45,7 +45,7 @@ class _Run:
         self,
         plan: StreamPlan,
         arguments: Sequence[Any],
-        spill_to: Any,
+        spill_to: str | os.PathLike[str] | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self._plan, self._spill_to, self._cleanup = plan, spill_to, cleanup
@@ -53,23 +53,25 @@ class _Run:
         self._on_host = {var: x for var, x in inputs.items() if isinstance(x, Source)}
         self._on_device = {var: x for var, x in inputs.items() if var not in self._on_host}
         self._stores: dict[Var, MemoryStore | FileStore] = {}
-        self._totals: dict[Total, Any] = {}
+        self._totals: dict[Total, Sequence[jax.Array]] = {}
 
     def all_passes(self, reader: ThreadPoolExecutor, progress: bool) -> list[Any]:
         program, passes = self._plan.schedule.program, self._plan.schedule.passes
-        work = [1 + sum(work_of_step(step).total for step in own.steps) for own in passes]
-        bar = RowsBar(work, [own.rows for own in passes]) if progress else None
-        last_use = {var: own for own in self._plan.compiled for var in own.whole}
+        work = [1 + sum(work_of_step(step).total for step in p.steps) for p in passes]
+        bar = RowsBar(work, [p.rows for p in passes]) if progress else None
+        last_use = {var: item for item in self._plan.compiled for var in item.whole}
         last_use |= dict.fromkeys(program.outputs)  # type: ignore[arg-type]
-        for own in self._plan.compiled:
-            whole = list(map(self._whole, own.whole))
-            if isinstance(own, CompiledSteps):
-                results = own.run(whole, [self._totals.pop(total) for total in own.totals])
-                self._on_device.update(zip(own.outputs, results, strict=True))
+        for item in self._plan.compiled:
+            whole = list(map(self._whole, item.whole))
+            if isinstance(item, CompiledSteps):
+                results = item.run(whole, [self._totals.pop(total) for total in item.totals])
+                self._on_device.update(zip(item.outputs, results, strict=True))
             else:
-                self._one_pass(own, whole, reader, bar and bar.for_pass(passes.index(own.own)))
-            for var in own.whole:
-                if last_use[var] is own:
+                self._one_pass(
+                    item, whole, reader, bar.for_pass(passes.index(item.planned)) if bar else None
+                )
+            for var in item.whole:
+                if last_use[var] is item:
                     self._on_device.pop(var, None)
         return list(map(self._result, program.outputs))
 
@@ -89,27 +91,38 @@ class _Run:
         return np.array(self._whole(var)) if has_rows else self._whole(var)
 
     def _one_pass(
-        self, compiled: CompiledPass, whole: list[Any], reader: ThreadPoolExecutor, report: Any
+        self,
+        compiled: CompiledPass,
+        whole: list[Any],
+        reader: ThreadPoolExecutor,
+        report: Callable[[int], None] | None,
     ) -> None:
-        own = compiled.own
+        """While chunk i runs, chunk i + 1 is read and the outputs of chunk i - 1 are written."""
+        planned = compiled.planned
         whole = jax.device_put(whole)  # Once, and not for each chunk.
         chunks = [
-            (start, min(compiled.size, own.rows - start))
-            for start in range(0, own.rows, compiled.size)
+            (start, min(compiled.size, planned.rows - start))
+            for start in range(0, planned.rows, compiled.size)
         ]
-        chunks = chunks[::-1] if own.reverse else chunks
-        types = [host_type(var.value.aval) for var in own.written]
+        chunks = chunks[::-1] if planned.reverse else chunks
+        types = [host_type(var.value.aval) for var in planned.written]
         written = [np.empty(aval.shape, aval.dtype) for aval in types]
-        stores = [self._new_store() for _ in own.stored]
+        stores = [self._new_store() for _ in planned.stored]
 
-        def read(start: int, size: int) -> Any:
+        def read(start: int, size: int) -> tuple[list[np.ndarray], list[list[np.ndarray]]]:
             pieces = [self._on_host[var].read(cut, start, size) for var, cut in compiled.from_host]
-            return pieces, [self._stores[var].get(start) for var in own.recalled]
+            return pieces, [self._stores[var].get(start) for var in planned.recalled]
 
-        def write(start: int, size: int, pieces: Any, stored: Any, done: jax.Array) -> None:
+        def write(
+            start: int,
+            size: int,
+            pieces: list[jax.Array],
+            stored: list[list[jax.Array]],
+            done: jax.Array,
+        ) -> None:
             done.block_until_ready()  # Or Python would run ahead, and fill the device with chunks.
-            for var, array, piece in zip(own.written, written, pieces, strict=True):
-                write_rows(array, var.cut or Cut(0, own.rows), start, np.asarray(piece))
+            for var, array, piece in zip(planned.written, written, pieces, strict=True):
+                write_rows(array, var.cut or Cut(0, planned.rows), start, np.asarray(piece))
             for store, arrays in zip(stores, stored, strict=True):
                 store.put(start, size, arrays)
             if report:
@@ -129,10 +142,10 @@ class _Run:
             write(*running)
 
         self._totals |= compiled.end(state)
-        for var in own.freed:
+        for var in planned.freed:
             self._stores.pop(var).close()
-        self._stores.update(zip(own.stored, stores, strict=True))
-        for var, array, aval in zip(own.written, written, types, strict=True):
+        self._stores.update(zip(planned.stored, stores, strict=True))
+        for var, array, aval in zip(planned.written, written, types, strict=True):
             self._on_host[var] = Source(
                 array, aval, var.cut.axis if var.cut else 0, "a stored value"
             )
