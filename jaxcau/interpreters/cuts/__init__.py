@@ -1,9 +1,26 @@
-"""From a jaxpr of whole arrays to a `Program` of steps on chunks.
+"""Turns a jaxpr on whole arrays into a `Program` of steps on chunks.
+
+In go a jaxpr and the axes of its arguments that hold the *rows* of the batch. Out comes a list of
+steps, each of which works either on one chunk of rows or on whole arrays:
 
     def f(x, w):                  h = x @ w       cut along its rows
-        h = x @ w                 s = sum(h, 0)   each chunk gives a part, and then a total
+        h = x @ w                 s = sum(h, 0)   each chunk gives a part; they add up to a total
         return h - h.mean(0)      m = s / N       whole, and small
                                   y = h - m       cut along its rows
 
-Read `ways` first, and then `cutting`, which calls the other modules in order.
+Nothing is computed here. `plan` groups the steps into passes over the batch, and `run` runs them.
+
+Four words recur. A *way* is an axis along which a primitive can be computed piece by piece. A *cut*
+says where the rows lie in one array. An *option* is a way of one equation that lines up with the
+rows. A *step* is an equation under the option that was chosen for it.
+
+Read `ways` first, and then `cutting`, which calls the others. In the order of the work:
+
+    flattening      opens every call of the jaxpr, which gives a `graph.Graph`
+    propagation     finds all cuts and options, from the ways that `families` lists
+    control_flow    adds the options of `scan`, `while` and `cond`, with the help of `bodies`
+    choosing        picks one option for each equation
+    demands         makes the exceptions: what runs whole after all, or under two options
+    ties            protects comparisons such as `v == max(v)` from recomputation
+    building        emits the steps of a `program.Program`
 """

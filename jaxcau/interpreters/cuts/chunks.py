@@ -1,7 +1,12 @@
-"""Where the rows lie in an array, and which of them a chunk holds."""
+"""Where the rows lie in an array, and which of them a chunk holds.
+
+A `Cut` belongs to an array, and is static. A `Chunk` is a range of rows, whose start is traced in a
+loop. A `Piece` joins the two for one equation, and is all that the author of a `Way` sees of them.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +17,13 @@ from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
 from jaxcau.primitives.shards import Shards
 
-# Their vmap hides the axis of the devices from XLA, which would then gather every chunk.
+# The batching rules of these primitives hide the axis of the devices from XLA's partitioner, which
+# would then gather every chunk onto every device.
 _MIXED_BY_VMAP = "conv_general_dilated", "ragged_dot_general", "top_k", "approx_top_k", "fft"
 
 
 def largest_position() -> int:
+    """The largest value of JAX's default integer type."""
     return int(jnp.iinfo(jnp.result_type(int)).max)
 
 
@@ -51,11 +58,13 @@ class Cut(NamedTuple):
         return self.axis + (self.outer > 1)
 
     def split(self, x: Array) -> Array:
-        """`x` with an axis for the rows alone."""
+        """Reshapes the cut axis of `x` to `(outer, rows, inner)`, omitting an outer or inner 1."""
         if self.outer == self.inner == 1:
             return x
         rows = x.shape[self.axis] // (self.outer * self.inner)
-        sizes = *[self.outer] * (self.outer > 1), rows, *[self.inner] * (self.inner > 1)
+        before = [self.outer] if self.outer > 1 else []
+        after = [self.inner] if self.inner > 1 else []
+        sizes = *before, rows, *after
         x = shard_axis(x, self.axis, None) if self.outer > 1 else x
         return x.reshape(*x.shape[: self.axis], *sizes, *x.shape[self.axis + 1 :])
 
@@ -73,12 +82,13 @@ class Cut(NamedTuple):
 class Chunk:
     """The rows from `start` to `start + size`."""
 
-    start: Any
+    start: Array | int
     size: int
     shards: Shards = dataclasses.field(default_factory=Shards)
     """How the rows are spread. A chunk lies on one device, under a vmap over the devices."""
-    swept: dict[Any, Any] = dataclasses.field(default_factory=dict, compare=False)
-    """The rows that each step with a carry has computed for this chunk, in this pass."""
+    swept: dict[Hashable, Sequence[Array]] = dataclasses.field(default_factory=dict, compare=False)
+    """The results of each step with a carry that has run on this chunk, so that a replay of the
+    step in the same pass need not compute them again."""
 
     def take(self, x: Array, cut: Cut) -> Array:
         """This chunk of the whole array `x`."""
@@ -89,8 +99,14 @@ class Chunk:
         )
         return cut.merge(rows)
 
-    def bind(self, node: Node, *operands: Any, axis: int | None = None, **changes: Any) -> Any:
-        """`node.bind`, without the sharding that the whole result has along its cut `axis`."""
+    def bind(
+        self, node: Node, *operands: Array, axis: int | None = None, **changes: Any
+    ) -> list[Array]:
+        """Applies the primitive of `node` to operands of this chunk.
+
+        A sharding among its parameters describes the whole result. A chunk lies on one device, so
+        the mesh axes that spread the rows, and any along the cut `axis`, are removed from it.
+        """
         for key in node.params.keys() & {"sharding", "out_sharding", "dst_sharding"}:
             if key not in changes and isinstance(node.params[key], jax.NamedSharding):
                 changes[key] = without_mesh_axes(node.params[key], self.shards.names, axis)
@@ -109,22 +125,34 @@ class Chunk:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """What one chunk holds of the axis along which an equation is cut. A `Way` gets one.
+    """The part of a `Way`'s axis that one chunk holds. It is the first argument of `Way.apply`.
 
-    It is contiguous, unless the rows are not outermost in that axis.
+    Its `size` is a Python integer, so it can go into shapes. Its `start` and `positions` may be
+    traced. For a primitive that adds to each entry of a vector its position:
+
+        Way([0], [0], lambda piece, x: [x + piece.positions])
+
+    For one with a parameter that holds the length of the axis:
+
+        Way([0], [0], lambda piece, x: piece.bind(x, length=piece.size))
+
+    A piece need not be contiguous. If a time-major batch (T, N) was reshaped to (T * N,), it is T
+    separate runs of that axis. `positions` and `locate` allow for this, so prefer them to `start`.
     """
 
     node: Node
     chunk: Chunk
     cut: Cut
-    """Where the rows lie in that axis. Its own `axis` is that of the first result."""
+    """Where the rows lie in that axis. `cut.axis` is the axis of the first result, or -1 if that
+    result is combined and not sliced."""
 
     @property
     def size(self) -> int:
+        """The number of entries that it has along the axis."""
         return self.cut.outer * self.chunk.size * self.cut.inner
 
     @property
-    def start(self) -> Any:
+    def start(self) -> Array | int:
         """Its first position in the whole axis."""
         return self.chunk.start * self.cut.inner
 
@@ -138,12 +166,15 @@ class Piece:
                 f"{outer * rows * inner:,} entries, which int32 cannot hold. Enable jax_enable_x64."
             )
         within = self.start + jnp.arange(self.chunk.size * inner)
-        return (
-            within if outer == 1 else (jnp.arange(outer)[:, None] * rows * inner + within).ravel()
-        )
+        if outer == 1:
+            return within
+        return (jnp.arange(outer)[:, None] * rows * inner + within).ravel()
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
-        """For `positions` in the whole axis: those in the piece, and whether they fall in it."""
+        """Translates `positions` in the whole axis to `(positions in the piece, is_inside)`.
+
+        Where `is_inside` is false, the first has no meaning.
+        """
         _, rows, outer, inner = self.cut
         block, within = jnp.divmod(positions, rows * inner) if outer > 1 else (0, positions)
         offset, length = within - self.start, self.chunk.size * inner

@@ -1,11 +1,16 @@
-"""Cutting `scan`, `while_loop`, `cond`, and a chunked call inside another.
+"""Cuts `scan`, `while_loop`, `cond`, and a chunked call inside another.
 
-There are three outcomes, from best to worst:
+The question is whether the loop over the chunks can go around the control flow. There are three
+outcomes, from best to worst:
 
-1. *Through.* No chunk needs another inside the body. Each chunk runs the whole loop by itself, and
-   a sum that is only added up or stacked stays a part until the pass ends.
-2. *Unrolled.* Chunks meet in the body of a short scan, so its steps are planned with all the rest.
+1. *Through.* Inside the body, no chunk needs another, as in an RNN. Each chunk runs the whole loop
+   by itself, and a sum that is only added up or stacked stays a part until the pass ends. The node
+   gets an option, like any other.
+2. *Unrolled.* The body needs the whole batch, as with a BatchNorm in it, and the scan is short. It
+   is inlined, and its steps are planned with all the rest.
 3. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
+
+A scan over the rows themselves is an ordinary way with a carry: see `families/sequences`.
 """
 
 import dataclasses
@@ -16,7 +21,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcau.interpreters.cuts.building import ChunksMeetError, build_body
+from jaxcau.interpreters.cuts.bodies import NeedsOtherChunksError, build_body
 from jaxcau.interpreters.cuts.choosing import Choices, choose
 from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
@@ -26,7 +31,7 @@ from jaxcau.interpreters.cuts.ways import SUMMED, Combined, Way
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.lists import scatter, select, split_at
 from jaxcau.jaxprs.shardings import cast_like, vary, varying_axes
-from jaxcau.jaxprs.tracing import trace, types_of
+from jaxcau.jaxprs.tracing import FlatFunction, trace, types_of
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.shards import Shards
 
@@ -36,20 +41,25 @@ Layout = Cut | Combined | None
 RunBody = Callable[[int, Sequence[Any]], list[Any]]
 """From the number of a body and its arguments to its outputs."""
 
-# Each meeting that waits for the one before is a loop to compile, and the others are only
-# equations.
-_MOST_STEPS_UNROLLED = {True: 16, False: 128}
+# If each step of a scan waits for a total from the step before, unrolling gives a loop to compile
+# for each. Otherwise the steps share their passes, and unrolling only adds equations.
+_MOST_DEPENDENT_STEPS = 16
+_MOST_INDEPENDENT_STEPS = 128
 _MOST_EQUATIONS_UNROLLED = 100_000
 
 
 def rebuild(node: Node, run: RunBody, operands: Sequence[Any]) -> list[Any]:
-    """The control flow of `node` around other bodies. Operands and outputs may be None."""
+    """Calls the `lax` function of `node`, with `run` in place of its bodies.
+
+    An operand or output that is not wanted is None, which those functions take as an empty pytree.
+    """
     params = node.params
     if node.name == "scan":
         consts, first, xs = split_at(operands, *compat.scan_counts(node.eqn))
 
-        def step(carry: list[Any], x: list[Any]) -> Any:
-            return tuple(split_at(run(0, [*consts, *carry, *x]), len(carry)))
+        def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+            results = run(0, [*consts, *carry, *x])
+            return results[: len(carry)], results[len(carry) :]
 
         last, ys = lax.scan(step, first, xs, params["length"], params["reverse"], params["unroll"])
         return [*last, *ys]
@@ -62,6 +72,7 @@ def rebuild(node: Node, run: RunBody, operands: Sequence[Any]) -> list[Any]:
             new = run(1, [*for_body, *carry])
             if not node.bodies[0].outputs[0].ndim:
                 return new
+            # Under `vmap` each row has its own predicate. Rows that are done keep their carry.
             (goes_on,) = run(0, [*for_test, *carry])
             spread = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in new]
             return list(map(jnp.where, spread, new, carry))
@@ -78,26 +89,29 @@ def rebuild(node: Node, run: RunBody, operands: Sequence[Any]) -> list[Any]:
 
 
 def has_rows(node: Node, candidates: Candidates) -> bool:
-    inner = (x for body in node.bodies for own in body.all_nodes() for x in own.outputs)
-    return any(map(candidates.of, [*node.inputs, *node.outputs, *inner]))
+    """Whether any value around or inside `node` comes from the batch."""
+    return any(map(candidates.of, [*node.inputs, *node.outputs, *node.inner_values()]))
 
 
 def find_options(graph: Graph, candidates: Candidates) -> set[Node]:
-    """Add the options that cut through control flow. Returns what should be inlined instead."""
+    """Adds to `candidates` the options that cut through control flow, innermost first.
+
+    Returns the nodes that have none, and should be inlined instead.
+    """
     inlined = set()
     for node in graph.nodes:
         if not (node.bodies and has_rows(node, candidates)):
             continue
-        inner = set().union(*(find_options(body, candidates) for body in node.bodies))
-        options, meetings = [], []
+        inlined_inside = set().union(*(find_options(body, candidates) for body in node.bodies))
+        options, failures = [], []
         for fixed in _alternatives(node, candidates):
             try:
-                options.append(_Through(node, candidates, fixed).option())
-            except ChunksMeetError as error:
-                meetings.append(error)
+                options.append(_CutThrough(node, candidates, fixed).option())
+            except NeedsOtherChunksError as error:
+                failures.append(error)
         if node not in candidates.options:  # Otherwise it is a scan along the rows.
-            inlined |= inner
-            if not options and not inner and _is_worth_inlining(node, meetings[0]):
+            inlined |= inlined_inside
+            if not options and not inlined_inside and _is_worth_inlining(node, failures[0]):
                 inlined.add(node)
         if options:
             candidates.options.setdefault(node, []).extend(options)
@@ -105,7 +119,11 @@ def find_options(graph: Graph, candidates: Candidates) -> set[Node]:
 
 
 def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cut]]:
-    """For each cut of the largest operand or result that has several, its cuts in the bodies."""
+    """The ways to try: each fixes the cut of one value at the border of the bodies.
+
+    That value is the largest operand or output that has several cuts. Mostly there is none, and the
+    only alternative fixes nothing.
+    """
     links = [(a, b, extra) for a, b, extra in links_of(node) if len(candidates.of(a)) > 1]
     if not links:
         yield {}
@@ -115,25 +133,29 @@ def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cu
         yield {b: cut._replace(axis=cut.axis - extra) for a, b, extra in links if a is largest}
 
 
-def _is_worth_inlining(node: Node, meeting: ChunksMeetError) -> bool:
+def _is_worth_inlining(node: Node, failure: NeedsOtherChunksError) -> bool:
     if node.name != "scan":
         return node.name == chunked_p.name
     (body,), length = node.bodies, node.params["length"]
-    most = _MOST_STEPS_UNROLLED[_feeds_itself(node, meeting)]
+    most = (
+        _MOST_DEPENDENT_STEPS
+        if _waits_for_previous_step(node, failure)
+        else _MOST_INDEPENDENT_STEPS
+    )
     return 0 < length <= most and length * len(body.nodes) <= _MOST_EQUATIONS_UNROLLED
 
 
-def _feeds_itself(scan: Node, meeting: ChunksMeetError) -> bool:
-    """Whether the `meeting` of one step waits for that of the step before."""
+def _waits_for_previous_step(scan: Node, failure: NeedsOtherChunksError) -> bool:
+    """Whether what the body waits for depends, through the carry, on the node that waits."""
     (body,), (consts, count) = scan.bodies, compat.scan_counts(scan.eqn)
     previous = dict(zip(body.inputs[consts : consts + count], body.outputs, strict=False))
     seen: set[Value] = set()
-    stack: list[Value | None] = [meeting.awaited]
+    stack: list[Value | None] = [failure.awaited]
     while stack:
         if (value := stack.pop()) and value not in seen:
             seen.add(value)
             stack += value.producer.inputs if value.producer else [previous.get(value)]
-    return not meeting.reader or not seen.isdisjoint(meeting.reader.outputs)
+    return not failure.reader or not seen.isdisjoint(failure.reader.outputs)
 
 
 def _layout_of(var: Var) -> Layout:
@@ -147,17 +169,25 @@ def _var(value: Value, layout: Layout) -> Var:
 
 
 def _join(a: Layout, b: Layout) -> Layout:
-    """A whole value can be sliced, or made a part. Nothing else converts."""
+    """The layout that can hold both. A whole value can become rows or a part, but no other can."""
     if a and b and a != b:
-        raise ChunksMeetError
+        raise NeedsOtherChunksError
     return a or b
 
 
-class _Through:
-    """Finds the layout of each value that crosses the border of a body, as a fixed point.
+class _CutThrough:
+    """Finds a `Layout` for each value that enters or leaves the bodies of a node, and its option.
 
-    All start whole. An operand becomes rows if every step reads it so, and a result is what its
-    body makes it. A carry, or a result of several branches, is the join of all that it stands for.
+    Values that must have the same layout share a *slot*: a carry's first value, its value at the
+    start and end of a step, and its last value; or one output of all branches. The layouts are a
+    least fixed point, found as `vmap` finds the batched carries of a scan. All slots start whole,
+    and each round builds the bodies under the present layouts and then updates them:
+
+        layout[slot] = join(layout[slot], the layout of each output of a body in that slot)
+        layout[slot] = cut, if it is still whole and all steps read it along that one cut
+
+    A slot changes at most once, from whole to rows or to a part, so this ends. If a slot would need
+    two layouts, or a body needs other chunks, it raises `NeedsOtherChunksError`.
     """
 
     def __init__(self, node: Node, candidates: Candidates, fixed: dict[Value, Cut]) -> None:
@@ -192,13 +222,15 @@ class _Through:
         for slot, cuts_read in reads.items():
             if len(cuts_read) == 1 and not self.layouts.get(slot):
                 (self.layouts[slot],) = cuts_read
+        # If each row has its own predicate, then every carry depends on the row.
         if self.node.name == "while" and (test := self.layouts.get(_PREDICATE)):
             if not isinstance(test, Cut):
-                raise ChunksMeetError
+                raise NeedsOtherChunksError
             for slot in self._slots[1][1]:
                 self.layouts[slot] = _join(self.layouts.get(slot), test)
 
-    def _outer(self, slot: int) -> Any:
+    def _outer_layout(self, slot: int) -> Layout:
+        """The layout as seen from outside, where what a scan stacks has one more leading axis."""
         layout = self.layouts.get(slot)
         if isinstance(layout, Cut) and slot in self._stacked:
             return layout._replace(axis=layout.axis + 1)
@@ -206,21 +238,22 @@ class _Through:
 
     def option(self) -> Option:
         node = self.node
-        operands = [self._outer(slot) for slot in range(len(node.inputs))]
-        outputs = list(map(self._outer, _output_slots(node)))
-        counts = {step.rows for program in self.programs for step in program.steps if step.rows}
-        counts |= {cut.rows for cut in self.layouts.values() if isinstance(cut, Cut)}
-        if len(counts) != 1 or not any(outputs):
-            raise ChunksMeetError
+        operands = [self._outer_layout(slot) for slot in range(len(node.inputs))]
+        outputs = list(map(self._outer_layout, _output_slots(node)))
+        row_counts = {step.rows for program in self.programs for step in program.steps if step.rows}
+        row_counts |= {cut.rows for cut in self.layouts.values() if isinstance(cut, Cut)}
+        if len(row_counts) != 1 or not any(outputs):
+            raise NeedsOtherChunksError
         if node.name == "while" and node.bodies[0].outputs[0].ndim and not self.layouts[_PREDICATE]:
-            raise ChunksMeetError
+            raise NeedsOtherChunksError
         reads = [cut if isinstance(cut, Cut) else None for cut in operands]
         results = list(filter(None, outputs))
         # The option has the cuts, so of the way only `apply` is read.
-        way, cut = Way((), (), self._on_chunk), Cut(-1, counts.pop())
+        way, cut = Way((), (), self._on_chunk), Cut(-1, row_counts.pop())
         return Option(way, cut, reads, results, outputs, 0, self.programs, self._shared_outputs)
 
     def _on_chunk(self, piece: Piece, *operands: Array) -> list[Array]:
+        """Runs the control flow for one chunk. Returns the outputs that are rows or parts."""
         chunk, node = piece.chunk, self.node
 
         def run(number: int, arguments: Sequence[Any]) -> list[Any]:
@@ -244,7 +277,9 @@ class _Through:
             )
         return select(rebuild(node, run, starts), wanted)
 
-    def _shared_outputs(self, *operands: Any) -> list[Array]:
+    def _shared_outputs(self, *operands: Array | None) -> list[Array]:
+        """Runs the control flow for its whole outputs alone. The cut operands are None."""
+
         def run(number: int, arguments: Sequence[Any]) -> list[Any]:
             program = self.programs[number]
             is_whole = [not self.layouts.get(slot) for slot in self._slots[number][1]]
@@ -257,13 +292,18 @@ class _Through:
 
 
 def _conform(chunk: Chunk, x: Array, var: Var, layout: Layout) -> Array:
+    """Converts an output of a body to the layout of its slot, and to that slot's varying axes."""
     if var.form is Form.WHOLE and layout:
         x = chunk.take(x, layout) if isinstance(layout, Cut) else as_part(x, chunk)
     return vary(x, varying_axes([var.value.aval])) if var.value.nbytes else x
 
 
 def _bind_chunked(
-    node: Node, function: Any, operands: Sequence[Array], wanted: Any, is_on_one_device: bool
+    node: Node,
+    function: FlatFunction,
+    operands: Sequence[Array],
+    wanted: Sequence[Layout],
+    is_on_one_device: bool,
 ) -> list[Array]:
     """An inner chunked call goes on cutting, along its own axis, within the outer one's chunk."""
     body, captured = trace(function, types_of(operands), "chunked")
@@ -274,7 +314,8 @@ def _bind_chunked(
     return node.bind(*captured, *operands, call_jaxpr=body, out_axes=out_axes, chunking=chunking)
 
 
-# Slots number what crosses the border: first the operands, and then the results that are no carry.
+# Operand i has slot i. An output that is a carry shares the slot of its operand, and the other
+# outputs get the next numbers. The predicate of a while loop has a slot too.
 
 _PREDICATE = -1
 
@@ -299,10 +340,17 @@ def _slots_of(node: Node) -> tuple[list[tuple[list[int], list[int]]], set[int]]:
     if node.name == "scan":
         first = sum(compat.scan_counts(node.eqn))
         return [(inputs, outputs)], {slot for slot in (*inputs, *outputs) if slot >= first}
-    return [(inputs[node.name == "cond" :], outputs)] * len(node.bodies), set()
+    if node.name == "cond":
+        inputs = inputs[1:]  # The branches do not get the index.
+    return [(inputs, outputs)] * len(node.bodies), set()
 
 
-def outside(node: Node, programs: Sequence[Program], run: Any, *operands: Array) -> list[Array]:
+def outside(
+    node: Node,
+    programs: Sequence[Program],
+    run: Callable[[Program, Sequence[Array]], list[Array]],
+    *operands: Array,
+) -> list[Array]:
     """The `apply` of control flow whose bodies are `programs` with passes of their own."""
 
     def run_body(number: int, arguments: Sequence[Any]) -> list[Any]:

@@ -11,17 +11,21 @@ VIEWS = frozenset(
     """broadcast_in_dim copy name optimization_barrier pvary reshape reshard sharding_constraint
     squeeze stop_gradient""".split()  # noqa: SIM905
 )
+"""Primitives that cost nothing, since XLA need not move any data for them."""
+
 _PER_ELEMENT = {
     **dict.fromkeys(VIEWS, 0),
     **dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "sin", "cos", "pow", "log1p"), 16),
     **dict.fromkeys(("random_bits", "random_split", "raw_bits", "erf_inv", "fft", "sort"), 128),
 }
-# In operations of a matrix product, which reach the processor's peak as others do not.
+# The cost for each element of any other primitive. Only matrix products run at the peak rate.
 _ORDINARY = 4
 _TRIPS_OF_A_WHILE_LOOP = 10
 
 
 class Work(NamedTuple):
+    """An estimate of time, in units of one floating-point operation of a matrix product."""
+
     total: float = 0
     products: float = 0
     """The floating-point operations of matrix products and convolutions alone."""
@@ -39,6 +43,7 @@ def trips(node: Node) -> float:
 
 
 def rows_for_each_sampled(node: Node) -> float:
+    """For `rowwise_p`: its number of rows, over the number that `node.sample` was traced for."""
     function = node.params["function"]
     return function.rows_in([value.aval for value in node.inputs]) / function.sample_rows
 
@@ -48,7 +53,7 @@ def work_of(node: Node) -> Work:
     if node.sample:
         return add_up(list(map(work_of, node.sample.nodes)), rows_for_each_sampled(node))
     if node.bodies:
-        return add_up([work_of(own) for body in node.bodies for own in body.nodes], trips(node))
+        return add_up([work_of(inner) for body in node.bodies for inner in body.nodes], trips(node))
     if name == "dot_general":
         terms = math.prod(node.inputs[0].shape[i] for i in params["dimension_numbers"][0][0])
     elif name == "conv_general_dilated":
@@ -57,9 +62,13 @@ def work_of(node: Node) -> Work:
     elif name == "ragged_dot_general":
         terms = node.inputs[0].shape[-1]
     else:
-        read = node.inputs[2:] if name.startswith("scatter") else node.inputs[: name != "gather"]
-        written = [] if name.startswith("scatter") else node.outputs
-        size = max((value.size for value in (*read, *written)), default=0)
+        if name.startswith("scatter"):  # It touches only as much of the table as it has updates.
+            touched = node.inputs[2:]
+        elif name == "gather":
+            touched = node.outputs
+        else:
+            touched = [*node.inputs[:1], *node.outputs]
+        size = max((value.size for value in touched), default=0)
         return Work(_PER_ELEMENT.get(name, _ORDINARY) * size)
     size = node.outputs[0].size
     return Work((2 * terms + _ORDINARY) * size, 2 * terms * size)

@@ -1,4 +1,4 @@
-"""The order of work: propagate the cuts, settle the control flow, choose, and build."""
+"""The entry point: propagates the cuts, handles control flow, chooses options, and builds steps."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ class CutFunction:
     graph: Graph
     """What the program was built from."""
     scales: Mapping[int, Fraction]
-    """For each number of rows, the size of its chunks over the size that the user gives."""
+    """The chunk size for each number of rows, relative to the user's. See `Candidates.scales`."""
 
 
 def cut(
@@ -35,7 +35,11 @@ def cut(
     is_on_device: bool = True,
     may_inline: bool = True,
 ) -> CutFunction:
-    """Cut `graph` along the given axes. `is_on_device` is false if its batch is on the host."""
+    """Cuts `graph`, whose inputs and outputs hold the rows along `in_axes` and `out_axes`.
+
+    `is_on_device` is false if the batch stays on the host. `may_inline` allows short scans to be
+    unrolled and inner chunked calls to be opened, which gives a new graph to start again from.
+    """
     while True:
         pairs = zip([*graph.inputs, *graph.outputs], [*in_axes, *out_axes], strict=True)
         seeds = [(value, axis) for value, axis in pairs if axis is not None]
@@ -46,13 +50,13 @@ def cut(
         graph = inline(graph, inlined)
 
     def build(graph: Graph, batch: Sequence[Value]) -> Program:
-        size = chunking.chunk_size or math.isqrt(
-            chunking.rows
-        )  # Under a limit it is not known yet.
+        # Under a memory limit the chunk size is not known yet, so guess one.
+        size = chunking.chunk_size or math.isqrt(chunking.rows)
         chosen = choose(graph, candidates, {})
         return build_program(graph, candidates, chosen, outside, batch, is_on_device, size)
 
     def outside(node: Node) -> tuple[Callable[..., Any], list[Program]] | None:
+        """For control flow that has rows but runs whole: gives its bodies their own programs."""
         if not (node.bodies and control_flow.has_rows(node, candidates)):
             return None
         programs = [build(body, body.inputs) for body in node.bodies]

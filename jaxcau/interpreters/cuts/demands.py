@@ -1,11 +1,15 @@
-"""Deciding, from the outputs backward, under which options each node runs.
+"""Decides under which options each node runs, given how its outputs are read.
 
-Mostly that is just the chosen one. There are two exceptions:
+Mostly a node runs once, under its chosen option. There are three exceptions:
 
 - An N × N value that one reader wants by rows and another by columns is computed both ways, which
   is far cheaper than storing it.
 - Light work on a total, whose result is wanted whole, runs whole. Cutting it would save no memory,
   and would cost a pass.
+- A few rows of an argument that is on the device, as in `x[0]`, are read from it directly.
+
+The nodes are visited from last to first. Invariant: when a node is visited, `wanted[value]` holds
+every cut along which a later node reads its output `value`, with None for a read of all of it.
 """
 
 import collections
@@ -19,7 +23,7 @@ from jaxcau.interpreters.cuts.propagation import Candidates, Option
 from jaxcau.jaxprs.lists import select
 
 Runs = dict[Node, list[Option | None]]
-"""For each node, the options that it runs under. None is on whole arrays."""
+"""For each node, the options that it runs under. None means that it runs on whole arrays."""
 
 
 def decide_runs(
@@ -30,24 +34,29 @@ def decide_runs(
     may_run_whole: Container[Node],
     is_on_device: bool,
 ) -> Runs:
-    """`exact` values are computed in one way only. `is_on_device`: whole inputs are at hand."""
+    """The options that each node runs under, with the chosen one first.
+
+    Values in `exact` must not be computed twice (see `ties`). `may_run_whole` comes from
+    `starting_from_whole`. `is_on_device` says whether the whole arguments are on the device.
+    """
     wanted: dict[Value, set[Cut | None]] = collections.defaultdict(set)
     outputs, runs = set(graph.outputs), {}
     for node in reversed(graph.nodes):
-        first = chosen.get(node)
-        if first and is_on_device and _picks_from_an_input(node, first):
-            first = None
-        if first and node in may_run_whole and _is_wanted_whole(node, first, wanted):
-            first = None
-        own: dict[Option | None, None] = {}
+        preferred = chosen.get(node)
+        if preferred and is_on_device and _picks_from_an_input(node, preferred):
+            preferred = None
+        if preferred and node in may_run_whole and _is_wanted_whole(node, preferred, wanted):
+            preferred = None
+        needed: dict[Option | None, None] = {}  # A set that keeps its order.
         for position, value in enumerate(node.outputs):
-            can_repeat = first and len(candidates.of(value)) > 1 and value not in exact
-            options = [first, *candidates.options[node]] if can_repeat else []
+            can_repeat = preferred and len(candidates.of(value)) > 1 and value not in exact
+            options = [preferred, *candidates.options[node]] if can_repeat else []
             for cut in sorted(wanted[value], key=lambda cut: cut or ()):
                 matching = (o for o in options if o and cut and o.outputs[position] == cut)
-                own[next(matching, first)] = None
-            own |= {first: None} if value in outputs else {}
-        runs[node] = sorted(own, key=lambda option: option is not first) or [first]
+                needed[next(matching, preferred)] = None
+            if value in outputs:
+                needed[preferred] = None
+        runs[node] = sorted(needed, key=lambda option: option is not preferred) or [preferred]
         for option in runs[node]:
             for position, value in enumerate(node.inputs):
                 wanted[value].add(option.operands[position] if option else None)
@@ -63,7 +72,7 @@ def _picks_from_an_input(node: Node, option: Option) -> bool:
 
 
 def _is_wanted_whole(node: Node, option: Option, wanted: dict[Value, set[Cut | None]]) -> bool:
-    """And its operands are no larger, so that they may as well be whole too."""
+    """Whether an output is needed whole anyway, and the cut operands are no larger than that."""
     pairs = zip(node.outputs, option.outputs, strict=True)
     size = max(option.cut.rows, *(value.size for value in node.outputs))
     return any(not isinstance(cut, Cut) or None in wanted[value] for value, cut in pairs) and all(
@@ -72,9 +81,13 @@ def _is_wanted_whole(node: Node, option: Option, wanted: dict[Value, set[Cut | N
 
 
 def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) -> set[Node]:
-    """The light nodes that the `batch`, and heavy cut values, reach only through totals."""
+    """The light nodes that could run whole without forcing any large array to be stored.
+
+    These are the ones whose cut operands come neither from the `batch` nor from a heavy node,
+    except by way of a total. An optimiser's update of a summed gradient is an example.
+    """
     rows: set[Value] = set()
-    made_up: set[Value] = set()  # From no array at all, as an iota is.
+    generated: set[Value] = set()  # Computed from no cut array, as an iota is.
     found = set()
     for node, option in ((node, chosen[node]) for node in graph.nodes if node in chosen):
         operands = _cut_operands(node, option)
@@ -82,9 +95,9 @@ def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) 
         results = [value for value, cut in pairs if isinstance(cut, Cut)]
         if not is_light(node) or any(value in rows or value in batch for value in operands):
             rows.update(results)
-        elif not made_up.issuperset(operands):
+        elif not generated.issuperset(operands):
             found.add(node)
         elif results:
-            made_up.update(results)
+            generated.update(results)
             found.add(node)
     return found

@@ -1,7 +1,8 @@
-"""From a jaxpr to a `Graph`: open every call, and drop what the outputs do not need.
+"""Turns a jaxpr into a `Graph`: inlines every call, and drops what the outputs do not need.
 
-No transformation is left to apply by now. So a custom derivative is just its function, and a
-high-level primitive, of JAX or of jaxcau, is just its implementation.
+Cutting happens at lowering, when no transformation is left to apply. So a function with a custom
+derivative is just that function, and a high-level primitive, of JAX or of jaxcau, is just its
+implementation. Only control flow and `rowwise_p` keep graphs inside them.
 """
 
 import dataclasses
@@ -10,12 +11,13 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend import core
 
 from jaxcau.interpreters.cuts import shortcuts
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.tracing import FlatFunction, equations_in, pruned, trace
 from jaxcau.primitives.chunked import chunked_p
@@ -23,6 +25,7 @@ from jaxcau.primitives.rowwise import rowwise_p
 
 Callers = tuple[core.JaxprEqn, ...]
 
+# These primitives of jaxcau need no ways: they are replaced by a trace of their implementation.
 _IMPLEMENTED = (
     "layer_cau",
     "tag",
@@ -42,11 +45,11 @@ _BODIES = {
 }
 
 
-def flatten(jaxpr: Any) -> Graph:
+def flatten(jaxpr: Jaxpr | core.Jaxpr) -> Graph:
     return flatten_with_variables(jaxpr)[0]
 
 
-def flatten_with_variables(jaxpr: Any) -> tuple[Graph, dict[core.Var, Value]]:
+def flatten_with_variables(jaxpr: Jaxpr | core.Jaxpr) -> tuple[Graph, dict[core.Var, Value]]:
     """The graph, and the value of each variable of `jaxpr`."""
     builder = _GraphBuilder()
     inputs = [Value(var.aval) for var in compat.bare(jaxpr).invars]
@@ -72,6 +75,8 @@ def with_outputs(graph: Graph, outputs: list[Value]) -> Graph:
 
 
 class _GraphBuilder:
+    """Appends nodes to one graph. Each `add_` method returns the values of what it added."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 
@@ -88,7 +93,7 @@ class _GraphBuilder:
 
     def add_jaxpr(
         self,
-        jaxpr: Any,
+        jaxpr: Jaxpr | core.Jaxpr,
         arguments: Sequence[Value],
         callers: Callers,
         values: dict[core.Var, Value] | None = None,
@@ -98,9 +103,10 @@ class _GraphBuilder:
             values[var] = Value(var.aval, constant=constant)
         values.update(zip(bare.invars, arguments, strict=True))
 
-        def read(atom: Any) -> Value:
-            is_literal = isinstance(atom, core.Literal)
-            return Value(atom.aval, constant=atom.val) if is_literal else values[atom]
+        def read(atom: core.Var | core.Literal) -> Value:
+            if isinstance(atom, core.Literal):
+                return Value(atom.aval, constant=atom.val)
+            return values[atom]
 
         for eqn in bare.eqns:
             results = self._add_equation(eqn, list(map(read, eqn.invars)), callers)
@@ -132,7 +138,7 @@ class _GraphBuilder:
         if name in _IMPLEMENTED or name.startswith(compat.HIJAX):
             return self.add_function(functools.partial(_implementation, eqn), inputs, inside)
         node = Node(eqn, [], [Value(var.aval) for var in eqn.outvars], callers)
-        if name in _BODIES and not _has_chunks_of_its_own(eqn):
+        if name in _BODIES and not _has_fixed_chunk_size(eqn):
             node.bodies = [_graph_of(body, [], inside) for body in _BODIES[name](eqn.params)]
         if eqn.primitive is rowwise_p:
             sample, constants = eqn.params["function"].sample([x.aval for x in inputs])
@@ -144,6 +150,7 @@ class _GraphBuilder:
     def _add_barrier(
         self, eqn: core.JaxprEqn, inputs: list[Value], callers: Callers
     ) -> list[Value]:
+        """Adds a node for each operand that is an array in memory. See `Node.barrier`."""
         group = object()
         eqn = eqn.replace(primitive=lax.optimization_barrier_p, params={}, effects=set())
         return [
@@ -158,6 +165,7 @@ class _GraphBuilder:
     def add_graph(
         self, graph: Graph, arguments: Sequence[Value], chosen: Container[Node]
     ) -> list[Value]:
+        """Copies the nodes of `graph`, and inlines those in `chosen`."""
         values = dict(zip(graph.inputs, arguments, strict=True))
         groups: dict[object, object] = {None: None}
         for node in graph.nodes:
@@ -180,7 +188,7 @@ class _GraphBuilder:
         order = range(scan.params["length"])
         ys = {}
         for step in reversed(order) if scan.params["reverse"] else order:
-            arguments = [*constants, *carry, *(own[step] for own in slices)]
+            arguments = [*constants, *carry, *(unstacked[step] for unstacked in slices)]
             results = self.add_graph(scan.bodies[0], arguments, chosen)
             carry, ys[step] = split_at(results, len(carry))
         columns = zip(*(ys[step] for step in order), strict=True)
@@ -193,26 +201,28 @@ class _GraphBuilder:
         return self.add_function(jnp.unstack, [x], callers)
 
 
-def _graph_of(jaxpr: Any, constants: Sequence[Any], callers: Callers) -> Graph:
+def _graph_of(jaxpr: Jaxpr, constants: Sequence[Array], callers: Callers) -> Graph:
+    """The graph of a body, whose leading inputs are fixed to `constants`."""
     builder, values = _GraphBuilder(), list(map(Value, jaxpr.in_avals))
     for value, constant in zip(values, constants, strict=False):
         value.constant = constant
     return builder.finish(values[len(constants) :], builder.add_jaxpr(jaxpr, values, callers))
 
 
-def _has_chunks_of_its_own(eqn: core.JaxprEqn) -> bool:
+def _has_fixed_chunk_size(eqn: core.JaxprEqn) -> bool:
     """Whether this is a chunked call with code in it that was traced for its own chunks alone."""
     inner = equations_in(eqn) if eqn.primitive is chunked_p else ()
     return any(
-        own.primitive is rowwise_p and not own.params["function"].is_resizable for own in inner
+        other.primitive is rowwise_p and not other.params["function"].is_resizable
+        for other in inner
     )
 
 
-def _stack(*xs: Any) -> list[Any]:
+def _stack(*xs: Array) -> list[Array]:
     return [jnp.stack(xs)]
 
 
-def _implementation(eqn: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
+def _implementation(eqn: core.JaxprEqn, *operands: Array) -> Sequence[Array]:
     with eqn.ctx.manager:
         result = eqn.primitive.to_lojax(*operands, **eqn.params)
     return result if eqn.primitive.multiple_results else [result]

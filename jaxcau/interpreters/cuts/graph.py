@@ -1,4 +1,9 @@
-"""A jaxpr as a flat graph of whole arrays, in which each value knows what produced it."""
+"""A jaxpr as a flat graph of whole arrays.
+
+`Graph`, `Node` and `Value` correspond to a jaxpr, an equation and a variable. Unlike a variable, a
+value points to the node that produces it, so an analysis can walk backward as easily as forward.
+Calls have been inlined by `flattening`, and only control flow still has graphs inside it.
+"""
 
 import dataclasses
 import itertools
@@ -8,7 +13,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core, source_info_util
+from jax.typing import ArrayLike
 
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.effects import has_side_effects
@@ -26,10 +33,13 @@ def size_in_bytes(aval: Aval) -> int:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
+    """A whole array: an input, a constant, or an output of a node. It is compared by identity."""
+
     aval: Aval
     producer: "Node | None" = None
     """None for an input or a constant."""
     constant: Any = None
+    """The array or literal, if the value is a constant."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,7 +60,7 @@ class Value:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
-    """One equation. `eqn` gives its primitive, parameters and source, and not its variables."""
+    """One equation. `eqn` gives the primitive, parameters and source; its variables are unused."""
 
     eqn: core.JaxprEqn
     inputs: list[Value]
@@ -60,10 +70,10 @@ class Node:
     bodies: Sequence["Graph"] = ()
     """For control flow: the body of a `scan`, the branches of a `cond`, and so on."""
     barrier: object = None
-    """An optimization barrier is one node for each operand, so that none waits for another. They
-    share this object."""
+    """An `optimization_barrier` is split into one node for each operand, so that no operand has to
+    wait for another's pass. The nodes of one barrier share this token."""
     sample: "Graph | None" = None
-    """For `rowwise_p`: what it does to a few rows."""
+    """For `rowwise_p`: its function, traced for a few rows."""
 
     @property
     def name(self) -> str:
@@ -77,10 +87,16 @@ class Node:
     def has_effects(self) -> bool:
         return has_side_effects(self.eqn.effects)
 
-    def bind(self, *operands: Any, **changes: Any) -> list[Any]:
+    def bind(self, *operands: ArrayLike, **changes: Any) -> list[Array]:
         """Apply the primitive to `operands`, with `changes` to its parameters."""
         eqn = self.eqn.replace(params=self.params | changes) if changes else self.eqn
         return bind_equation(eqn, operands)
+
+    def inner_values(self) -> Iterator[Value]:
+        """The values that are computed inside its bodies, at any depth."""
+        for body in self.bodies:
+            for node in body.all_nodes():
+                yield from node.outputs
 
     def user_line(self) -> str:
         """Where the user's code calls for this equation, as `file:line:column (function)`."""
@@ -98,9 +114,10 @@ class Node:
 
 @dataclasses.dataclass(eq=False)
 class Graph:
+    """Nodes in topological order, with the values that go in and come out."""
+
     inputs: list[Value]
     nodes: list[Node]
-    """Each after those that it depends on."""
     outputs: list[Value]
 
     def all_nodes(self) -> Iterator[Node]:
@@ -110,13 +127,14 @@ class Graph:
             for body in node.bodies:
                 yield from body.all_nodes()
 
-    def run(self, *arguments: Any) -> list[Any]:
+    def run(self, *arguments: Array) -> list[Array]:
         """Evaluate it on whole arrays."""
         arrays = dict(zip(self.inputs, arguments, strict=True))
 
-        def read(values: Iterable[Value]) -> list[Any]:
+        def read(values: Iterable[Value]) -> list[Array]:
             return [arrays.get(value, value.constant) for value in values]
 
+        # Adjacent nodes of one barrier are bound as one equation again.
         for _, group in itertools.groupby(self.nodes, lambda node: node.barrier or node):
             nodes = list(group)
             results = nodes[0].bind(*read(x for node in nodes for x in node.inputs))
@@ -155,9 +173,10 @@ class Graph:
         return types, tuple(steps), tuple(map(describe, self.outputs))
 
     def first_copies(self) -> dict[Value, Value]:
-        """For each value, the first that is computed in the same way from the same inputs.
+        """Maps each computed value to the first one with the same operation and the same operands.
 
-        The backward half of a `jax.checkpoint` is such a copy of its forward half.
+        This finds common subexpressions, and sees through barriers. What the backward half of a
+        `jax.checkpoint` recomputes is thus mapped to the value in its forward half.
         """
         first: dict[Value, Value] = {}
         seen: dict[Hashable, list[Value]] = {}

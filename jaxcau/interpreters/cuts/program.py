@@ -1,4 +1,12 @@
-"""A graph after it is cut: steps that work on one chunk, and steps that work on whole arrays."""
+"""A graph after it is cut: steps that work on one chunk, and steps that work on whole arrays.
+
+A `Program` does not yet say in which pass over the batch a step runs, or what is stored between
+passes. That is the planner's job. For `h - h.sum(0)` the steps are:
+
+    part  = reduce_sum(h)     a `Step` on a chunk: from ROWS to a PART
+    total = sum of the parts  a `Total`: from a PART to a WHOLE
+    y     = sub(h, total)     a `Step` on a chunk: from ROWS and a WHOLE to ROWS
+"""
 
 import dataclasses
 import enum
@@ -15,13 +23,16 @@ from jaxcau.primitives.reductions import accumulator_dtype
 
 
 class Form(enum.Enum):
+    """How a value exists while the program runs."""
+
     WHOLE = enum.auto()
+    """It is computed once, outside the passes."""
     ROWS = enum.auto()
     """Each chunk computes a slice of it."""
     PART = enum.auto()
     """Each chunk computes a part of a total."""
     NOTE = enum.auto()
-    """Each chunk leaves a small array for itself, for later passes."""
+    """Each chunk saves a small value for the same chunk of later passes: the state of a carry."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -38,6 +49,8 @@ class Var:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Step:
+    """One operation of a program. It runs once for each chunk if it has `rows`, and else once."""
+
     node: Node
     """The equation that it comes from."""
     inputs: list[Var]
@@ -51,7 +64,8 @@ class Step:
     runs_once: bool = False
     """A later pass must read its outputs back, and not compute them again."""
     folds_into: "Total | None" = None
-    """`apply` then gets that total's state after `chunk`, and returns the new state first."""
+    """The total that the step updates itself, as with a carry. It is then called as
+    `apply(chunk, state, *operands)`, and returns `(new_state, results)`."""
     programs: Sequence["Program"] = ()
     """For control flow that stays outside the passes: its bodies, each with passes of its own.
     `apply` then gets, in place of `chunk`, a function `(program, arguments)` that runs one."""
@@ -74,7 +88,7 @@ class Step:
                     yield var
 
     def stored_inputs(self) -> Iterator[Var]:
-        """The inputs that are computed in chunks, and that the step needs all of."""
+        """The inputs that are computed in chunks but read in another way, and so must be stored."""
         for var, cut in zip(self.inputs, self.reads, strict=True):
             if var.form is Form.ROWS and var.cut != cut:
                 yield var
@@ -110,6 +124,7 @@ def dependencies(step: Step) -> list[Var]:
 
 
 def needed_steps(steps: Sequence[Step], outputs: Iterable[Var]) -> list[Step]:
+    """Dead-code elimination: the steps that `outputs` and the side effects depend on."""
     needed = set(outputs)
     kept: set[Step | None] = set()
     for step in reversed(steps):
@@ -120,7 +135,7 @@ def needed_steps(steps: Sequence[Step], outputs: Iterable[Var]) -> list[Step]:
 
 
 def as_part(x: Array, chunk: Chunk) -> Array:
-    """A part of a sum whose total is `x`."""
+    """This chunk's part of a sum whose total is `x`: all of it for the first chunk, else zero."""
     x = jnp.asarray(x)
     return jnp.where(chunk.start == 0, x, jnp.zeros_like(x)).astype(accumulator_dtype(x.dtype))
 
@@ -132,14 +147,19 @@ def run_steps(
     read: Callable[[Var, Cut | None], Array],
     states: dict[Total, Sequence[Array]],
 ) -> None:
-    """Add the outputs of `steps` to `arrays`. `read(var, cut)` gives an operand."""
+    """Evaluates `steps`, and adds their outputs to `arrays`.
+
+    `read(var, cut)` gives an operand. `states` holds the state of each total that a step folds
+    into, and is updated too.
+    """
     for position, step in enumerate(steps):
         if step.node.barrier is not None and not step.is_helper:
+            # The first step of a barrier runs all of its steps, as one equation.
             if step.outputs[0] not in arrays:
                 group = list(_same_barrier(steps, position))
-                operands = [read(own.inputs[0], own.reads[0]) for own in group]
+                operands = [read(other.inputs[0], other.reads[0]) for other in group]
                 passed = lax.optimization_barrier(operands)
-                arrays.update(zip((own.outputs[0] for own in group), passed, strict=True))
+                arrays.update(zip((other.outputs[0] for other in group), passed, strict=True))
             continue
         operands = list(map(read, step.inputs, step.reads))
         if total := step.folds_into:
@@ -161,7 +181,7 @@ def _same_barrier(steps: Sequence[Step], first: int) -> Iterator[Step]:
 def run_on_chunk(
     program: Program, chunk: Chunk | None, arguments: Sequence[Any], outputs: Sequence[Var]
 ) -> list[Array]:
-    """Some `outputs` of a program whose chunks never meet, such as a body that is cut through."""
+    """Evaluates some `outputs` of a program that needs no other chunk, as `bodies` builds."""
     arrays = dict(zip(program.inputs, arguments, strict=True))
 
     def read(var: Var, cut: Cut | None) -> Array:

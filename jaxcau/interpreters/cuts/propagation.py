@@ -1,10 +1,20 @@
-"""Finding every axis that comes from the batch, and with it the options of each equation.
+"""Finds every axis that comes from the batch, and with it the options of each equation.
 
-Invariant: if a value has a cut, and an equation that makes or reads it has a way along that axis,
-then the equation has that option, and all its operands and results have the cuts that go with it.
+The result is the least fixed point of these rules, starting from the axes that the user names:
 
-Most values end with one cut. `a @ b.T` has two, and `choosing` picks between them. None of this can
-change a number: a cut that is missed only leaves an array whole.
+1. If a value has a cut, and an equation that produces or reads it has a way along that axis, then
+   the equation has that way as an option.
+2. If an equation has an option, then its operands and outputs have the cuts that the option needs.
+3. A value that enters or leaves control flow has the same cuts inside as outside.
+4. If an equation reads a cut value and has no way along that axis, as a sort of the rows has not,
+   its outputs get cuts that are guessed from their shapes.
+
+It is computed with a worklist of `(value, cut)`. Invariant: all that the rules derive from the
+pairs recorded so far is recorded too, or is in the worklist. Cuts are only ever added, and a shape
+admits finitely many, so the worklist runs out.
+
+Most values end with one cut. `a @ b.T` has two, and `choosing` picks between them. Every option is
+a valid way to compute its equation, so a missed cut or a bad guess costs only memory or time.
 """
 
 import collections
@@ -20,7 +30,7 @@ from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.families import ways_of
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Program
-from jaxcau.interpreters.cuts.ways import Along, Combined, Way, other_axes
+from jaxcau.interpreters.cuts.ways import Along, Combined, Entry, Way, other_axes
 from jaxcau.jaxprs import compat
 from jaxcau.primitives.reducing import Reduction
 
@@ -30,7 +40,7 @@ _MOST_SHRINKING = 16
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Option:
-    """A way, applied to certain rows."""
+    """A way of one equation, lined up with the rows: each axis that it names has become a `Cut`."""
 
     way: Way
     cut: Cut
@@ -39,17 +49,21 @@ class Option:
     results: Sequence[Cut | Combined]
     """For each result of `way.apply`."""
     outputs: Sequence[Cut | Combined | None]
-    """For each output of the equation. None if it is neither rows nor a result of `way.apply`."""
+    """For each output of the equation. None for one that `way.apply` does not return, such as a
+    result of `way.finish` or a final state."""
     rank: int = 0
     """The way's place in its rule's list."""
     bodies: Sequence[Program] = ()
     """For control flow that is cut through: what each body does to one chunk."""
     shared: Callable[..., Sequence[Array]] | None = None
-    """For such control flow: its other outputs, from its operands with None for those cut."""
+    """For such control flow: computes the outputs that do not depend on the rows. It gets None in
+    place of the operands that are cut."""
 
 
 def apply_way(node: Node, way: Way, rows: int, outer: int, inner: int, rank: int = 0) -> Option:
-    def place(entry: Any) -> Any:
+    """The option in which the axis of `way` holds `outer * rows * inner` entries."""
+
+    def place(entry: Entry) -> Any:
         if isinstance(entry, Reduction):
             return Combined.by(entry)
         if entry is None or isinstance(entry, Combined):
@@ -71,38 +85,43 @@ def cuts_under(node: Node, option: Option) -> list[tuple[Value, Cut]]:
 
 
 def _for_outputs(node: Node, results: Sequence[Any]) -> list[Any]:
-    """The leading outputs of a way with a carry are its last state."""
+    """Aligns `results` with the outputs, of which the leading ones may be the final state."""
     return [None] * (len(node.outputs) - len(results)) + list(results)
 
 
-def _along(entry: Any) -> Along:
+def _along(entry: int | Along | str) -> Along:
     return entry if isinstance(entry, Along) else Along(int(entry))
 
 
 def links_of(node: Node) -> Iterator[tuple[Value, Value, int]]:
-    """`(a, b, extra)`: values that hold the same rows, where `a` has `extra` more leading axes."""
+    """Pairs the values outside a control-flow node with those that stand for them in its bodies.
+
+    In each `(outer, inner, extra)`, `outer` has `extra` more leading axes than `inner`: 1 for what
+    a scan slices or stacks, and otherwise 0.
+    """
     pairs: list[tuple[Sequence[Value], Sequence[Value], int]] = []
     if node.name == "scan":
-        (body,), (consts, carry) = node.bodies, compat.scan_counts(node.eqn)
-        end = consts + carry
+        (body,), (num_consts, num_carry) = node.bodies, compat.scan_counts(node.eqn)
+        end = num_consts + num_carry
         pairs += [(node.inputs[:end], body.inputs[:end], 0)]
         pairs += [(node.inputs[end:], body.inputs[end:], 1)]
-        pairs += [(node.outputs[carry:], body.outputs[carry:], 1)]
-        pairs += [(node.outputs[:carry], own, 0) for own in (body.inputs[consts:], body.outputs)]
+        pairs += [(node.outputs[num_carry:], body.outputs[num_carry:], 1)]
+        pairs += [(node.outputs[:num_carry], body.inputs[num_consts:], 0)]
+        pairs += [(node.outputs[:num_carry], body.outputs, 0)]
     elif node.name == "while":
         (test, body), count = node.bodies, node.params["cond_nconsts"]
-        carry = len(node.outputs)
+        num_carry = len(node.outputs)
         pairs += [(node.inputs[:count], test.inputs, 0), (node.inputs[count:], body.inputs, 0)]
-        inner = test.inputs[count:], body.inputs[len(body.inputs) - carry :], body.outputs
-        pairs += [(node.outputs, own, 0) for own in inner]
-        if test.outputs[0].ndim:  # `vmap` has given each row its own predicate.
-            pairs += [(node.outputs, test.outputs * carry, 0)]
+        carries = test.inputs[count:], body.inputs[len(body.inputs) - num_carry :], body.outputs
+        pairs += [(node.outputs, inner, 0) for inner in carries]
+        if test.outputs[0].ndim:  # `vmap` has given each row its inner predicate.
+            pairs += [(node.outputs, test.outputs * num_carry, 0)]
     else:
         for body in node.bodies:
             operands = node.inputs[len(node.inputs) - len(body.inputs) :]
             pairs += [(operands, body.inputs, 0), (node.outputs, body.outputs, 0)]
-    for outer, own, extra in pairs:
-        yield from ((a, b, extra) for a, b in zip(outer, own, strict=False))
+    for outer, inner, extra in pairs:
+        yield from ((a, b, extra) for a, b in zip(outer, inner, strict=False))
 
 
 class Candidates:
@@ -111,11 +130,12 @@ class Candidates:
     def __init__(
         self, graph: Graph, seeds: Iterable[tuple[Value, int]], rows: int, is_on_mesh: bool
     ) -> None:
-        """On a mesh the devices run their chunks side by side, so there can be no carry."""
+        """Propagates from `seeds`, which are pairs of a value and the axis of its rows."""
         self.cuts: dict[Value, list[Cut]] = {}
         self.options: dict[Node, list[Option]] = {}
         self.scales: dict[int, Fraction] = {rows: Fraction(1)}
-        """For each number of rows, the size of its chunks over the size that the user gives."""
+        """The chunk size for each number of rows, relative to the user's. If N rows are regrouped
+        as N / 4, a chunk holds a quarter as many of those, and `scales[N // 4]` is 1/4."""
         self._is_on_mesh = is_on_mesh
         self._ways: dict[Node, list[Way]] = {}
         self._readers: dict[Value, list[tuple[Node, int]]] = collections.defaultdict(list)
@@ -134,31 +154,37 @@ class Candidates:
             self._seed_noise(node, rows)
 
     def of(self, value: Value) -> Sequence[Cut]:
+        """The cuts of `value`. There are none if it has no axis that comes from the batch."""
         return self.cuts.get(value, ())
 
     def _seed_noise(self, node: Node, rows: int) -> None:
-        """Noise drawn at the batch's size may never meet the batch, as in a GAN's generator.
+        """Also cuts random numbers, or an iota, that have an axis as long as the batch.
 
-        If it does meet it, along another axis, then the equal size was a coincidence.
+        The noise that feeds a GAN's generator is as large as the batch, but no cut reaches it. If
+        the new cut runs into a value that is already cut, the equal length was a coincidence.
         """
         if node.name in ("random_bits", "random_split", "iota"):
             value = node.outputs[0]
             if rows in value.shape and value not in self.cuts:
-                self._spread(value, Cut(value.shape.index(rows), rows), only_if_apart=True)
+                self._spread(value, Cut(value.shape.index(rows), rows), only_if_disjoint=True)
 
-    def _spread(self, first: Value, cut: Cut, only_if_apart: bool = False) -> None:
+    def _spread(self, first: Value, cut: Cut, only_if_disjoint: bool = False) -> None:
+        """Gives `first` this cut, and runs the worklist until it is empty.
+
+        With `only_if_disjoint`, nothing is recorded if it reaches a value that had a cut before.
+        """
         cuts: dict[Value, list[Cut]] = collections.defaultdict(list)
         options: dict[Node, dict[tuple[int, Cut], Option]] = collections.defaultdict(dict)
         queue = collections.deque([(first, cut)])
         while queue:
             value, cut = queue.popleft()
-            if only_if_apart and value in self.cuts:
+            if only_if_disjoint and value in self.cuts:
                 return
             if cut in cuts.get(value, ()) or cut in self.of(value) or not _can_hold(value, cut):
                 continue
             cuts[value].append(cut)
             queue += [(b, cut._replace(axis=cut.axis + shift)) for b, shift in self._links[value]]
-            for node, option in self._options_around(value, cut, queue):
+            for node, option in self._options_at(value, cut, queue):
                 if options[node].setdefault((option.rank, option.cut), option) is option:
                     queue += cuts_under(node, option)
         for value, new_cuts in cuts.items():
@@ -167,7 +193,10 @@ class Candidates:
             new |= {(old.rank, old.cut): old for old in self.options.get(node, ())}
             self.options[node] = sorted(new.values(), key=lambda option: option.rank)
 
-    def _options_around(self, value: Value, cut: Cut, queue: Any) -> Iterator[tuple[Node, Option]]:
+    def _options_at(
+        self, value: Value, cut: Cut, queue: collections.deque[tuple[Value, Cut]]
+    ) -> Iterator[tuple[Node, Option]]:
+        """Yields the options of rule 1, and adds the guesses of rule 4 to `queue`."""
         if node := value.producer:
             position = node.outputs.index(value)
             for rank, way in enumerate(self._ways_of(node)):
@@ -181,21 +210,22 @@ class Candidates:
             ]
             yield from ((node, option) for option in found if option)
             if not any(found) and not node.bodies:
-                queue += self._follow(node, position, cut)
+                queue += self._guess_cuts(node, position, cut)
 
     def _ways_of(self, node: Node) -> list[Way]:
         if node not in self._ways:
             self._ways[node] = list(ways_of(node))
         return self._ways[node]
 
-    def _match(self, node: Node, way: Way, rank: int, entry: Any, cut: Cut) -> Option | None:
-        """The option in which the rows of `cut` lie within the factor that `entry` names."""
+    def _match(self, node: Node, way: Way, rank: int, entry: Entry, cut: Cut) -> Option | None:
+        """The option of `way` in which the operand or result that `entry` describes has `cut`."""
         if entry is None or isinstance(entry, Combined | Reduction):
             return None
         along = _along(entry)
         if along.axis != cut.axis or cut.outer % along.outer or cut.inner % along.inner:
             return None
         outer, inner = cut.outer // along.outer, cut.inner // along.inner
+        # A carry needs contiguous pieces that run in order, but devices run theirs side by side.
         if (way.carry and outer > 1) or (self._is_on_mesh and (way.carry or way.needs_one_device)):
             return None
         if way.needs_plain_rows and not outer == inner == self.scales[cut.rows] == 1:
@@ -203,7 +233,7 @@ class Candidates:
         option = apply_way(node, way, cut.rows, outer, inner, rank)
         return option if all(_can_hold(*pair) for pair in cuts_under(node, option)) else None
 
-    def _follow(self, node: Node, position: int, cut: Cut) -> list[tuple[Value, Cut]]:
+    def _guess_cuts(self, node: Node, position: int, cut: Cut) -> list[tuple[Value, Cut]]:
         """Guesses at where the batch goes through an equation that cannot be cut along it."""
         operand = node.inputs[position]
         length = operand.shape[cut.axis]
@@ -213,16 +243,18 @@ class Candidates:
             self.scales.setdefault(rows, self.scales[cut.rows] * Fraction(rows, cut.rows))
             return value, Cut(along.axis, rows, along.outer, along.inner)
 
-        # Rows may be cut in groups, as for `x.reshape(-1, 4, D)`.
+        # `x.reshape(-1, 4, D)` cannot be cut between any two rows, but it can between groups of 4.
+        # That is worth it if there are at least sqrt(rows) groups.
         entries = [way.operands[position] for way in self._ways_of(node)]
         factors = [_along(e) for e in entries if e is not None and _along(e).axis == cut.axis]
         best = min(factors, key=lambda along: along.outer * along.inner, default=None)
         if best and cut.rows <= (length // (best.outer * best.inner)) ** 2 < length**2:
             return [regrouped(operand, best)]
 
+        # Otherwise, look in each output for an axis of the same length, or else a similar axis.
         guesses = []
         for value in node.outputs:
-            axes = [axis for axis, own in enumerate(value.shape) if own == length]
+            axes = [axis for axis, size in enumerate(value.shape) if size == length]
             if node.name == "gather":
                 axes = other_axes(value.ndim, node.params["dimension_numbers"].offset_dims)
                 axes.sort(key=lambda axis: -value.shape[axis])
@@ -236,6 +268,7 @@ class Candidates:
 
 
 def _can_hold(value: Value, cut: Cut) -> bool:
+    """Whether `value` is an ordinary array on the device, with an axis that fits `cut`."""
     aval = value.aval
     if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
         return False

@@ -1,19 +1,25 @@
-"""Undoing what `vmap` does to a table that the examples share.
+"""Rewrites two patterns in which `vmap` copies a table that the examples share.
 
-`zeros((V, D)).at[i].add(x)` under `vmap` gives each example a table of its own. If the tables are
-only added up, one table is enough. Its transpose reads from a copy of one table for each example.
+`zeros((V, D)).at[i].add(x)` under `vmap` gives each of N examples a table of its own. If these are
+only added up, as for an embedding's gradient, one (V, D) table does instead of an (N, V, D) array.
+The transpose gathers from N broadcast copies of a table, and can gather from the table itself.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts.graph import Node, Value
 from jaxcau.jaxprs.tracing import FlatFunction
 
+Shortcut = tuple[FlatFunction, list[Value]]
+"""A function that replaces a node, and its operands."""
 
-def find(node: Node, inputs: Sequence[Value]) -> tuple[FlatFunction, list[Value]] | None:
+# Indices that were unique or sorted within each table need not be so in a shared one.
+_NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}
+
+
+def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
     """A function that computes the outputs of `node` with smaller arrays, and its operands."""
     if node.name == "gather":
         return _gather_from_copies(node, *inputs)
@@ -21,7 +27,7 @@ def find(node: Node, inputs: Sequence[Value]) -> tuple[FlatFunction, list[Value]
     return _sum_of_tables(node, source) if source and source.name == "scatter-add" else None
 
 
-def _one_copy(table: Value, axes: Sequence[int]) -> tuple[Any, Value] | None:
+def _one_copy(table: Value, axes: Sequence[int]) -> tuple[Callable[[Array], Array], Value] | None:
     """If `table` repeats along `axes`: a function that gives one copy of it, and its operand."""
     node = table.producer
     if not axes or not node or node.name != "broadcast_in_dim" or not table.size:
@@ -34,10 +40,11 @@ def _one_copy(table: Value, axes: Sequence[int]) -> tuple[Any, Value] | None:
 
 
 def _renumbered(axes: Sequence[int], removed: Sequence[int]) -> tuple[int, ...]:
+    """The positions of `axes` once the axes in `removed` are gone."""
     return tuple(axis - sum(other < axis for other in removed) for axis in axes)
 
 
-def _gather_from_copies(node: Node, table: Value, indices: Value) -> Any:
+def _gather_from_copies(node: Node, table: Value, indices: Value) -> Shortcut | None:
     numbers = node.params["dimension_numbers"]
     axes = numbers.operand_batching_dims
     if not (found := _one_copy(table, axes)):
@@ -57,7 +64,7 @@ def _gather_from_copies(node: Node, table: Value, indices: Value) -> Any:
     return gather, [found[1], indices]
 
 
-def _sum_of_tables(node: Node, scatter: Node) -> Any:
+def _sum_of_tables(node: Node, scatter: Node) -> Shortcut | None:
     (table, indices, updates), numbers = scatter.inputs, scatter.params["dimension_numbers"]
     axes = numbers.operand_batching_dims
     # A scatter would add up 16-bit values in 16 bits, and a sum does not.
@@ -76,6 +83,3 @@ def _sum_of_tables(node: Node, scatter: Node) -> Any:
         return scatter.bind(first, at, new, dimension_numbers=one_table, **_NO_PROMISES)
 
     return add_up, [found[1], indices, updates]
-
-
-_NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}

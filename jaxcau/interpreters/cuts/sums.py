@@ -1,7 +1,10 @@
-"""Which equations can be applied to each part of a sum, in place of its total.
+"""Applies linear equations to the parts of a sum, without waiting for its total.
 
-A linear function of a sum is the sum of that function of the parts. So a loop that only adds up, or
-stacks, a weight's gradient or an auxiliary loss does not have to wait for the other chunks.
+If `f` is linear, then `f(sum(parts)) == sum(f(part) for part in parts)`. So the body of a loop that
+only scales, adds up or stacks a weight's gradient can run on one chunk, without the others.
+
+In `total + b` the operand `b` is no part, and must be counted only once. It is turned into one: the
+first chunk gets `b`, and the others get zero.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from jax import Array
 from jaxcau.interpreters.cuts.chunks import Chunk
 from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.interpreters.cuts.program import as_part
+from jaxcau.jaxprs.lists import select
 from jaxcau.primitives.reductions import SUM, accumulator_dtype
 
 _LINEAR_IN_ALL = frozenset(
@@ -22,7 +26,11 @@ _LINEAR_IN_ALL = frozenset(
 
 
 def linear_operands(node: Node, is_part: Sequence[bool]) -> list[bool] | None:
-    """The operands that `node` is jointly linear in, if those include all that are parts."""
+    """Marks the operands in which `node` is jointly linear, given which ones are parts.
+
+    `add` is linear in both operands together, and `mul` in either one alone. Returns None if a
+    part is among the other operands, since the node must then wait for the total.
+    """
     name, count = node.name, len(is_part)
     old = node.inputs[0].aval.dtype
     new = node.outputs[0].aval.dtype if node.outputs else old
@@ -43,18 +51,18 @@ def linear_operands(node: Node, is_part: Sequence[bool]) -> list[bool] | None:
         linear[0] = old == new or (is_exact and jnp.issubdtype(new, jnp.inexact))
     elif name == "dynamic_slice":
         linear[0] = True
-    return linear if all(a or not b for a, b in zip(linear, is_part, strict=True)) else None
+    return linear if all(select(linear, is_part)) else None
 
 
 def on_parts(
     node: Node, linear: Sequence[bool], is_part: Sequence[bool], chunk: Chunk, *operands: Array
 ) -> list[Array]:
-    """Apply `node` to one chunk's parts. Like all parts, these are wider than 16 bits."""
+    """Applies `node` to one chunk's parts. Parts of 16-bit sums are kept in 32 bits."""
     widened = [
         as_part(x, chunk)
-        if own and not part
+        if is_linear and not part
         else jnp.asarray(x, accumulator_dtype(value.aval.dtype))
-        for x, value, own, part in zip(operands, node.inputs, linear, is_part, strict=True)
+        for x, value, is_linear, part in zip(operands, node.inputs, linear, is_part, strict=True)
     ]
     dtype = accumulator_dtype(node.outputs[0].aval.dtype)
     keys = node.params.keys() & {"new_dtype", "preferred_element_type", "out_dtype"}

@@ -1,14 +1,17 @@
-"""Keeping a comparison true when one side of it is computed twice.
+"""Keeps a comparison true when one side of it is computed twice.
 
-The derivative of `m = max(v)` looks for `v == m`. XLA may round `v` differently in another loop,
-and then nothing equals `m` and the gradient vanishes. In the same way `sqrt(m - v)` could turn into
-NaN. This module finds each place where a value meets something that was selected from it, and picks
-one of three cures:
+The derivative of `m = max(v)` looks for `v == m`. If a later pass computes `v` again, XLA may fuse
+and round it differently. Then nothing equals `m`, and the gradient vanishes. In the same way
+`sqrt(m - v)` could turn into NaN.
 
-- `m` comes from the same chunk: it is never read back, but always computed again with `v`;
-- `m` is a maximum or minimum over the rows: it notes which chunks hold it, and `snap` restores
-  that;
-- otherwise `v` is stored, and never computed again.
+A *tie* is a place where a value `v` is compared with, subtracted from or divided by a value `m`
+that was selected from it. The invariant to keep is that `m` equals the element of `v` that it came
+from. There are three protections:
+
+- If `m` comes from the same chunk, it is never stored, but always computed again together with `v`.
+- If `m` is a maximum or minimum over the rows, its pass records which chunks attain it. In a later
+  pass, `restore_extreme` sets the largest element of those chunks to exactly `m`.
+- Otherwise, for a comparison, `v` is stored and never computed again.
 """
 
 import dataclasses
@@ -50,6 +53,7 @@ class Tie:
 
 
 def find_ties(graph: Graph) -> Iterator[Tie]:
+    """Finds each operation that has a value on one side, and a selection from it on the other."""
     for node in graph.nodes:
         is_comparison = node.name in _COMPARISONS
         if (is_comparison or node.name in ("sub", "div")) and _is_inexact(node.inputs[0]):
@@ -57,9 +61,13 @@ def find_ties(graph: Graph) -> Iterator[Tie]:
                 while value.producer and value.producer.name in _VIEWS:
                     value = value.producer.inputs[0]
                 path = value.producer and _path(value, node.inputs[1 - position])
-                # A softmax subtracts a maximum that it does not differentiate. Any would do.
-                if path and (is_comparison or all(own.name != "stop_gradient" for own in path)):
+                # A softmax subtracts a maximum under `stop_gradient`, and needs no exact one.
+                if path and (is_comparison or not _stops_gradient(path)):
                     yield Tie(node, position, value, path)
+
+
+def _stops_gradient(path: Sequence[Node]) -> bool:
+    return any(node.name == "stop_gradient" for node in path)
 
 
 def _is_inexact(value: Value) -> bool:
@@ -85,23 +93,26 @@ def _path(source: Value, target: Value) -> list[Node]:
 
 
 def _keeps_elements(node: Node) -> bool:
+    """Whether each element of its output is a copy of an element of an operand."""
     is_average = node.params.get("reduction") in (SUM, MOMENTS, LOG_SUM_EXP)
     return node.name in _VIEWS or (node.name in _SELECTIONS and not is_average)
 
 
-class Cures:
+class Protections:
+    """The protections that the ties of a graph need. `building` applies them."""
+
     def __init__(self, graph: Graph, chosen: Choices) -> None:
         self.transient: set[Node] = set()
-        """Their rows are never read back."""
-        self.snapped: dict[tuple[Node, int], Node] = {}
-        """For an operand of a comparison, the extreme whose winners are restored in it."""
+        """Nodes whose outputs are never stored, but computed again wherever they are needed."""
+        self.restored: dict[tuple[Node, int], Node] = {}
+        """Maps a comparison and an operand's position to the max or min to restore in it."""
         self.exact: set[Value] = set()
-        """They are computed only once."""
+        """Values that are computed only once, and stored if a later pass needs them."""
         for tie in find_ties(graph):
             self.transient.update(tie.path)
             if _leaves_the_chunk(tie, chosen):
                 if extreme := _extreme_over_rows(tie, chosen):
-                    self.snapped[tie.comparison, tie.position] = extreme
+                    self.restored[tie.comparison, tie.position] = extreme
                 elif tie.comparison.name in _COMPARISONS:
                     self.exact.add(tie.source)
 
@@ -121,7 +132,7 @@ def _leaves_the_chunk(tie: Tie, chosen: Choices) -> bool:
 
 
 def _extreme_over_rows(tie: Tie, chosen: Choices) -> Node | None:
-    """The maximum or minimum of the compared value, if the path is no more than that."""
+    """The node that takes the compared value's max or min over the rows, if the tie is that."""
     compared, comparison = tie.comparison.inputs[tie.position], chosen.get(tie.comparison)
     readers = [node for node in tie.path if compared in node.inputs]
     if len(readers) != 1 or _takes_largest(readers[0]) is None or not comparison:
@@ -141,41 +152,47 @@ def _takes_largest(node: Node) -> bool | None:
 
 
 def _toward_largest(extreme: Node, x: Array) -> Array:
+    """Negates `x` if `extreme` is a minimum, so that the code below deals only with maxima."""
     return x if _takes_largest(extreme) else -x
 
 
-def winners_in(extreme: Node, chunk: Chunk, best: Array) -> list[Array]:
-    """Parts: the best value, the first and the last chunk that hold it, and how many do."""
+def locate_extreme(extreme: Node, chunk: Chunk, best: Array) -> list[Array]:
+    """One chunk's parts of `(extreme value, first chunk with it, last chunk with it, count)`.
+
+    `best` is the extreme within this chunk. A chunk is identified by its start.
+    """
     start = jnp.broadcast_to(chunk.start, best.shape)
     return [_toward_largest(extreme, best), start, start, jnp.ones_like(start)]
 
 
-def _combine_winners(parts: Sequence[Array]) -> list[Array]:
+def _combine_locations(parts: Sequence[Array]) -> list[Array]:
     values, firsts, lasts, counts = parts
-    wins = values == (best := values.max(0))
-    first = jnp.where(wins, firsts, largest_position()).min(0)
-    return [best, first, jnp.where(wins, lasts, -1).max(0), jnp.where(wins, counts, 0).sum(0)]
+    attains = values == (best := values.max(0))
+    first = jnp.where(attains, firsts, largest_position()).min(0)
+    return [best, first, jnp.where(attains, lasts, -1).max(0), jnp.where(attains, counts, 0).sum(0)]
 
 
-WINNERS = Combined(_combine_winners)
+LOCATIONS = Combined(_combine_locations)
 
-# Of three or more tied chunks, those in the middle are known by their value, to this many ulps.
-_DRIFT = 16
+# Only the first and last chunk that attain the extreme are recorded. If there are more, those in
+# between are recognised by a value this close to it.
+_TOLERANCE_IN_ULPS = 16
 
 
-def snap(extreme: Node, chunk: Chunk, x: Array, *winners: Array) -> list[Array]:
-    """A chunk `x`, which equals the extreme where it did before, and is short of it elsewhere.
+def restore_extreme(extreme: Node, chunk: Chunk, x: Array, *location: Array) -> list[Array]:
+    """Corrects a recomputed chunk `x`, so that it equals the extreme where it did at first.
 
-    If it has rounded as it did before, this is `x`.
+    Everywhere else it is kept strictly short of the extreme. If `x` was rounded as it was the first
+    time, it is returned unchanged. `location` holds the totals of `locate_extreme`.
     """
     # A `pmax` also has names, and `vmap` turns positions into NumPy integers.
     axes = tuple(int(axis) for axis in extreme.params["axes"] if isinstance(axis, numbers.Integral))
-    best, first, last, count = (jnp.expand_dims(part, axes) for part in winners)
+    best, first, last, count = (jnp.expand_dims(part, axes) for part in location)
     x, best = _toward_largest(extreme, lax.optimization_barrier(x)), best.astype(x.dtype)
-    own = jnp.max(x, axes, keepdims=True)
-    tolerance = _DRIFT * float(jnp.finfo(accumulator_dtype(x.dtype)).eps)
-    is_close = (own == best) | (jnp.abs(own - best) < tolerance * jnp.abs(best))
+    chunk_best = jnp.max(x, axes, keepdims=True)
+    tolerance = _TOLERANCE_IN_ULPS * float(jnp.finfo(accumulator_dtype(x.dtype)).eps)
+    is_close = (chunk_best == best) | (jnp.abs(chunk_best - best) < tolerance * jnp.abs(best))
     is_between = (count > 2) & (first < chunk.start) & (chunk.start < last)
-    wins = (chunk.start == first) | (chunk.start == last) | (is_between & is_close)
-    short = jnp.where(x >= best, jnp.nextafter(best, -jnp.inf), x)
-    return [_toward_largest(extreme, jnp.where(wins & (x == own), best, short))]
+    attains = (chunk.start == first) | (chunk.start == last) | (is_between & is_close)
+    below = jnp.where(x >= best, jnp.nextafter(best, -jnp.inf), x)
+    return [_toward_largest(extreme, jnp.where(attains & (x == chunk_best), best, below))]

@@ -1,5 +1,11 @@
 """The rules that list the ways to cut each primitive, one file for each family.
 
+A rule takes a `Node` and returns its `Way`s. This is all that `transpose` needs:
+
+    @rule_for("transpose")
+    def transpose(node):
+        return (Way([source], [axis]) for axis, source in enumerate(node.params["permutation"]))
+
 Start with `elementwise` and `products`. Control flow is not here, since its ways depend on its
 body: see `cuts/control_flow`.
 """
@@ -41,8 +47,11 @@ __all__ = [
 
 
 def ways_of(node: Node) -> Iterable[Way]:
-    """The ways to cut `node`, the better ones first. An effect must see whole values,
-    unless it is one for each row."""
+    """The ways to cut `node`, the better ones first.
+
+    A node with side effects has none, since each chunk would repeat them. The exception is
+    `rowwise_p`, whose effects happen once for each row.
+    """
     if node.has_effects and not node.sample:
         return ()
     rule = foreign.RULES.get(node.eqn.primitive) or RULES.get(node.name)

@@ -12,22 +12,40 @@ from jax.interpreters import batching
 from jaxcau.interpreters.cuts.families.elementwise import elementwise
 from jaxcau.interpreters.cuts.families.reductions import COMBINED
 from jaxcau.interpreters.cuts.graph import Node, Value
-from jaxcau.interpreters.cuts.ways import Along, Combined, Rule, Way, rule_for
+from jaxcau.interpreters.cuts.ways import Along, Combined, Entry, Rule, Way, rule_for
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import trace
 from jaxcau.primitives.reducing import Reduction
 
 RULES: dict[core.Primitive, Rule] = {}
+"""The rules from `register_cuts`. They take precedence over the built-in ones."""
 
 
 def register_cuts(primitive: core.Primitive, rule: Callable[..., Iterable[Way]]) -> None:
-    """Teach `chunked` to cut `primitive`. `rule(*avals, **params)` lists each `Way` to do so.
+    """Teaches `chunked` and the other chunked transformations to cut `primitive`.
 
-    For a primitive that sums each row of a matrix:
+    Without a rule a primitive runs on whole arrays, unless its batching rule shows that it is
+    elementwise. That gives the right result, but saves no memory. For one that sums each row of a
+    matrix:
 
-        register_cuts(row_sum_p, lambda x: [Way([0], [0]), Way([1], ["sum"])])
+        def row_sum_ways(x):
+            return [
+                Way([0], [0]),  # Some rows give the same entries of the result.
+                Way([1], ["sum"]),  # Some columns give a part of a sum.
+            ]
 
-    Register it before the first call that uses the primitive, since plans are cached.
+        register_cuts(row_sum_p, row_sum_ways)
+
+    The axes of each way are checked against the shapes. That its pieces give the right result is
+    taken on trust, so test it against the uncut primitive. Register the rule before the first call
+    that uses the primitive, since plans are cached.
+
+    Args:
+        primitive: A `jax.extend.core.Primitive`. On a mesh it is cut only if it has a batching
+            rule.
+        rule: `rule(*avals, **params)` gets the abstract values of the whole operands and the
+            equation's parameters. It returns a `Way` for each axis along which the primitive can be
+            computed in pieces, the better ones first. It need not know which axis is the batch.
     """
     if not isinstance(primitive, core.Primitive) or not callable(rule):
         raise TypeError(
@@ -65,7 +83,7 @@ def _checked(node: Node, way: Way) -> Way:
         lengths.add(value.shape[along.axis] / (along.outer * along.inner))
         return along._replace(axis=along.axis % value.ndim)
 
-    def result(position: int, entry: Any) -> Any:
+    def result(position: int, entry: Entry) -> Along | Combined | Reduction:
         if isinstance(entry, str) and f"reduce_{entry}" in COMBINED:
             return COMBINED[f"reduce_{entry}"]
         if isinstance(entry, Reduction | Combined):
@@ -115,16 +133,16 @@ def if_batching_says_so(node: Node) -> Iterable[Way]:
 
 
 def _is_mapped_in_place(node: Node, axis: int) -> bool:
+    """Whether `vmap` over a new `axis` gives just the same equation, with nothing around it."""
     dims = [axis if value.ndim else None for value in node.inputs]
     avals = [core.unmapped_aval(2, d, x.aval) for x, d in zip(node.inputs, dims, strict=True)]
 
-    def mapped(*xs: Any) -> Any:
+    def mapped(*xs: jax.Array) -> list[jax.Array]:
         return jax.vmap(node.bind, tuple(dims), axis)(*xs)
 
     try:
         jaxpr, _ = trace(mapped, avals, "batching")
     except Exception:  # Most have no batching rule, and each refuses differently.
         return False
-    return [fingerprint.of_operation(eqn)[:2] for eqn in jaxpr.eqns] == [
-        fingerprint.of_operation(node.eqn)[:2]
-    ]
+    operations = [fingerprint.of_operation(eqn)[:2] for eqn in jaxpr.eqns]
+    return operations == [fingerprint.of_operation(node.eqn)[:2]]

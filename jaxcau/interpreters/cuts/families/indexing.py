@@ -1,16 +1,21 @@
 """Gathers and scatters.
 
-A gather's result, and a scatter's updates, have a *window* for each vector of indices. The axes:
+The last axis of the indices holds index vectors, and each *column* of it points into one axis of
+the operand. A gather's result, and a scatter's updates, have a *window* of the operand for each
+index vector. There are four kinds of axes to cut:
 
-- a *batching* axis pairs each vector with its own slice of the operand, so all are cut together;
-- another axis of the indices lists the windows, and the operand is read, or added into, whole;
-- a window that spans an axis of the operand is cut with it;
-- along an axis that the indices point into, each chunk of the operand serves those that it holds.
+- A *batching* axis pairs each index vector with its own slice of the operand, so all are cut
+  together. `x[arange(N), labels]` has one in effect, though its parameters do not say so.
+- Any other axis of the indices *lists* the windows, as in `table[tokens]`. The operand is read, or
+  added into, whole.
+- An axis of the operand that every window spans, like the features of that table, is cut together
+  with the windows.
+- Along an axis that a column points into, each chunk of the operand serves the indices that fall in
+  it. Every chunk goes through all the indices, so there must be few.
 """
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -19,7 +24,15 @@ from jaxcau.interpreters.cuts.chunks import Piece, largest_position
 from jaxcau.interpreters.cuts.families.reductions import LARGEST, MULTIPLIED, SMALLEST
 from jaxcau.interpreters.cuts.families.slices import has_few_rows, picking
 from jaxcau.interpreters.cuts.graph import Node, Value
-from jaxcau.interpreters.cuts.ways import SUMMED, Carry, Way, other_axes, replaced, rule_for
+from jaxcau.interpreters.cuts.ways import (
+    SUMMED,
+    Carried,
+    Carry,
+    Way,
+    other_axes,
+    replaced,
+    rule_for,
+)
 from jaxcau.primitives.reductions import MAX, MIN
 
 Mode = lax.GatherScatterMode
@@ -35,7 +48,7 @@ def gather(node: Node) -> Iterable[Way]:
     )
     dropped = [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims]
 
-    def own_rows(column: int, axis: int, piece: Piece, x: Array, at: Array) -> Any:
+    def row_by_row(column: int, axis: int, piece: Piece, x: Array, at: Array) -> list[Array]:
         return piece.bind(x, _with_local_positions(at, column, axis))
 
     def window(axis: int, piece: Piece, x: Array, at: Array) -> list[Array]:
@@ -53,20 +66,23 @@ def gather(node: Node) -> Iterable[Way]:
         (rows,) = piece.bind(x, _with_column(at, column, local), mode=mode, **_NO_PROMISES)
         return [rows, jnp.expand_dims(is_found, numbers.offset_dims)]
 
-    singles = [c for c, axis in enumerate(numbers.start_index_map) if sizes[axis] == 1]
-    for column, axis in _counting_columns(source, indices, numbers.start_index_map, singles):
+    single_row_columns = [c for c, axis in enumerate(numbers.start_index_map) if sizes[axis] == 1]
+    for column, axis in _counting_columns(
+        source, indices, numbers.start_index_map, single_row_columns
+    ):
         if axis not in batching:
-            apply = functools.partial(own_rows, column, axis)
+            apply = functools.partial(row_by_row, column, axis)
             yield Way([numbers.start_index_map[column], axis], [listing[axis]], apply)
     yield from (Way([batching.get(axis), axis], [out]) for axis, out in enumerate(listing))
     for axis, out in zip(other_axes(source.ndim, dropped), numbers.offset_dims, strict=True):
         if sizes[axis] == source.shape[axis]:
             yield Way([axis, None], [out], functools.partial(window, axis))
-    for column in singles:
+    for column in single_row_columns:
         if has_few_rows(result, source, axis := numbers.start_index_map[column]):
             yield picking([axis, None], functools.partial(picked, column))
 
 
+# How the parts combine, how their total joins the operand, and the identity for a dtype.
 _ACCUMULATING = {
     "scatter-add": (SUMMED, lax.add, lambda dtype: 0),
     "scatter-sub": (SUMMED, lax.add, lambda dtype: 0),
@@ -89,46 +105,47 @@ def scatter(node: Node) -> Iterable[Way]:
     windows = dict(zip(other_axes(target.ndim, dropped), numbers.update_window_dims, strict=True))
     sizes = [updates.shape[windows[axis]] if axis in windows else 1 for axis in range(target.ndim)]
 
-    def own_rows(column: int, axis: int, piece: Piece, x: Array, at: Array, new: Array) -> Any:
+    def row_by_row(
+        column: int, axis: int, piece: Piece, x: Array, at: Array, new: Array
+    ) -> list[Array]:
         return piece.bind(x, _with_local_positions(at, column, axis), new)
 
-    def into_own_rows(column: int, piece: Piece, x: Array, at: Array, new: Array) -> list[Array]:
+    def into_piece(column: int, piece: Piece, x: Array, at: Array, new: Array) -> list[Array]:
         at = _signed(at)
         if node.params["mode"] == Mode.CLIP:  # To the whole axis, and not to the chunk.
             at = jnp.clip(at, 0, jnp.array([target.shape[i] - sizes[i] for i in pointed], at.dtype))
         local, is_inside = piece.locate(at[..., column])
-        # The others go to a spare row. If they were out of range, XLA could take their old value
+        # Updates for other chunks go to a spare row. If they were left out of range, XLA could read
         # from outside the chunk: it merges two slices, and clamps only the sum of their starts.
-        at, axis = (
-            _with_column(at, column, jnp.where(is_inside, local, piece.size)),
-            pointed[column],
-        )
+        at = _with_column(at, column, jnp.where(is_inside, local, piece.size))
+        axis = pointed[column]
         x = lax.concatenate([x, lax.slice_in_dim(x, 0, 1, 1, axis)], axis)
         (result,) = piece.bind(x, at, new, mode=Mode.FILL_OR_DROP, **_NO_PROMISES)
         return [lax.slice_in_dim(result, 0, piece.size, 1, axis)]
 
-    singles = [column for column, axis in enumerate(pointed) if sizes[axis] == 1]
-    for column, axis in _counting_columns(target, indices, pointed, singles):
+    single_row_columns = [column for column, axis in enumerate(pointed) if sizes[axis] == 1]
+    for column, axis in _counting_columns(target, indices, pointed, single_row_columns):
         if axis not in batching:
             operands = [pointed[column], axis, listing[axis]]
-            yield Way(operands, [pointed[column]], functools.partial(own_rows, column, axis))
-    for axis, own in batching.items():
-        yield Way([own, axis, listing[axis]], [own])
+            yield Way(operands, [pointed[column]], functools.partial(row_by_row, column, axis))
+    for axis, target_axis in batching.items():
+        yield Way([target_axis, axis, listing[axis]], [target_axis])
     for axis, window in windows.items():
         if sizes[axis] == target.shape[axis] and axis not in pointed:
             yield Way([axis, None, window], [axis])
-    for column in singles:
+    for column in single_row_columns:
         if has_few_rows(updates, target, axis := pointed[column]):
-            yield Way([axis, None, None], [axis], functools.partial(into_own_rows, column))
-    for axis, own in enumerate(listing):
+            yield Way([axis, None, None], [axis], functools.partial(into_piece, column))
+    for axis, updates_axis in enumerate(listing):
         if axis not in batching:
-            yield from _into_the_whole_operand(node, [None, axis, own])
+            yield from _into_the_whole_operand(node, [None, axis, updates_axis])
 
 
 def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Iterator[Way]:
+    """The way, if any, in which each chunk scatters its updates into all of the operand."""
     dtype = node.outputs[0].aval.dtype
 
-    def in_order(piece: Piece, state: Sequence[Array], _: Array, at: Array, new: Array) -> Any:
+    def in_order(piece: Piece, state: Sequence[Array], _: Array, at: Array, new: Array) -> Carried:
         return piece.bind(*state, at, new), []
 
     def accumulate(piece: Piece, total: Array, at: Array, new: Array) -> list[Array]:
@@ -165,6 +182,7 @@ def _with_column(indices: Array, column: int, new: Array) -> Array:
 
 
 def _with_local_positions(indices: Array, column: int, axis: int) -> Array:
+    """Replaces a column that counts along `axis` by one that counts from zero within the piece."""
     local = lax.broadcasted_iota(indices.dtype, indices.shape[:-1], axis)
     return _with_column(indices, column, local)
 
@@ -207,7 +225,7 @@ def _counted_axis(value: Value) -> int | None:
 
 
 def _is_never_true(predicate: Value, counting: Value) -> bool:
-    """Whether it is `counting < 0`, or a constant False."""
+    """Whether `predicate` is a constant False, or `counting < 0` where that is 0, 1, 2, ..."""
     node = predicate.producer
     if not node or not (
         node.name == "broadcast_in_dim" or (node.name, node.inputs[0]) == ("lt", counting)

@@ -23,7 +23,7 @@ def of_vectors(node: Node) -> Iterable[Way]:
 
 @rule_for("triangular_solve", "tridiagonal_solve")
 def solve(node: Node) -> Iterable[Way]:
-    """The right-hand sides, which come last, are solved for one by one."""
+    """Besides the batch axes, the right-hand sides can be cut: each is solved for by itself."""
     ndim = node.inputs[-1].ndim
     yield from same_axis(node, range(ndim - 2))
     sides = ndim - 1 if node.params.get("left_side", True) else ndim - 2

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,7 +13,7 @@ from jaxcau.primitives.reductions import accumulator_dtype
 
 
 def _contract(piece: Piece, *operands: Array) -> list[Array]:
-    """A part of a sum, which is not yet rounded to 16 bits."""
+    """Contracts one piece. The result is a part of a sum, so it is not yet rounded to 16 bits."""
     dtype = piece.node.outputs[0].aval.dtype
     if accumulator_dtype(dtype) == dtype:
         return piece.bind(*operands)
@@ -40,10 +39,10 @@ def ragged_dot(node: Node) -> Iterable[Way]:
     (lhs_summed, rhs_summed), (lhs_batch, _) = numbers.dot_dimension_numbers
     (ragged,), (lhs, _, sizes) = numbers.lhs_ragged_dimensions, node.inputs
 
-    def apply(is_summed: bool, piece: Piece, lhs: Array, rhs: Array, sizes: Array) -> Any:
+    def apply(is_summed: bool, piece: Piece, lhs: Array, rhs: Array, sizes: Array) -> list[Array]:
         ends = jnp.searchsorted(piece.positions, jnp.cumsum(sizes), method="compare_all")
-        own = jnp.diff(ends, prepend=0).astype(sizes.dtype)
-        return _contract(piece, lhs, rhs, own) if is_summed else piece.bind(lhs, rhs, own)
+        counts = jnp.diff(ends, prepend=0).astype(sizes.dtype)
+        return _contract(piece, lhs, rhs, counts) if is_summed else piece.bind(lhs, rhs, counts)
 
     if sizes.ndim > 1 or lhs_batch or node.params["group_offset"] is not None:
         return
@@ -62,9 +61,10 @@ def convolution(node: Node) -> Iterable[Way]:
     lhs: (B × batch, G × in)      rhs: (G × B × out, in)      result: (batch, G × B × out)
     """
     params, (lhs, rhs) = node.params, node.inputs
-    (batch, feature, *spaces), (out, into, *taps), (out_batch, out_feature, *out_spaces) = params[
-        "dimension_numbers"
-    ]
+    numbers = params["dimension_numbers"]
+    batch, feature, *spaces = numbers.lhs_spec
+    out, into, *taps = numbers.rhs_spec
+    out_batch, out_feature, *out_spaces = numbers.out_spec
     groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
     all_groups = groups * batch_groups
     yield Way([Along(batch, batch_groups), None], [out_batch])
@@ -82,6 +82,7 @@ def convolution(node: Node) -> Iterable[Way]:
             apply = functools.partial(with_fewer_groups, key)
             yield Way(operands, [Along(out_feature, 1, width)], apply)
 
+    # A spatial axis can be cut if the kernel has width 1 along it, or covers all of it.
     for i, (space, tap, out_space) in enumerate(zip(spaces, taps, out_spaces, strict=True)):
         steps = params["window_strides"][i], params["lhs_dilation"][i], params["rhs_dilation"][i]
         if steps == (1, 1, 1) and tuple(params["padding"][i]) == (0, 0):

@@ -35,7 +35,7 @@ def for_each_key(node: Node) -> Iterable[Way]:
 
 @rule_for("random_gamma", "random_poisson")
 def rejection_sampler(node: Node) -> Iterable[Way]:
-    """All that one key draws is drawn together."""
+    """Only the axes of the keys can be cut, since a key's draws depend on one another."""
     keys = node.inputs[0]
     return same_axis(node, range(keys.ndim)) if _has_independent_keys(keys) else ()
 
@@ -60,6 +60,7 @@ def draw(node: Node) -> Iterable[Way]:
 
     if _has_independent_keys(keys):
         yield from same_axis(node, range(keys.ndim))
+    # The axes of `shape` can be cut if an element needs no more than the two words of one hash.
     is_positional = str(keys.aval.dtype) == _THREEFRY and jax.threefry_partitionable.value
     if is_positional and streams * (2 if width == 64 else 1) <= 2:
         for axis in range(len(shape)):
@@ -67,17 +68,22 @@ def draw(node: Node) -> Iterable[Way]:
 
 
 def _hash_positions(keys: Array, shape: Sequence[int], axis: int, piece: Piece) -> list[Array]:
-    own_shape = (*keys.shape, *replaced(shape, axis, piece.size))
-    high = low = jnp.zeros(own_shape, np.uint32)
+    """The two threefry words for each element of one piece of a draw of `shape`.
+
+    Horner's rule gives the row-major position, `position = position * length + index` for each
+    axis, as the 32-bit halves `high` and `low`.
+    """
+    piece_shape = (*keys.shape, *replaced(shape, axis, piece.size))
+    high = low = jnp.zeros(piece_shape, np.uint32)
     for i, length in enumerate(shape):
         index = piece.positions if i == axis else jnp.arange(length, dtype=np.uint32)
-        index = lax.broadcast_in_dim(index.astype(np.uint32), own_shape, (keys.ndim + i,))
+        index = lax.broadcast_in_dim(index.astype(np.uint32), piece_shape, (keys.ndim + i,))
         if math.prod(shape) <= 2**32:
             low = low * np.uint32(length % 2**32) + index
         else:
             high, low = _multiply_and_add(high, low, length, index)
     words = [
-        lax.broadcast_in_dim(word, own_shape, range(keys.ndim))
+        lax.broadcast_in_dim(word, piece_shape, range(keys.ndim))
         for word in jnp.unstack(jax.random.key_data(keys), axis=-1)
     ]
     # On a mesh only `low` has the devices' axis, and the CPU's threefry does not broadcast.

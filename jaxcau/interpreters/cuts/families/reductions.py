@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,15 @@ from jax import Array, lax
 
 from jaxcau.interpreters.cuts.chunks import Piece
 from jaxcau.interpreters.cuts.graph import Node
-from jaxcau.interpreters.cuts.ways import SUMMED, Carry, Combined, Way, other_axes, rule_for
+from jaxcau.interpreters.cuts.ways import (
+    SUMMED,
+    Carried,
+    Carry,
+    Combined,
+    Way,
+    other_axes,
+    rule_for,
+)
 from jaxcau.jaxprs.shardings import cast_like
 from jaxcau.jaxprs.tracing import run
 from jaxcau.primitives.reductions import SUM, accumulator_dtype
@@ -61,7 +68,10 @@ def reduce_by_name(node: Node) -> Iterable[Way]:
 
 @rule_for(*_COLLECTIVES)
 def collective(node: Node) -> Iterable[Way]:
-    """`vmap` turns the name of its axis into a position. Other names wait for the total."""
+    """`vmap` has turned its axis name into a position, which is reduced like any other axis.
+
+    The names that remain are those of mesh axes. They are reduced once, on the total.
+    """
     positions = tuple(axis for axis in node.params["axes"] if isinstance(axis, int))
     names = tuple(axis for axis in node.params["axes"] if axis not in positions)
     reducer, combined = _COLLECTIVES[node.name]
@@ -79,6 +89,7 @@ def collective(node: Node) -> Iterable[Way]:
 
 @rule_for("pool")
 def pool(node: Node) -> Iterable[Way]:
+    """The parts combine by the pooling's own `Reduction`. Its inner axes are never cut."""
     reduction, axes = node.params["reduction"], node.params["axes"]
     outer = node.inputs[0].ndim - reduction.inner_axes
     shape = jnp.broadcast_shapes(*(part.shape[:outer] for part in node.inputs))
@@ -97,7 +108,10 @@ def pool(node: Node) -> Iterable[Way]:
 
 @rule_for("argmax", "argmin")
 def argmax(node: Node) -> Iterable[Way]:
-    """Parts: the best value and its position. The first NaN wins, else the first of equals."""
+    """Along the reduced axis, each piece gives its best value and that value's position.
+
+    As in the primitive, the first NaN is taken if there is one, and else the first of equal values.
+    """
     (axis,) = node.params["axes"]
     extreme = lax.reduce_max if node.name == "argmax" else lax.reduce_min
 
@@ -133,7 +147,7 @@ def reduce_by_function(node: Node) -> Iterable[Way]:
             function = jax.vmap(function)
         return function(*left, *right)
 
-    def apply(piece: Piece, totals: Sequence[Array], *operands: Array) -> Any:
+    def apply(piece: Piece, totals: Sequence[Array], *operands: Array) -> Carried:
         rows = [jnp.moveaxis(x, axes, range(len(axes))) for x in operands[:count]]
         prefixes = lax.associative_scan(combine, [x.reshape(-1, *shape) for x in rows])
         return combine(totals, [x[-1] for x in prefixes]), []

@@ -1,13 +1,12 @@
-"""`rowwise_p`, which says itself where its rows are."""
+"""`rowwise_p` wraps code that treats each row by itself, and its parameters say where they are."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from jax import Array
 
 from jaxcau.interpreters.cuts.chunks import Piece
 from jaxcau.interpreters.cuts.families.reductions import widened
-from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.interpreters.cuts.graph import Node, Value
 from jaxcau.interpreters.cuts.program import as_part
 from jaxcau.interpreters.cuts.ways import SUMMED, Way, rule_for
 from jaxcau.jaxprs.lists import select
@@ -21,11 +20,14 @@ def rowwise(node: Node) -> Iterable[Way]:
     has_rows = [axis is not None for axis in function.in_axes]
     from_rows = sample.reached_from(select(sample.inputs, has_rows))
 
-    def apply(piece: Piece, *operands: Array) -> list[Any]:
-        results = call_rows(*operands, **node.params)
+    def part_of_sum(piece: Piece, y: Array, value: Value) -> Array:
         # A cotangent that does not depend on the rows is the same for any batch, and counts once.
+        return widened(y) if value in from_rows else as_part(y, piece.chunk)
+
+    def apply(piece: Piece, *operands: Array) -> list[Array]:
+        results = call_rows(*operands, **node.params)
         return [
-            y if axis is not None else widened(y) if value in from_rows else as_part(y, piece.chunk)
+            y if axis is not None else part_of_sum(piece, y, value)
             for y, axis, value in zip(results, function.out_axes, sample.outputs, strict=True)
         ]
 

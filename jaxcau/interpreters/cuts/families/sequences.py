@@ -10,6 +10,7 @@ from jaxcau.interpreters.cuts.chunks import Piece, largest_position
 from jaxcau.interpreters.cuts.families.reductions import widened
 from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.interpreters.cuts.ways import (
+    Carried,
     Carry,
     Combined,
     Way,
@@ -19,7 +20,6 @@ from jaxcau.interpreters.cuts.ways import (
     same_axis,
 )
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.shardings import shard_axis, vary, varying_axes
 from jaxcau.jaxprs.tracing import run
 from jaxcau.primitives.reductions import MAX, MIN, accumulator_dtype, largest_entries
@@ -33,8 +33,11 @@ def sort(node: Node) -> Iterable[Way]:
 
 @rule_for("top_k")
 def top_k(node: Node) -> Iterable[Way]:
-    """Parts: the best k so far, and their positions. Among equals the first comes first."""
-    axis, k, length = node.params["axis"], node.params["k"], node.inputs[0].shape
+    """Along the searched axis, each piece gives its best k values and their positions.
+
+    As in the primitive, equal values are listed in the order of their positions.
+    """
+    axis, k, shape = node.params["axis"], node.params["k"], node.inputs[0].shape
     nowhere = largest_position()
 
     def apply(piece: Piece, x: Array) -> list[Array]:
@@ -47,8 +50,8 @@ def top_k(node: Node) -> Iterable[Way]:
         values, positions = (jnp.concatenate(list(shard_axis(x, 0, None)), axis) for x in parts)
         return largest_entries(values, positions, positions == nowhere, k, axis)
 
-    yield from same_axis(node, other_axes(len(length), [axis]))
-    if 0 < k <= max(1024, length[axis] // 64):  # Every chunk sorts 2k entries.
+    yield from same_axis(node, other_axes(len(shape), [axis]))
+    if 0 < k <= max(1024, shape[axis] // 64):  # Every chunk sorts 2k entries.
         yield Way([axis], [Combined(best)] * 2, apply)
 
 
@@ -63,7 +66,11 @@ _CUMULATIVE: dict[str, tuple[Callable[..., Array], Callable[..., Any]]] = {
 
 @rule_for(*_CUMULATIVE)
 def cumulative(node: Node) -> Iterable[Way]:
-    """State: the total of the chunks before, and for a sum what rounding has lost of it."""
+    """Along its axis, `result = combine(total of the earlier chunks, prefixes of this chunk)`.
+
+    The state is that total. A floating-point sum also carries what rounding has lost of it, as in
+    Kahan summation.
+    """
     axis, reverse, aval = node.params["axis"], node.params["reverse"], node.inputs[0].aval
     combine, identity = _CUMULATIVE[node.name]
     dtype, shape = accumulator_dtype(aval.dtype), replaced(aval.shape, axis, 1)
@@ -73,13 +80,13 @@ def cumulative(node: Node) -> Iterable[Way]:
         first = vary(jnp.full(shape, identity(dtype), dtype), varying_axes([aval]))
         return [first] * (1 + compensates)
 
-    def apply(piece: Piece, state: Sequence[Array], x: Array) -> Any:
-        (own,) = piece.bind(widened(x))
-        own = own + state[1] if compensates else own
-        last = lax.index_in_dim(own, 0 if reverse else -1, axis)
+    def apply(piece: Piece, state: Sequence[Array], x: Array) -> Carried:
+        (prefixes,) = piece.bind(widened(x))
+        prefixes = prefixes + state[1] if compensates else prefixes
+        last = lax.index_in_dim(prefixes, 0 if reverse else -1, axis)
         total = combine(state[0], last)
         lost = [jnp.where(jnp.isfinite(total), last - (total - state[0]), 0)] if compensates else []
-        return [total, *lost], [combine(state[0], own).astype(x.dtype)]
+        return [total, *lost], [combine(state[0], prefixes).astype(x.dtype)]
 
     yield from same_axis(node, other_axes(aval.ndim, [axis]))
     yield Way([axis], [axis], apply, carry=Carry(start, reverse))
@@ -94,10 +101,10 @@ def along_its_steps(node: Node) -> Iterable[Way]:
     def start(*operands: Array) -> Sequence[Array]:
         return operands[num_consts:num_whole]
 
-    def apply(piece: Piece, state: Sequence[Array], *operands: Array) -> Any:
-        def step(carry: list[Array], xs: Sequence[Array]) -> Any:
+    def apply(piece: Piece, state: Sequence[Array], *operands: Array) -> Carried:
+        def step(carry: list[Array], xs: Sequence[Array]) -> tuple[list[Array], list[Array]]:
             results = run(node.params["jaxpr"], *operands[:num_consts], *carry, *xs)
-            return tuple(split_at(results, num_carry))
+            return results[:num_carry], results[num_carry:]
 
         xs, unroll = operands[num_whole:], node.params["unroll"]
         return lax.scan(step, list(state), xs, piece.size, reverse, unroll)

@@ -4,8 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from jax import Array, lax
 
@@ -14,8 +13,8 @@ from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.interpreters.cuts.ways import Along, Way, other_axes, replaced, rule_for, same_axis
 
 
-def _with_shape(key: str, along: Along) -> Any:
-    """Binds a primitive whose parameter `key` is the shape of its result."""
+def _with_shape(key: str, along: Along) -> Callable[..., list[Array]]:
+    """An `apply` for a primitive whose parameter `key` is the shape of its result."""
 
     def apply(piece: Piece, *operands: Array) -> list[Array]:
         length = along.outer * piece.size * along.inner
@@ -63,6 +62,10 @@ def reshape(node: Node) -> Iterable[Way]:
 
     Let `before` be the product of the lengths before an axis, and `through` that with its own. Two
     axes share the factor between the lcm of their `before` and the gcd of their `through`.
+    For example, (N, T) -> (N * T,) has two ways:
+
+        Way([0], [Along(0, inner=T)])
+        Way([1], [Along(0, outer=N)])
     """
     order = node.params["dimensions"] or range(node.inputs[0].ndim)
     old = _spans([node.inputs[0].shape[axis] for axis in order])
@@ -76,6 +79,7 @@ def reshape(node: Node) -> Iterable[Way]:
 
 
 def _spans(shape: Iterable[int]) -> list[tuple[int, int]]:
+    """`(before, through)` for each axis of `shape`."""
     return list(itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1)))
 
 

@@ -1,17 +1,17 @@
 """Slicing, padding and reversing.
 
 The axes that these leave alone are cut as usual. Along an axis that they move, rows of the result
-come from other rows of the operand. There are three cases:
+come from other rows of the operand. There are three cases, and each rule names its functions so:
 
-- whole blocks of rows move, as in `x[:N]` of 2N rows, and each chunk does the same to its own;
-- the result has few rows, as in `x[0]`, and each chunk supplies those that it holds;
-- otherwise the operand is read whole, and each chunk of the result takes its rows from it.
+- `blocks`: whole blocks of rows move, as in `x[:N]` of 2N rows, and each chunk does the same to its
+  share of each block. An axis that is left alone is one block.
+- `picked`: the result has few rows, as in `x[0]`, and each chunk supplies those that it holds.
+- `taken`: the operand is read whole, and each chunk of the result takes its rows from it.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -42,7 +42,8 @@ PICKED = Combined(_first_found)
 """Parts: `(value, is_found)`. Exactly one chunk finds each element."""
 
 
-def picking(operands: Sequence[int | None], apply: Callable[..., Any]) -> Way:
+def picking(operands: Sequence[int | None], apply: Callable[..., list[Array]]) -> Way:
+    """A way whose `apply` returns `[value, is_found]`, each for the whole result."""
     return Way(operands, [PICKED, PICKED], apply, lambda totals, *_: totals[:1], picks_rows=True)
 
 
@@ -52,14 +53,15 @@ def has_few_rows(few: Value, whole: Value, axis: int) -> bool:
     return few.size * length <= whole.size * max(32, math.isqrt(length))
 
 
-def _spread(flags: Array, axis: int, like: Array) -> Array:
+def _along_axis(flags: Array, axis: int, like: Array) -> Array:
+    """Reshapes a vector so that it broadcasts along `axis` of `like`."""
     return jnp.expand_dims(flags, other_axes(like.ndim, [axis]))
 
 
 def _pick(piece: Piece, x: Array, positions: Array, axis: int) -> list[Array]:
     local, is_found = piece.locate(positions)
     rows = take(x, local, axis)
-    return [rows, _spread(is_found, axis, rows)]
+    return [rows, _along_axis(is_found, axis, rows)]
 
 
 @rule_for("slice")
@@ -107,7 +109,7 @@ def pad(node: Node) -> Iterable[Way]:
         low, _, interior = map(int, config[axis])
         positions, offsets = jnp.divmod(piece.positions - low, interior + 1)
         is_inside = (offsets == 0) & (positions >= 0) & (positions < source.shape[axis])
-        rows = jnp.where(_spread(is_inside, axis, x), take(x, positions, axis), fill)
+        rows = jnp.where(_along_axis(is_inside, axis, x), take(x, positions, axis), fill)
         return piece.bind(rows, fill, padding_config=replaced(config, axis, (0, 0, 0)))
 
     for axis, (low, high, interior) in enumerate(config):
@@ -133,7 +135,7 @@ def reverse(node: Node) -> Iterable[Way]:
 
 
 def _clamped(start: Array, length: int, size: int) -> Array:
-    """XLA moves a slice that would not fit."""
+    """Moves `start` so that a slice of `size` fits, as XLA does."""
     most = min(length - size, jnp.iinfo(start.dtype).max)
     return jnp.clip(start, 0, most).astype(int)
 
@@ -148,8 +150,8 @@ def dynamic_slice(node: Node) -> Iterable[Way]:
     whole = [None] * source.ndim
 
     def others(axis: int, piece: Piece, x: Array, *starts: Array) -> list[Array]:
-        own_sizes = replaced(sizes, axis, x.shape[axis])
-        return piece.bind(x, *_from_zero(starts, axis), slice_sizes=own_sizes)
+        piece_sizes = replaced(sizes, axis, x.shape[axis])
+        return piece.bind(x, *_from_zero(starts, axis), slice_sizes=piece_sizes)
 
     def picked(axis: int, piece: Piece, x: Array, *starts: Array) -> list[Array]:
         start = _clamped(starts[axis], source.shape[axis], sizes[axis])
@@ -178,7 +180,7 @@ def dynamic_update_slice(node: Node) -> Iterable[Way]:
         positions = piece.positions - _clamped(starts[axis], target.shape[axis], new.shape[axis])
         is_updated = (positions >= 0) & (positions < new.shape[axis])
         (updated,) = piece.bind(x, take(new, positions, axis), *_from_zero(starts, axis))
-        return [jnp.where(_spread(is_updated, axis, x), updated, x)]
+        return [jnp.where(_along_axis(is_updated, axis, x), updated, x)]
 
     for axis, length in enumerate(target.shape):
         if update.shape[axis] == length:
