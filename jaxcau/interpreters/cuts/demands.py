@@ -84,7 +84,7 @@ def starting_from_whole(graph: Graph, chosen: Choices, batch: Container[Value]) 
     """The light nodes that could run whole without forcing any large array to be stored.
 
     These are the ones whose cut operands come neither from the `batch` nor from a heavy node,
-    except by way of a total. An optimiser's update of a summed gradient is an example.
+    except by way of a total. The log of the column sums of N × N scores is an example.
     """
     rows: set[Value] = set()
     generated: set[Value] = set()  # Computed from no cut array, as an iota is.
