@@ -107,16 +107,15 @@ def download() -> tuple[Weights, Callable[[Sequence[str]], Texts]]:
     """The pretrained weights, and their tokenizer."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
+    from tokenizers import Padding, Tokenizer, Truncation
 
     tensors = load_file(hf_hub_download(REPO, "model.safetensors"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json"))
-    tokenizer.enable_truncation(12)
-    tokenizer.enable_padding(length=12)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json")).compile()
+    twelve_tokens = {"padding": Padding(length=12), "truncation": Truncation(max_length=12)}
 
     def tokenize(texts: Sequence[str]) -> Texts:
-        encoded = tokenizer.encode_batch(list(texts))
-        tokens, mask = ([own.ids for own in encoded], [own.attention_mask for own in encoded])
+        encoded = tokenizer.encode_batch(list(texts), **twelve_tokens)
+        tokens, mask = [text.ids for text in encoded], [text.attention_mask for text in encoded]
         return Texts(np.array(tokens, np.int32), np.array(mask, bool))
 
     return {name: jnp.asarray(tensors[name]) for name in weight_shapes()}, tokenize

@@ -145,9 +145,9 @@ MUTATIONS = {
     "a compared value is computed again": Mutation(
         "interpreters/cuts/ties.py", "self.exact.add(tie.source)", "pass", MORE_POOLING, "survives"
     ),
-    "a maximum's winners are not restored": Mutation(
+    "a maximum is not restored": Mutation(
         "interpreters/cuts/ties.py",
-        "self.snapped[tie.comparison, tie.position] = extreme",
+        "self.restored[tie.comparison, tie.position] = extreme",
         "pass",
         WHOLE_BATCH,
         "survives",
