@@ -1,4 +1,12 @@
-"""The names needed to add a way of pooling, or to teach `chunked` how to cut a primitive."""
+"""The names needed to add a way of pooling, or to teach `chunked` how to cut a primitive.
+
+- A new reduction over the batch: subclass `Reduction`, and call `pool` in a `pooling_function`.
+- A new pooling primitive: `register_pooling_primitive`, `implement` and `register_batching`, whose
+  rule gets an `Axis` and asks `is_batch_axis`.
+- A way to cut a primitive into chunks: `register_cuts`, with a rule that returns `Way`s.
+
+The manual's page on internals has a worked example of each.
+"""
 
 import functools
 from collections.abc import Callable
@@ -35,9 +43,10 @@ __all__ = [
 
 
 def pooling_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make `function` a call that finds its batch from its array arguments, as `batch_sum` does.
+    """Make `function` find its batch from its array arguments, as `batch_sum` does.
 
-    A pooling primitive only reads the answer of the call around it, so bind it inside one of these.
+    A pooling primitive does not decide which vmap is the batch. It follows the decision of the call
+    around it, and this decorator supplies that call. So bind such primitives inside one of these.
     """
     name = getattr(function, "__name__", type(function).__name__)
 

@@ -5,9 +5,11 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import jax
+
+from jaxcau.jaxprs.compat import AnyJaxpr
 
 T = TypeVar("T")
 
@@ -23,7 +25,10 @@ tracing_context: Callable[[], Hashable] = jax.jit(lambda: _Context()).eval_shape
 
 
 class LruCache(Generic[T]):
-    """A mapping that forgets its least recently used entry when it is full."""
+    """A mapping that forgets its least recently used entry when it is full.
+
+    None stands for a missing entry, so it cannot be stored as a value.
+    """
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -54,10 +59,10 @@ def cached_per_jaxpr(function: Callable[..., T]) -> Callable[..., T]:
 
     The result must not refer to the jaxpr, or neither is ever freed.
     """
-    caches: weakref.WeakKeyDictionary[Any, LruCache[T]] = weakref.WeakKeyDictionary()
+    caches: weakref.WeakKeyDictionary[AnyJaxpr, LruCache[T]] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
-    def cached(jaxpr: Any, *args: Hashable) -> T:
+    def cached(jaxpr: AnyJaxpr, *args: Hashable) -> T:
         cache = caches.get(jaxpr) or caches.setdefault(jaxpr, LruCache(32))
         key = (tracing_context(), *args)
         value = cache.get(key)

@@ -1,33 +1,81 @@
-"""Every difference between the supported JAX versions."""
+"""Everything that differs between the supported JAX versions, or that JAX does not export.
+
+What JAX does not export is recognised by its name or by an attribute. If JAX renamed it, the match
+would fail in silence, so `tests/core/test_jax_internals.py` checks these against real traces.
+"""
 
 import inspect
 import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 
 # Two classes in JAX 0.10, one from 0.11. Drop the alias with 0.10.
 Jaxpr = core.ClosedJaxpr
 
+AnyJaxpr: TypeAlias = Any
+"""A `core.Jaxpr` or a `core.ClosedJaxpr`. `bare` and `close` convert it to one or the other."""
+
+Effect: TypeAlias = Any
+"""One of JAX's effects. The subclasses, whose attributes are read here, are not exported."""
+
+Effects: TypeAlias = Any
+"""The set of effects of a jaxpr or of an equation."""
+
+# The names of primitives, as `operation_name` gives them.
+JIT = "jit"
+COND = "cond"
+WHILE = "while"
+SCAN = "scan"
+SHARD_MAP = "shard_map"
+CHECKPOINT = "remat2"
+CUSTOM_JVP = "custom_jvp_call"
+CUSTOM_VJP = "custom_vjp_call"
+CUSTOM_DERIVATIVES = (CUSTOM_JVP, CUSTOM_VJP)
+CALLBACKS = ("debug_print", "debug_callback", "io_callback")
+
 HIJAX = "call_hi_primitive"
-"""How the names of JAX's high-level primitives begin. They hide the operations in them."""
+"""The prefix of the names of JAX's high-level ("hijax") primitives.
+
+Such a primitive holds a Python object, which JAX expands into ordinary operations before lowering.
+"""
 
 
 # JAX does not export these classes, so they are known by their names, or by a part of them.
 AXIS_EFFECT = "NamedAxisEffect"
 DEBUG_EFFECT = "Debug"
 _HIJAX_NAMES = {
-    "RematTraced": "remat2",
-    "CustomVJPTraced": "custom_vjp_call",
-    "CustomJVPTraced": "custom_jvp_call",
+    "RematTraced": CHECKPOINT,
+    "CustomVJPTraced": CUSTOM_VJP,
+    "CustomJVPTraced": CUSTOM_JVP,
 }
 
 
+def is_hijax(eqn: core.JaxprEqn) -> bool:
+    return eqn.primitive.name.startswith(HIJAX)
+
+
+def expand_hijax(eqn: core.JaxprEqn, operands: Sequence[Array]) -> list[Array]:
+    """Apply the ordinary operations that a high-level equation stands for."""
+    with eqn.ctx.manager:
+        return list(eqn.primitive.to_lojax(*operands, **eqn.params))
+
+
+def primal_jaxpr(eqn: core.JaxprEqn) -> AnyJaxpr:
+    """The function that a `custom_jvp` or `custom_vjp` equation calls, without its rules."""
+    return eqn.params["_prim"].traced.jaxpr if is_hijax(eqn) else eqn.params["call_jaxpr"]
+
+
 def operation_name(eqn: core.JaxprEqn) -> str:
-    """The primitive's name, the same with `jax_remat3` and its kin on or off."""
+    """The name of the equation's primitive.
+
+    Flags such as `jax_remat3` turn checkpoints and custom derivatives into high-level primitives.
+    Those get the name that they have with the flag off.
+    """
     return _HIJAX_NAMES.get(type(eqn.params.get("_prim")).__name__, eqn.primitive.name)
 
 
@@ -36,20 +84,25 @@ def parameters(eqn: core.JaxprEqn) -> dict[str, Any]:
 
     Such an operation holds its code as a jaxpr, or as the result of `jit(f).trace`.
     """
-    if not eqn.primitive.name.startswith(HIJAX):
+    if not is_hijax(eqn):
         return eqn.params
     params = eqn.params["_prim"].params
     return {k: p.jaxpr if isinstance(p, jax.stages.Traced) else p for k, p in params.items()}
 
 
-def close(jaxpr: Any) -> Jaxpr:
-    """A jaxpr in either form, as a closed one."""
+def close(jaxpr: AnyJaxpr) -> Jaxpr:
+    """`jaxpr` as a closed jaxpr, whether it is open or closed already."""
     return jaxpr if hasattr(jaxpr, "consts") else Jaxpr(jaxpr, ())
 
 
-def bare(jaxpr: Any) -> core.Jaxpr:
-    """The variables and equations of a jaxpr in either form."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+def bare(jaxpr: AnyJaxpr) -> core.Jaxpr:
+    """`jaxpr` as an open jaxpr: its variables and equations, without the values of constants."""
+    return jaxpr.jaxpr if hasattr(jaxpr, "jaxpr") else jaxpr
+
+
+def consts_of(jaxpr: AnyJaxpr) -> Sequence[Array]:
+    """The values of the constants of a closed jaxpr. An open one has none."""
+    return getattr(jaxpr, "consts", ())
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -57,9 +110,11 @@ def is_jaxpr(value: Any) -> bool:
 
 
 def holds_jaxprs(param: Any) -> bool:
+    """Whether an equation's parameter is a jaxpr, or a tuple with a jaxpr in it."""
     return any(map(is_jaxpr, param if isinstance(param, tuple) else (param,)))
 
 
+# The primitives that only call a jaxpr, each with the parameter that holds it.
 _CALLEES = {
     "jit": "jaxpr",
     "composite": "jaxpr",
@@ -74,8 +129,8 @@ _CALLEES = {
 }
 
 
-def callee_of(eqn: core.JaxprEqn) -> tuple[Any, list[bool]] | None:
-    """If `eqn` computes no more than one jaxpr: that jaxpr, and which operands it takes."""
+def callee_of(eqn: core.JaxprEqn) -> tuple[AnyJaxpr, list[bool]] | None:
+    """If evaluating `eqn` amounts to calling one jaxpr, return it and which operands it takes."""
     name, params = eqn.primitive.name, eqn.params
     taken = [True] * len(eqn.invars)
     if name in _CALLEES:
@@ -97,8 +152,29 @@ def operands_behind_barrier(checkpoint: core.JaxprEqn) -> list[bool]:
     return [checkpoint.params["differentiated"] and flag for flag in flags]
 
 
-def uses_refs(effects: Any) -> bool:
-    return any(hasattr(effect, "input") or "Mutable" in type(effect).__name__ for effect in effects)
+def is_axis_effect(effect: Effect) -> bool:
+    """Whether `effect` records a collective. If so, `effect.name` is the name of the axis."""
+    return type(effect).__name__ == AXIS_EFFECT
+
+
+def is_debug_effect(effect: Effect) -> bool:
+    """Whether `effect` is that of `jax.debug.print` or `jax.debug.callback`."""
+    return DEBUG_EFFECT in type(effect).__name__
+
+
+def is_input_effect(effect: Effect) -> bool:
+    """Whether `effect` is a read or a write of a `jax.Ref` that is an input of the jaxpr."""
+    return hasattr(effect, "input")
+
+
+def with_input_replaced(effect: Effect, replacements: dict[core.Var, Any]) -> Effect:
+    """If `effect` is on an input, the same effect on its replacement. Otherwise `effect`."""
+    return effect.replace(replacements[effect.input]) if is_input_effect(effect) else effect
+
+
+def uses_refs(effects: Effects) -> bool:
+    """Whether code with these effects is given a `jax.Ref`, or makes one."""
+    return any(is_input_effect(effect) or "Mutable" in type(effect).__name__ for effect in effects)
 
 
 def is_callback_wrapper(function: Callable[..., Any]) -> bool:
@@ -114,13 +190,16 @@ def is_library_call(eqn: core.JaxprEqn) -> bool:
 
 
 def constants_as_inputs(jaxpr: core.Jaxpr) -> Jaxpr:
-    """Close a freshly traced jaxpr. JAX 0.11 has moved the constants already."""
+    """Close a freshly traced jaxpr by making its constants its leading inputs.
+
+    From JAX 0.11, tracing has done that already.
+    """
     if jaxpr.constvars:
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
     return close(jaxpr)
 
 
-def with_equations(jaxpr: Any, eqns: Sequence[core.JaxprEqn], effects: Any) -> Any:
+def with_equations(jaxpr: AnyJaxpr, eqns: Sequence[core.JaxprEqn], effects: Effects) -> AnyJaxpr:
     """A copy of `jaxpr` with other equations, open or closed as `jaxpr` is."""
     copy = bare(jaxpr).replace(eqns=list(eqns), effects=effects)
     return copy if bare(jaxpr) is jaxpr else Jaxpr(copy, jaxpr.consts)

@@ -2,40 +2,43 @@
 
 import weakref
 from collections.abc import Hashable
-from typing import Any
 
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import AnyJaxpr, Effect, Effects, is_axis_effect
 from jaxcau.jaxprs.tracing import inner_jaxprs
 
-_names_in_jaxpr: weakref.WeakKeyDictionary[Any, frozenset[Hashable]] = weakref.WeakKeyDictionary()
+_names_in_jaxpr: weakref.WeakKeyDictionary[AnyJaxpr, frozenset[Hashable]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def is_axis_effect(effect: Any) -> bool:
-    return type(effect).__name__ == compat.AXIS_EFFECT
-
-
-def has_side_effects(effects: Any) -> bool:
+def has_side_effects(effects: Effects) -> bool:
     """Whether running code with these effects twice could be noticed."""
     return not all(map(is_axis_effect, effects))
 
 
-def without_debug_effects(effects: Any) -> set[Any]:
-    return {effect for effect in effects if compat.DEBUG_EFFECT not in type(effect).__name__}
+def without_debug_effects(effects: Effects) -> set[Effect]:
+    return {effect for effect in effects if not compat.is_debug_effect(effect)}
 
 
-def axis_names(code: Any) -> frozenset[Hashable]:
-    """The axes that a jaxpr, or an equation, has collectives over."""
-    if not isinstance(code, core.JaxprEqn):
-        if code not in _names_in_jaxpr:
-            _names_in_jaxpr[code] = frozenset().union(*map(axis_names, code.eqns))
-        return _names_in_jaxpr[code]
-    if "axis_name" in code.params and not any(inner_jaxprs(code)):  # Some have no effect.
-        names = code.params["axis_name"]
+def axis_names(code: AnyJaxpr | core.JaxprEqn) -> frozenset[Hashable]:
+    """The names of the axes that a jaxpr, or an equation, has collectives over, at any depth."""
+    if isinstance(code, core.JaxprEqn):
+        return _names_in_equation(code)
+    if code not in _names_in_jaxpr:
+        _names_in_jaxpr[code] = frozenset().union(*map(_names_in_equation, code.eqns))
+    return _names_in_jaxpr[code]
+
+
+def _names_in_equation(eqn: core.JaxprEqn) -> frozenset[Hashable]:
+    # Some collectives declare no effect, so their parameter is the only sign of the axis.
+    if "axis_name" in eqn.params and not any(inner_jaxprs(eqn)):
+        names = eqn.params["axis_name"]
         return frozenset(names if isinstance(names, tuple) else [names])
-    axis_effects: list[Any] = list(filter(is_axis_effect, code.effects))
-    own = frozenset(effect.name for effect in axis_effects)
-    if code.primitive.name == "shard_map":  # It binds the names in its body.
-        return own
-    return own.union(*map(axis_names, inner_jaxprs(code)))
+    axis_effects: list[Effect] = list(filter(is_axis_effect, eqn.effects))
+    declared = frozenset(effect.name for effect in axis_effects)
+    if eqn.primitive.name == compat.SHARD_MAP:  # It binds the other names in its body itself.
+        return declared
+    return declared.union(*map(axis_names, inner_jaxprs(eqn)))

@@ -1,4 +1,9 @@
-"""Selecting from and reassembling flat lists of operands."""
+"""Selects from flat lists of operands, and puts them together again.
+
+>>> flags = [True, False, True]
+>>> select("abc", flags), substitute("abc", flags, "XY"), scatter(flags, "XY")
+(['a', 'c'], ['X', 'b', 'Y'], ['X', None, 'Y'])
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar

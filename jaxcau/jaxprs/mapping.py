@@ -2,18 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core
 from jax.interpreters import batching
+from jax.typing import ArrayLike
 
-from jaxcau.jaxprs.lists import reject, select, substitute
-from jaxcau.jaxprs.shardings import mesh_of, shard_axis
+from jaxcau.jaxprs.lists import reject, scatter, select, substitute
+from jaxcau.jaxprs.shardings import Mesh, MeshAxes, mesh_of, shard_axis
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, trace
 
 Dim = int | None
+"""The position of a vmap's axis in an array, or None if the array is not mapped."""
+
+Size: TypeAlias = Any
+"""The length of an axis: an int, or a symbolic dimension under `jax.export`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +27,13 @@ class Axis:
     """An axis of `vmap`: the axis data that batching rules receive, and the mesh that it is on."""
 
     name: Hashable
-    size: Any
-    spmd_name: Any = None
-    explicit_mesh_axis: Any = None
-    mesh: Any = None
+    size: Size
+    spmd_name: MeshAxes = None
+    """The `spmd_axis_name` of the vmap."""
+    explicit_mesh_axis: MeshAxes = None
+    """The Explicit mesh axes that this axis is sharded over, if any."""
+    mesh: Mesh = None
+    """The abstract mesh that `explicit_mesh_axis` belongs to."""
 
     def named(self, name: Hashable) -> "Axis":
         return dataclasses.replace(self, name=name)
@@ -35,19 +44,19 @@ class Axis:
             aval = aval.update(sharding=jax.NamedSharding(self.mesh, aval.sharding.spec))
         return core.unmapped_aval(self.size, 0, aval, self.explicit_mesh_axis)
 
-    def broadcast(self, x: Any, position: int = 0) -> Any:
+    def broadcast(self, x: ArrayLike, position: int = 0) -> Array:
         """`x`, repeated along this axis."""
         return self.shard(
             batching.broadcast(x, self.size, position, self.explicit_mesh_axis), position
         )
 
-    def shard(self, x: Any, position: int) -> Any:
+    def shard(self, x: Array, position: int) -> Array:
         """`x`, which has this axis at `position`, with the axis's explicit sharding."""
-        return (
-            x if self.mesh is None else shard_axis(x, position, self.explicit_mesh_axis, self.mesh)
-        )
+        if self.mesh is None:
+            return x
+        return shard_axis(x, position, self.explicit_mesh_axis, self.mesh)
 
-    def to_front(self, x: Any, dim: Dim) -> Any:
+    def to_front(self, x: Array, dim: Dim) -> Array:
         """`x` with this axis first, broadcast if it has none."""
         return self.broadcast(x) if dim is None else batching.bdim_at_front(x, dim, self.size)
 
@@ -58,7 +67,7 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
     It gets an `Axis`, and is called even when no operand is mapped, with every dim None.
     """
 
-    def batcher(data: Any, operands: Sequence[Any], dims: Sequence[Dim], **params: Any) -> Any:
+    def batcher(data: Any, operands: Sequence[Array], dims: Sequence[Dim], **params: Any) -> Any:
         mesh = None if data.explicit_mesh_axis is None else mesh_of(operands)
         axis = Axis(data.name, data.size, data.spmd_name, data.explicit_mesh_axis, mesh)
         return rule(axis, operands, dims, **params)
@@ -67,6 +76,7 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
 
 
 def dims_of(mapped: Sequence[bool]) -> list[Dim]:
+    """The dims of values that have the axis in front where they are `mapped`."""
     return [0 if flag else None for flag in mapped]
 
 
@@ -75,7 +85,9 @@ def moved_by_vmap(position: Dim, new: Dim) -> Dim:
     return position if position is None or new is None else position + (new <= position)
 
 
-# Only ever bound directly under a vmap, whose rule answers with a constant.
+# JAX has no public way to ask whether a value is mapped, but it tells a batching rule. This
+# primitive is not in `jaxcau.primitives` because it is only that question: it is bound directly
+# under the vmap of `vmap_flat`, where its rule returns a constant, so it never enters a jaxpr.
 _is_mapped_p = core.Primitive("is_mapped")
 batching.fancy_primitive_batchers[_is_mapped_p] = lambda axis, values, dims: (
     np.array([dim is not None for dim in dims]),
@@ -84,20 +96,24 @@ batching.fancy_primitive_batchers[_is_mapped_p] = lambda axis, values, dims: (
 
 
 def vmap_flat(
-    function: FlatFunction, axis: Axis, args: Sequence[Any], dims: Sequence[Dim]
-) -> tuple[list[Any], list[bool]]:
-    """Map `function` over `axis`. Returns its outputs and which have the axis, in front."""
+    function: FlatFunction, axis: Axis, args: Sequence[Array], dims: Sequence[Dim]
+) -> tuple[list[Array], list[bool]]:
+    """Map `function` over `axis`, and return its outputs and which of them are mapped.
+
+    A mapped output has the axis in front. Unlike `jax.vmap`, this does not broadcast the others.
+    """
     mapped: list[bool] = []
 
-    def one_example(_: Any, *example: Any) -> tuple[list[Any], list[Any]]:
+    def one_example(_: Any, *example: Array) -> tuple[list[Array], list[Array]]:
         outputs = function(*example)
         mapped.extend(_is_mapped_p.bind(*outputs).tolist())
         return select(outputs, mapped), reject(outputs, mapped)
 
-    # vmap reads the axis's explicit sharding from its arguments, which must agree.
-    marker = None
+    # vmap reads the axis's explicit sharding from its mapped arguments, which must agree. An
+    # empty extra argument supplies it even when no other is mapped.
+    sharded_dummy = None
     if axis.mesh is not None:
-        marker = axis.broadcast(np.zeros(0, bool))
+        sharded_dummy = axis.broadcast(np.zeros(0, bool))
         args = [x if dim is None else axis.shard(x, dim) for x, dim in zip(args, dims, strict=True)]
     with_axis, without_axis = jax.vmap(
         one_example,
@@ -106,21 +122,26 @@ def vmap_flat(
         axis_name=axis.name,
         axis_size=axis.size,
         spmd_axis_name=axis.spmd_name,
-    )(marker, *args)
-    outputs = substitute(mapped, mapped, with_axis)
+    )(sharded_dummy, *args)
+    outputs = scatter(mapped, with_axis)
     return substitute(outputs, [not flag for flag in mapped], without_axis), mapped
 
 
 def mapped_outputs(
     function: FlatFunction, axis: Axis, avals: Sequence[Aval], mapped: Sequence[bool]
 ) -> list[bool]:
-    """Ask JAX's batching which outputs have the axis, given one example's types."""
+    """Find which outputs of `function` are mapped when the `mapped` inputs are, by tracing it.
+
+    `avals` are the types of the inputs without the axis.
+    """
     answer: list[bool] = []
 
-    def batched(*args: Any) -> list[Any]:
+    def batched(*args: Array) -> list[Array]:
         answer.extend(vmap_flat(function, axis, args, dims_of(mapped))[1])
         return []
 
-    whole = [axis.add_to(aval) if flag else aval for aval, flag in zip(avals, mapped, strict=True)]
-    trace(batched, whole, "batching")
+    batched_avals = [
+        axis.add_to(aval) if flag else aval for aval, flag in zip(avals, mapped, strict=True)
+    ]
+    trace(batched, batched_avals, "batching")
     return answer

@@ -2,26 +2,26 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+from jax import Array
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 from jaxcau.jaxprs.effects import has_side_effects, without_debug_effects
 from jaxcau.jaxprs.rewriting import silence
 from jaxcau.jaxprs.tracing import bind_equation, source_of, trace
 
-Apply = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+Apply = Callable[[core.JaxprEqn, list[Array]], Sequence[Array]]
 
 
-def interpret(jaxpr: Any, apply: Apply, *args: Any) -> list[Any]:
+def interpret(jaxpr: AnyJaxpr, apply: Apply, *args: Array) -> list[Array]:
     """Evaluate `jaxpr`, with `apply(eqn, operands)` giving the results of each equation."""
     bare = compat.bare(jaxpr)
-    inputs = [*getattr(jaxpr, "consts", ()), *args]
+    inputs = [*compat.consts_of(jaxpr), *args]
     values = dict(zip([*bare.constvars, *bare.invars], inputs, strict=True))
 
-    def read(atom: Any) -> Any:
+    def read(atom: core.Var | core.Literal) -> Array:
         return atom.val if isinstance(atom, core.Literal) else values[atom]
 
     for eqn in bare.eqns:
@@ -29,18 +29,24 @@ def interpret(jaxpr: Any, apply: Apply, *args: Any) -> list[Any]:
     return list(map(read, bare.outvars))
 
 
-def with_jits_opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
-    """An equal jaxpr with no `jit` at its top level, and the constants that it takes first."""
+def with_jits_opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
+    """Inline the `jit` equations at the top level of `jaxpr`.
 
-    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        if eqn.primitive.name != "jit":
+    Returns the new jaxpr, and the constants that it takes as its leading inputs.
+    """
+
+    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        if eqn.primitive.name != compat.JIT:
             return bind_equation(eqn, operands)
-        if compat.is_library_call(eqn):  # The lines inside are not those of this use.
+        if compat.is_library_call(eqn):
+            # JAX caches the trace of such a function, so its source lines are of an earlier use.
             return interpret(eqn.params["jaxpr"], functools.partial(from_line_of, eqn), *operands)
         with source_of(eqn):
             return interpret(eqn.params["jaxpr"], apply, *operands)
 
-    def from_line_of(call: core.JaxprEqn, eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def from_line_of(
+        call: core.JaxprEqn, eqn: core.JaxprEqn, operands: list[Array]
+    ) -> Sequence[Array]:
         return apply(eqn.replace(source_info=call.source_info), operands)
 
     return trace(functools.partial(interpret, jaxpr, apply), jaxpr.in_avals, "opened")
@@ -52,19 +58,22 @@ def _must_not_repeat(eqn: core.JaxprEqn) -> bool:
 
 
 def unrepeatable_results(jaxpr: Jaxpr) -> list[core.Var]:
-    """What `replay` must be told: the results of equations with effects other than printing."""
+    """The results of the equations that must not run twice, as their effects go beyond printing.
+
+    Save these in the first evaluation, and pass them to `replay` as `known`.
+    """
     return [var for eqn in jaxpr.eqns if _must_not_repeat(eqn) for var in eqn.outvars]
 
 
 def replay(
-    jaxpr: Jaxpr, args: Sequence[Any], known: Mapping[core.Var, Any], bind: Apply
-) -> list[Any]:
+    jaxpr: Jaxpr, args: Sequence[Array], known: Mapping[core.Var, Array], bind: Apply
+) -> list[Array]:
     """Evaluate `jaxpr` for a second time: with no effects, and with `known` values as they were."""
 
-    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         if all(var in known for var in eqn.outvars):
             return [known[var] for var in eqn.outvars]
         results = bind(silence(eqn)[0], operands)
-        return list(map(known.get, eqn.outvars, results))
+        return [known.get(var, result) for var, result in zip(eqn.outvars, results, strict=True)]
 
     return interpret(jaxpr, apply, *args)

@@ -2,39 +2,46 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Effects
 from jaxcau.jaxprs.effects import (
     axis_names,
     has_side_effects,
     is_axis_effect,
     without_debug_effects,
 )
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.sealed import edit_sealed, is_sealed
 
 Edit = Callable[[core.JaxprEqn], list[core.JaxprEqn]]
+"""Gives the equations that replace one equation."""
+
+Code: TypeAlias = Any
+"""A jaxpr or one equation. Editing a jaxpr gives a jaxpr, and an equation a list of equations."""
 
 
 def rewrite(
-    code: Any,
+    code: Code,
     edit: Edit,
     *,
     concerns: Callable[[core.JaxprEqn], bool],
-    edit_effects: Callable[[Any], Any] = lambda effects: effects,
-) -> Any:
-    """Replace each equation that it `concerns` by `edit(eqn)`, inner jaxprs first.
+    edit_effects: Callable[[Effects], Effects] = lambda effects: effects,
+) -> Code:
+    """Replace each equation for which `concerns(eqn)` holds by `edit(eqn)`, innermost first.
 
-    `code` is a jaxpr, or one equation, for which the result is a list of equations. To reach
-    into hijax operations and custom derivative rules as well, `edit` must call `edit_sealed`.
+    `concerns` must also hold for the equations around one that is to be edited, since no others are
+    entered. `edit_effects` updates the effects of all that is entered. To reach into hijax
+    operations and custom derivative rules as well, `edit` must call `edit_sealed`.
     """
 
     def in_param(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(in_param, param))
-        if isinstance(param, tuple) and compat.holds_jaxprs(param):  # A linear solve's are named.
+        if isinstance(param, tuple) and compat.holds_jaxprs(param):  # A named tuple of jaxprs.
             return type(param)(*map(in_param, param))
         if not (compat.is_jaxpr(param) and any(map(concerns, param.eqns))):
             return param
@@ -50,10 +57,10 @@ def rewrite(
     return in_equation(code) if isinstance(code, core.JaxprEqn) else in_param(code)
 
 
-def rename_axis(code: Any, old: Hashable, new: Hashable, size: Any) -> Any:
+def rename_axis(code: Code, old: Hashable, new: Hashable, size: Size) -> Code:
     """Point the collectives over the axis `old` at the axis `new`."""
 
-    def rename(names: Any) -> Any:
+    def rename(names: Hashable) -> Hashable:
         if isinstance(names, tuple):
             return tuple(map(rename, names))
         return new if names == old else names
@@ -65,7 +72,7 @@ def rename_axis(code: Any, old: Hashable, new: Hashable, size: Any) -> Any:
         renamed = {k: rename(eqn.params[k]) for k in ("axes", "axis_name") if k in eqn.params}
         return [eqn.replace(params=eqn.params | renamed)]
 
-    def edit_effects(effects: Any) -> Any:
+    def edit_effects(effects: Effects) -> Effects:
         return {
             dataclasses.replace(effect, name=rename(effect.name))
             if is_axis_effect(effect)
@@ -78,11 +85,11 @@ def rename_axis(code: Any, old: Hashable, new: Hashable, size: Any) -> Any:
     )
 
 
-def silence(code: Any) -> Any:
+def silence(code: Code) -> Code:
     """Drop the prints and result-free callbacks, from code that is about to run a second time."""
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-        names = ("debug_print", "debug_callback", "io_callback", "probe", "rowwise")
+        names = (*compat.CALLBACKS, "probe", "rowwise")
         if eqn.primitive.name in names and not eqn.outvars:
             return []
         if "is_quiet" in eqn.params:  # It holds Python code, and silences that when it traces it.

@@ -1,7 +1,7 @@
-"""Editing an equation that holds some of its code as Python functions.
+"""Edits a *sealed* equation: one that holds some of its code as Python functions, not as jaxprs.
 
-A hijax operation does, and so does a call with a custom derivative. Those functions cannot be
-changed. So the equation is replaced by one that traces each when it is needed, and edits the trace.
+Hijax operations and calls with a custom derivative are sealed. Their functions cannot be edited, so
+the equation is replaced by one that traces each function when it is needed, and edits the trace.
 """
 
 import functools
@@ -9,51 +9,52 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.tracing import bind_equation, run, type_of_atom
-
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 def is_sealed(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name.startswith(compat.HIJAX) or eqn.primitive.name in _CUSTOM_DERIVATIVES
+    return compat.is_hijax(eqn) or eqn.primitive.name in compat.CUSTOM_DERIVATIVES
 
 
 def edit_sealed(
     eqn: core.JaxprEqn,
     edit: Callable[[Jaxpr], Jaxpr],
-    axes: Sequence[tuple[Hashable, Any]] = (),
+    axes: Sequence[tuple[Hashable, Size]] = (),
 ) -> core.JaxprEqn:
     """`eqn`, with `edit` applied to its implementation and to its derivatives.
 
     `axes` holds the name and size of each axis that the code needs, before or after the edit.
     """
 
-    def edited(function: Callable[..., Any], *args: Any) -> Any:
-        jaxpr, shapes = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*args)
-        # A rule may run when the axes are gone. A collective needs them, but a traced jit does not.
+    def edited(function: Callable[..., Any], *pytrees: Any) -> Any:
+        """Compute `function(*pytrees)` by tracing it, editing the trace, and running that."""
+        jaxpr, shapes = jax.make_jaxpr(function, axis_env=axes, return_shape=True)(*pytrees)
+        # A derivative rule may run after the vmap that named the axes has returned. Binding a
+        # collective would then fail, but binding a jit that was traced with the axes does not.
         call = jax.jit(functools.partial(run, edit(jaxpr)))
-        operands = jax.tree.leaves(args)
+        operands = jax.tree.leaves(pytrees)
         outputs = run(jax.make_jaxpr(lambda *xs: call(*xs), axis_env=axes)(*operands), *operands)
         return jax.tree.structure(shapes).unflatten(outputs)
 
-    def original(*operands: Any) -> list[Any]:
+    def original(*operands: Array) -> list[Array]:
         return bind_equation(eqn, operands)
 
-    def implementation(*operands: Any) -> list[Any]:
-        if eqn.primitive.name in _CUSTOM_DERIVATIVES:
-            return run(eqn.params["call_jaxpr"], *operands)
-        with eqn.ctx.manager:
-            return list(eqn.primitive.to_lojax(*operands, **eqn.params))
+    def implementation(*operands: Array) -> list[Array]:
+        if compat.is_hijax(eqn):
+            return compat.expand_hijax(eqn, operands)
+        return run(compat.primal_jaxpr(eqn), *operands)
 
-    def value(*operands: Any) -> list[Any]:
+    def value(*operands: Array) -> list[Array]:
         return edited(implementation, *operands)
 
     replacement: Any
-    if compat.operation_name(eqn) == "custom_vjp_call":
+    if compat.operation_name(eqn) == compat.CUSTOM_VJP:
         replacement = jax.custom_vjp(value)
         replacement.defvjp(
             lambda *operands: edited(functools.partial(jax.vjp, original), *operands),

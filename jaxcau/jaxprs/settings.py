@@ -13,6 +13,8 @@ _SWITCHES = [value for value in vars(jax).values() if isinstance(value, type(jax
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The values that JAX's settings had at one moment. `restored()` applies them again."""
+
     values: tuple[Any, ...]
 
     @classmethod

@@ -1,45 +1,61 @@
-"""Keeping the sharding, the varying axes and the weakness in an array's type."""
+"""Reads and preserves the parts of an array's type that go beyond its shape and dtype.
+
+These are its sharding over Explicit mesh axes (its *spec*), the manual axes of `shard_map` that it
+varies over, and whether it is weakly typed. Without a mesh, most of these functions do nothing.
+"""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import primitives
 
 from jaxcau.jaxprs.tracing import Aval, types_of
 
+MeshAxes: TypeAlias = Any
+"""One entry of a `PartitionSpec`: the name of a mesh axis, a tuple of names, or None."""
 
-def spec_of(aval: Aval) -> list[Any]:
+Mesh: TypeAlias = Any
+"""A `jax.sharding.AbstractMesh`, or None where there is no mesh."""
+
+
+def spec_of(aval: Aval) -> list[MeshAxes]:
     """For each axis, the Explicit mesh axes that it is sharded over, or None."""
     spec = list(aval.sharding.spec)
     return spec + [None] * (aval.ndim - len(spec))
 
 
-def mesh_of(values: Sequence[Any]) -> Any:
+def mesh_of(values: Sequence[Any]) -> Mesh:
     """The active abstract mesh, or else the one in the type of a value, or else None."""
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in values)]
     return next((mesh for mesh in meshes if not mesh.empty), None)
 
 
 def on_active_mesh(aval: Aval) -> Aval:
-    """A type with no mesh, as a NumPy array's, cannot take on an explicitly sharded axis."""
+    """Put a type that has no mesh, such as a NumPy array's, on the active Explicit mesh.
+
+    Without that, vmap could not add an explicitly sharded axis to it.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if not (mesh.explicit_axes and aval.sharding.mesh.empty):
         return aval
     return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
 
 
-def explicit_sharding(x: Any, spec: Sequence[Any] | None = None) -> Any:
-    """Under an Explicit mesh: the sharding of `x`, or `spec`, for an `out_sharding`. Else None."""
+def explicit_sharding(x: Any, spec: Sequence[MeshAxes] | None = None) -> Any:
+    """An `out_sharding` with `spec`, or with the spec of `x`. None unless the mesh is Explicit."""
     mesh = mesh_of([x])
     spec = spec_of(jax.typeof(x)) if spec is None else spec
     return jax.NamedSharding(mesh, jax.P(*spec)) if mesh and mesh.explicit_axes else None
 
 
 def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis: int = 0) -> Aval:
-    """`aval` with another length along `axis`, sharded there as an axis of `like`, if given."""
+    """`aval` with another length along `axis`.
+
+    That axis is sharded as axis `its_axis` of the type `like`, or replicated if none is given.
+    """
     spec, entry = spec_of(aval), like and spec_of(like)[its_axis]
     spec[axis] = entry
     sharding = (like if entry else aval).sharding.update(spec=jax.P(*spec))
@@ -48,7 +64,7 @@ def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis:
     )
 
 
-def with_spec(x: Any, spec: list[Any], mesh: Any = None) -> Any:
+def with_spec(x: Any, spec: list[MeshAxes], mesh: Mesh = None) -> Any:
     """`x`, resharded if its type has another spec."""
     if jax.P(*spec_of(jax.typeof(x))) == jax.P(*spec):
         return x
@@ -56,7 +72,7 @@ def with_spec(x: Any, spec: list[Any], mesh: Any = None) -> Any:
     return jax.reshard(x, jax.NamedSharding(mesh, jax.P(*spec)))
 
 
-def shard_axis(x: Any, axis: int, mesh_axes: Any, mesh: Any = None) -> Any:
+def shard_axis(x: Any, axis: int, mesh_axes: MeshAxes, mesh: Mesh = None) -> Any:
     """`x` with one axis sharded over Explicit `mesh_axes`, or replicated for None."""
     spec = spec_of(jax.typeof(x))
     spec[axis] = mesh_axes
@@ -66,9 +82,10 @@ def shard_axis(x: Any, axis: int, mesh_axes: Any, mesh: Any = None) -> Any:
 def without_mesh_axes(sharding: Any, names: Sequence[Hashable], axis: int | None = None) -> Any:
     """`sharding`, replicated over the mesh axes `names`, and not sharded at all along `axis`."""
 
-    def rest(position: int, entry: Any) -> Any:
-        own = entry if isinstance(entry, tuple) else (entry,)
-        return None if position == axis else tuple(n for n in own if n not in names) or None
+    def rest(position: int, entry: MeshAxes) -> MeshAxes:
+        mesh_axes = entry if isinstance(entry, tuple) else (entry,)
+        kept = tuple(name for name in mesh_axes if name not in names)
+        return kept if kept and position != axis else None
 
     entries = [
         entry if entry is None or entry is jax.P.UNCONSTRAINED else rest(position, entry)
@@ -77,38 +94,39 @@ def without_mesh_axes(sharding: Any, names: Sequence[Hashable], axis: int | None
     return sharding if entries == list(sharding.spec) else sharding.update(spec=jax.P(*entries))
 
 
-def vary(x: Any, manual_axes: frozenset[Any]) -> Any:
+def vary(x: Any, manual_axes: frozenset[Hashable]) -> Any:
     """`x`, varying over at least `manual_axes`."""
     missing = manual_axes - jax.typeof(x).manual_axis_type.varying
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def varying_axes(avals: Sequence[Aval]) -> frozenset[Any]:
+def varying_axes(avals: Sequence[Aval]) -> frozenset[Hashable]:
+    """The manual mesh axes that any of these types varies over."""
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
-def cast_like(x: Any, aval: Aval) -> Any:
+def cast_like(x: Any, aval: Aval) -> Array:
     """`x` with the sharding of `aval`, and varying over at least its manual axes."""
     return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
 
 
-def as_type(x: Any, aval: Aval) -> Any:
-    """`cast_like`, and the dtype and weakness of `aval` too."""
+def as_type(x: Any, aval: Aval) -> Array:
+    """`x` with the dtype and weak type of `aval`, besides what `cast_like` gives it."""
     if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
         return x
-    own = jax.typeof(x)
-    if own.dtype != aval.dtype or (own.weak_type and not aval.weak_type):
+    current = jax.typeof(x)
+    if current.dtype != aval.dtype or (current.weak_type and not aval.weak_type):
         x = lax.convert_element_type(x, aval.dtype)
     return weakened(cast_like(x, aval)) if aval.weak_type else cast_like(x, aval)
 
 
 def zeros_of(aval: Aval) -> Any:
-    """Zeros of exactly this type. Unlike a zero tangent, also for keys."""
+    """Zeros of the type `aval`, with its sharding and varying axes. It may be a key's type."""
     sharding = aval.sharding if any(spec_of(aval)) else None
     return cast_like(lax.full(aval.shape, 0, aval.dtype, sharding=sharding), aval)
 
 
-def weakened(x: Any) -> Any:
+def weakened(x: Array) -> Array:
     """`x` with the weak type of a Python number."""
     if jax.typeof(x).weak_type:
         return x
@@ -117,9 +135,11 @@ def weakened(x: Any) -> Any:
     )
 
 
-def broadcast_together(arrays: Sequence[Any], inner_axes: int = 0) -> list[Any]:
-    """Arrays of equal rank, with one shape, one sharding and the same varying axes. Each keeps its
-    own last `inner_axes`, replicated."""
+def broadcast_together(arrays: Sequence[Array], inner_axes: int = 0) -> list[Array]:
+    """Broadcast arrays of equal rank to one shape, one sharding and the same varying axes.
+
+    The last `inner_axes` axes of each array keep their lengths, and are replicated.
+    """
     avals = types_of(arrays)
     outer = avals[0].ndim - inner_axes
     shape = jnp.broadcast_shapes(*(aval.shape[:outer] for aval in avals))
@@ -129,7 +149,7 @@ def broadcast_together(arrays: Sequence[Any], inner_axes: int = 0) -> list[Any]:
     sharding = jax.NamedSharding(mesh, jax.P(*spec)) if any(spec) else None
     varying = varying_axes(avals)
 
-    def spread(x: Any) -> Any:
+    def spread(x: Array) -> Array:
         if x.shape[:outer] == shape:
             return with_spec(x, spec, mesh)
         return lax.broadcast_in_dim(

@@ -1,4 +1,4 @@
-"""From Python functions to jaxprs, and back."""
+"""Traces Python functions of flat arrays to jaxprs, evaluates jaxprs, and walks through them."""
 
 import contextlib
 import pathlib
@@ -6,21 +6,30 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import partial_eval as pe
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 
 Aval = Any
+"""An abstract value: the type of an array, as `jax.typeof` gives it.
+
+It is nearly always a `jax.core.ShapedArray`, but may be the type of a `jax.Ref` or of a token.
+JAX annotates these with a base class that has no shape or dtype, so the alias is `Any`.
+"""
 FlatFunction = Callable[..., Sequence[Any]]
-Evaluate = Callable[[Jaxpr, Sequence[Any]], list[Any]]
+"""A function that takes arrays as positional arguments, and returns a sequence of arrays."""
+
+Evaluate = Callable[[Jaxpr, Sequence[Array]], list[Array]]
+"""A way to evaluate a jaxpr on its operands."""
 
 # Errors and profiles should point at the user's line, not at ours.
 source_info_util.register_exclusion(str(pathlib.Path(__file__).parent.parent) + "/")
 
 
-def trace(function: FlatFunction, avals: Sequence[Aval], name: str) -> tuple[Jaxpr, list[Any]]:
+def trace(function: FlatFunction, avals: Sequence[Aval], name: str) -> tuple[Jaxpr, list[Array]]:
     """Trace a function of flat arrays to `(jaxpr, captured)`.
 
     The arrays that it closes over are `captured`, and are the jaxpr's leading inputs.
@@ -37,7 +46,7 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     return compat.close(pe.dce_jaxpr(compat.bare(jaxpr), used, instantiate=True)[0])
 
 
-def run(jaxpr: Any, *args: Any) -> list[Any]:
+def run(jaxpr: AnyJaxpr, *args: Any) -> list[Array]:
     """Evaluate a jaxpr under the current transformations."""
     return list(core.jaxpr_as_fun(compat.close(jaxpr))(*args))
 
@@ -47,7 +56,7 @@ def types_of(values: Sequence[Any]) -> tuple[Aval, ...]:
 
 
 def type_of_atom(atom: core.Var | core.Literal) -> Aval:
-    """Its abstract value, which JAX annotates as a class with no shape or dtype."""
+    """`atom.aval`, typed so that a type checker allows reading its shape and dtype."""
     return atom.aval
 
 
@@ -63,7 +72,7 @@ def source_of(eqn: core.JaxprEqn) -> Iterator[None]:
         yield
 
 
-def bind_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+def bind_equation(eqn: core.JaxprEqn, operands: Sequence[Any]) -> list[Array]:
     """Apply the primitive of `eqn`, with its parameters, to other operands."""
     with source_of(eqn), eqn.ctx.manager:
         result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
@@ -74,13 +83,13 @@ def as_function(eqn: core.JaxprEqn) -> FlatFunction:
     return lambda *operands: bind_equation(eqn, operands)
 
 
-def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[Any]:
+def inner_jaxprs(eqn: core.JaxprEqn) -> Iterator[AnyJaxpr]:
     """The jaxprs among the parameters of `eqn`."""
     for param in compat.parameters(eqn).values():
         yield from filter(compat.is_jaxpr, param if isinstance(param, tuple) else (param,))
 
 
-def all_equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+def all_equations(jaxpr: AnyJaxpr) -> Iterator[core.JaxprEqn]:
     """The equations of `jaxpr` at every depth, in program order."""
     for eqn in jaxpr.eqns:
         yield from equations_in(eqn)

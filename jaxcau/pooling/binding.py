@@ -1,12 +1,15 @@
 """Binding `whole_p` to a function of whole batches, for `whole_batch` and the batched hook."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core
+from jax.typing import DTypeLike
 
+from jaxcau.jaxprs.compat import Effects
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, types_of
 from jaxcau.pooling.early_traces import Trial
@@ -29,28 +32,35 @@ def output_type_of_one(name: str, aval: Aval, size: int, is_per_example: bool) -
 
 def bind_batch_function(
     name: str,
-    function: Callable[..., Sequence[Any]],
-    operands: Sequence[Any],
+    function: Callable[..., Sequence[Array]],
+    operands: Sequence[Array],
     *,
     per_example_in: Sequence[bool],
     per_example_out: Sequence[bool],
     out_avals: Sequence[Aval],
-    effects: Any,
+    effects: Effects,
     advice: str,
     trial: Trial | None,
     unbatched: FlatFunction | None = None,
-) -> list[Any]:
-    """Apply `function` to the whole batch, and hold it to the types promised for one example."""
+) -> list[Array]:
+    """Bind `whole_p`, so that `function` is applied to the whole batch once that is known.
 
-    def checked(size: Any, batch: Sequence[Any]) -> Sequence[Any]:
+    `out_avals` are the output types for one example. When the function runs, its outputs are
+    checked against them, and `advice` ends the error message. `trial` is a trace of it from the
+    time of the call, if there is one, which shows whether it has changed in the meantime.
+    """
+
+    def checked(size: Size, batch: Sequence[Array]) -> Sequence[Array]:
         if trial is not None and not trial.is_repeatable():
             raise ValueError(
                 f"{name} reads a variable that has changed since it was called. It runs once "
                 "the batch is known, which under jit is later. Pass the value as an argument."
             )
         outputs = function(*batch)
-        for aval, own, promised in zip(types_of(outputs), per_example_out, out_avals, strict=True):
-            expected = (size, *promised.shape) if own else promised.shape
+        for aval, per_example, promised in zip(
+            types_of(outputs), per_example_out, out_avals, strict=True
+        ):
+            expected = (size, *promised.shape) if per_example else promised.shape
             if aval.shape != expected or aval.dtype != promised.dtype:
                 raise ValueError(
                     f"{name} returned {_describe(aval.dtype, aval.shape)} for a batch size of "
@@ -66,6 +76,6 @@ def bind_batch_function(
     )
 
 
-def _describe(dtype: Any, shape: Any) -> str:
+def _describe(dtype: DTypeLike, shape: Sequence[Size]) -> str:
     name = dtype if jax.dtypes.issubdtype(dtype, jax.dtypes.extended) else np.dtype(dtype).name
     return f"{name}{list(shape)}"

@@ -1,16 +1,18 @@
-"""Trial traces of a function of whole batches, made before its batch is known."""
+"""Traces a function of whole batches when it is called, before its batch is known.
+
+The trace uses a made-up batch size. It gives the types of the outputs, and a record of what the
+function did, because under jit the function runs much later.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
-import numpy as np
-from jax.extend import core
+from jax import Array
 
-from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.mapping import Axis
-from jaxcau.jaxprs.tracing import Aval, FlatFunction, inner_jaxprs, is_tracer, trace
+from jaxcau.jaxprs.tracing import Aval, FlatFunction, is_tracer, trace
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.probe import probe_p
 from jaxcau.primitives.tags import tag_p
@@ -22,7 +24,7 @@ class ClosureError(ValueError):
 
 def trace_at_size(
     name: str, function: FlatFunction, avals: Sequence[Aval], batched: Sequence[bool], size: int
-) -> tuple[Jaxpr, list[Any]]:
+) -> tuple[Jaxpr, list[Array]]:
     """Trace `function` with a leading axis of `size` on the `batched` operands."""
     axis = Axis(None, size)
     pairs = zip(avals, batched, strict=True)
@@ -37,10 +39,14 @@ def trace_at_size(
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A trace of `function`, made when it is called, to compare with when it runs."""
+    """An early trace of a function, to compare with a second one made just before it runs.
+
+    If they differ, a Python variable that the function reads has changed since the call.
+    """
 
     jaxpr: Jaxpr
     is_repeatable: Callable[[], bool]
+    """Traces the function again, and says whether that gives the same operations and constants."""
 
     @classmethod
     def of(
@@ -53,33 +59,11 @@ class Trial:
     ) -> "Trial":
         def attempt() -> tuple[Jaxpr, Hashable]:
             jaxpr, captured = trace_at_size(name, function, avals, batched, size)
-            return jaxpr, (fingerprint.of_constants(jaxpr, captured), _outline(jaxpr))
+            # Probes, and the parameters of calls and tags, can differ between equal traces.
+            outline = fingerprint.outline(
+                jaxpr, skipped=[probe_p], without_params=[layer_cau_p, tag_p]
+            )
+            return jaxpr, (fingerprint.of_constants(jaxpr, captured), outline)
 
         jaxpr, first = attempt()
         return cls(jaxpr, lambda: attempt()[1] == first)
-
-
-def _outline(jaxpr: Any) -> Hashable:
-    """The operations in a trace and how they connect, less what differs between equal traces."""
-    bare = compat.bare(jaxpr)
-    numbers = {var: number for number, var in enumerate([*bare.constvars, *bare.invars])}
-
-    def of_atoms(atoms: Sequence[Any]) -> Hashable:
-        return tuple(None if isinstance(atom, core.Literal) else numbers[atom] for atom in atoms)
-
-    steps = []
-    for eqn in bare.eqns:
-        if eqn.primitive is not probe_p:
-            is_ours = eqn.primitive in (layer_cau_p, tag_p)
-            params = () if is_ours else tuple(filter(_is_plain, eqn.params.values()))
-            inner = tuple(map(_outline, inner_jaxprs(eqn)))
-            steps.append((eqn.primitive, params, inner, of_atoms(eqn.invars)))
-        for var in eqn.outvars:
-            numbers[var] = len(numbers)
-    return tuple(steps), of_atoms(bare.outvars)
-
-
-def _is_plain(param: Any) -> bool:
-    if isinstance(param, tuple):
-        return all(map(_is_plain, param))
-    return isinstance(param, int | float | str | np.dtype)

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxcau import calls
 from jaxcau.pooling.statistics import batch_index
 from jaxcau.primitives.index import key_for_example
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_key
 
 
@@ -22,7 +24,7 @@ def check_key(key: Any, name: str) -> None:
         )
 
 
-def example_key(key: jax.Array, x: Any, *, axis_name: Hashable | None = None) -> jax.Array:
+def example_key(key: Array, x: PyTree, *, axis_name: Hashable | None = None) -> Array:
     """The key of the example that `x` belongs to: what a layer makes of its `rng=`.
 
     If the batch shares `key`, example `i` gets `jax.random.fold_in(key, i)`. A key that is mapped
@@ -37,10 +39,11 @@ def example_key(key: jax.Array, x: Any, *, axis_name: Hashable | None = None) ->
     return calls.call("example_key", _fold, (key, jax.tree.leaves(x)), _tagging, identity=_fold)
 
 
-def _fold(key: jax.Array, _: Any) -> jax.Array:
+def _fold(key: Array, _: PyTree) -> Array:
     return key_for_example(key)
 
 
-def _tagging(args: tuple[Any, ...]) -> calls.Tagging:
+def _tagging(args: tuple[PyTree, ...]) -> calls.Tagging:
+    """Only `x` finds the batch. A key that is mapped does not make an axis the batch."""
     count = len(args[1])
     return calls.Tagging(inputs=[False] + [True] * count, layer=[False] * (count + 1))

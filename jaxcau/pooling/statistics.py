@@ -14,14 +14,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxcau import calls
 from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.index import example_index
-from jaxcau.primitives.pool import names_in, pool
+from jaxcau.primitives.pool import AxisName, names_in, pool
 from jaxcau.primitives.reducing import Names, gather
 from jaxcau.primitives.reductions import (
     LOG_SUM_EXP,
@@ -35,32 +36,37 @@ from jaxcau.primitives.reductions import (
 )
 from jaxcau.primitives.running_sum import running_sum_p
 from jaxcau.primitives.segment_sum import segment_sum_p
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_number
 
 
-def batch_sum(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+def batch_sum(x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None) -> PyTree:
     """The sum of `x` over the examples, with the dtype that `jnp.sum` would give."""
     return _pool_leaves("batch_sum", _sum, x, where, axis_name)
 
 
-def batch_mean(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+def batch_mean(x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None) -> PyTree:
     """The mean of `x` over the examples that count. It is zero where none does."""
     return _pool_leaves("batch_mean", _mean, x, where, axis_name)
 
 
-def batch_max(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+def batch_max(x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None) -> PyTree:
     """The maximum of `x` over the examples, or the dtype's lowest value where none counts."""
     return _pool_leaves("batch_max", _extreme, x, where, axis_name, MAX)
 
 
-def batch_min(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+def batch_min(x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None) -> PyTree:
     """The minimum of `x` over the examples, or the dtype's highest value where none counts."""
     return _pool_leaves("batch_min", _extreme, x, where, axis_name, MIN)
 
 
 def batch_moments(
-    x: Any, axis: int | Sequence[int] | None = (), *, where: Any = None, axis_name: Any = None
-) -> tuple[Any, Any]:
+    x: PyTree,
+    axis: int | Sequence[int] | None = (),
+    *,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> tuple[PyTree, PyTree]:
     """`(mean, variance)` of `x` over the examples and over `axis` of each (None for all axes).
 
     The variance is the mean of `abs(x - mean) ** 2`, and stays accurate when the mean dwarfs the
@@ -70,12 +76,16 @@ def batch_moments(
     return _unzip(x, _pool_leaves("batch_moments", _moments, x, where, axis_name, axis))
 
 
-def batch_logsumexp(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+def batch_logsumexp(
+    x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None
+) -> PyTree:
     """`log(sum(exp(x)))` over the examples, without overflow. It is -inf where none counts."""
     return _pool_leaves("batch_logsumexp", _logsumexp, x, where, axis_name)
 
 
-def batch_top_k(x: Any, k: int, *, where: Any = None, axis_name: Any = None) -> tuple[Any, Any]:
+def batch_top_k(
+    x: PyTree, k: int, *, where: ArrayLike | None = None, axis_name: AxisName = None
+) -> tuple[PyTree, PyTree]:
     """`(values, indices)`: the `k` largest `x`, and the `batch_index` of the examples with them.
 
     As for `lax.top_k` over the batch, the largest comes first, and of equals the earliest. Both
@@ -86,14 +96,21 @@ def batch_top_k(x: Any, k: int, *, where: Any = None, axis_name: Any = None) -> 
     return _unzip(x, _pool_leaves("batch_top_k", _top_k, x, where, axis_name, k))
 
 
-def batch_cumsum(x: Any, *, where: Any = None, axis_name: Any = None) -> Any:
+def batch_cumsum(
+    x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None
+) -> PyTree:
     """The sum of `x` over this example and those before it, in the order of `batch_index`."""
     return _pool_leaves("batch_cumsum", _cumsum, x, where, axis_name)
 
 
 def batch_segment_sum(
-    x: Any, segment_id: Any, num_segments: int, *, where: Any = None, axis_name: Any = None
-) -> Any:
+    x: PyTree,
+    segment_id: ArrayLike,
+    num_segments: int,
+    *,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+) -> PyTree:
     """For each of `num_segments`, on a new leading axis, the sum of `x` over its examples.
 
     `segment_id` is this example's segment. As in `jax.ops.segment_sum`, one that is negative or too
@@ -109,12 +126,12 @@ def batch_segment_sum(
     return _pool_leaves(name, _segment_sum, x, where, axis_name, count, others=(segment_id,))
 
 
-def batch_size(x: Any, *, axis_name: Any = None) -> jax.Array:
+def batch_size(x: PyTree, *, axis_name: AxisName = None) -> Array:
     """The number of examples in the batch that the value `x` belongs to."""
     return _call("batch_size", _size, _leaves("batch_size", x), names_in(axis_name))
 
 
-def batch_index(x: Any, *, axis_name: Any = None) -> jax.Array:
+def batch_index(x: PyTree, *, axis_name: AxisName = None) -> Array:
     """The position of the example that `x` belongs to, row-major through the batch axes."""
     return _call("batch_index", _index, _leaves("batch_index", x), names_in(axis_name))
 
@@ -130,12 +147,13 @@ def _count(name: str, value: Any) -> int:
     return int(value)
 
 
-def _unzip(x: Any, pairs: Any) -> tuple[Any, Any]:
+def _unzip(x: PyTree, pairs: PyTree) -> tuple[PyTree, PyTree]:
+    """From a tree like `x` with a pair at each leaf, make a pair of trees like `x`."""
     first, second = (jax.tree.map(lambda _, pair, i=i: pair[i], x, pairs) for i in (0, 1))
     return first, second
 
 
-def _leaves(name: str, x: Any) -> list[Any]:
+def _leaves(name: str, x: PyTree) -> list[Any]:
     leaves = jax.tree.leaves(x)
     for leaf in leaves:
         if not (is_array(leaf) or is_number(leaf)):
@@ -143,7 +161,7 @@ def _leaves(name: str, x: Any) -> list[Any]:
     return [jnp.asarray(leaf) if isinstance(leaf, bool) else leaf for leaf in leaves]
 
 
-def _call(name: str, function: Callable[..., Any], data: list[Any], *statics: Hashable) -> Any:
+def _call(name: str, function: Callable[..., Any], data: list[PyTree], *statics: Hashable) -> Any:
     """`function(*statics, data)`, as a call with inputs and no parameters."""
     body = functools.partial(function, *statics)
     return calls.call(name, body, (data,), calls.all_inputs, identity=(function, statics))
@@ -152,12 +170,12 @@ def _call(name: str, function: Callable[..., Any], data: list[Any], *statics: Ha
 def _pool_leaves(
     name: str,
     function: Callable[..., Any],
-    x: Any,
+    x: PyTree,
     where: Any,
-    axis_name: Any,
+    axis_name: AxisName,
     *options: Hashable,
-    others: tuple[jax.Array, ...] = (),
-) -> Any:
+    others: tuple[Array, ...] = (),
+) -> PyTree:
     """`function(leaf, mask, names, *options, *others)` for each leaf of `x`, in one call."""
     if where is not None:
         where = where if is_array(where) else jnp.asarray(where)
@@ -169,7 +187,11 @@ def _pool_leaves(
 
 
 def _each_leaf(
-    name: str, function: Callable[..., Any], names: Names, options: Any, data: list[Any]
+    name: str,
+    function: Callable[..., Any],
+    names: Names,
+    options: tuple[Hashable, ...],
+    data: list[PyTree],
 ) -> list[Any]:
     leaves, where, *others = data
     return [
@@ -177,14 +199,15 @@ def _each_leaf(
     ]
 
 
-def _mask_for(name: str, leaf: jax.Array, where: Any) -> jax.Array | None:
+def _mask_for(name: str, leaf: Array, where: Array | None) -> Array | None:
     """`where` with the rank of `leaf`."""
     if where is None:
         return None
     shape = (1,) * (leaf.ndim - where.ndim) + where.shape
-    if len(shape) > leaf.ndim or any(
-        a not in (1, b) for a, b in zip(shape, leaf.shape, strict=True)
-    ):
+    broadcasts = len(shape) == leaf.ndim and all(
+        length in (1, full) for length, full in zip(shape, leaf.shape, strict=True)
+    )
+    if not broadcasts:
         raise ValueError(
             f"where of {name} has shape {where.shape}, which does not broadcast to one example's "
             f"shape {leaf.shape}. Add trailing axes to mask whole rows: where[..., None]."
@@ -195,31 +218,33 @@ def _mask_for(name: str, leaf: jax.Array, where: Any) -> jax.Array | None:
 # One leaf
 
 
-def _total(x: jax.Array, names: Names) -> jax.Array:
+def _total(x: Array, names: Names) -> Array:
     return pool(SUM, [x], axis_name=names)[0]
 
 
-def _fill(x: jax.Array, mask: jax.Array | None, value: Any) -> jax.Array:
+def _fill(x: Array, mask: Array | None, value: ArrayLike) -> Array:
+    """`x` with `value` in place of its padding."""
     return x if mask is None else jnp.where(mask, x, value)
 
 
-def _sum(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
+def _sum(x: Array, mask: Array | None, names: Names) -> Array:
     dtype = jax.eval_shape(jnp.sum, x).dtype
     return _total(_fill(x.astype(accumulator_dtype(dtype)), mask, 0), names).astype(dtype)
 
 
-def _mean(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
+def _mean(x: Array, mask: Array | None, names: Names) -> Array:
     dtype = jax.eval_shape(jnp.mean, x).dtype
     total = _sum(x.astype(accumulator_dtype(dtype)), mask, names)
     count = _total(jnp.int32(1) if mask is None else mask.astype(jnp.int32), names)
     return (total / jnp.maximum(count, 1).astype(total.dtype)).astype(dtype)
 
 
-def _counts(x: jax.Array, mask: jax.Array | None, dtype: Any) -> jax.Array:
+def _counts(x: Array, mask: Array | None, dtype: DTypeLike) -> Array:
+    """How often each entry of `x` counts, one or zero, in a shape that broadcasts to it."""
     return jnp.ones((1,) * x.ndim, dtype) if mask is None else mask.astype(dtype)
 
 
-def _extreme(x: jax.Array, mask: jax.Array | None, names: Names, reduction: Extreme) -> jax.Array:
+def _extreme(x: Array, mask: Array | None, names: Names, reduction: Extreme) -> Array:
     if jnp.iscomplexobj(x):
         raise TypeError("batch_max and batch_min take real values. Pool abs(x) or x.real.")
     if jnp.issubdtype(x.dtype, jnp.floating):
@@ -229,7 +254,9 @@ def _extreme(x: jax.Array, mask: jax.Array | None, names: Names, reduction: Extr
     return pool(reduction, parts, axis_name=names)[0]
 
 
-def _moments(x: jax.Array, mask: jax.Array | None, names: Names, axis: Any) -> tuple[Any, Any]:
+def _moments(
+    x: Array, mask: Array | None, names: Names, axis: int | tuple[int, ...] | None
+) -> tuple[Array, Array]:
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim, "axis")
     x = _fill(x.astype(accumulator_dtype(jax.eval_shape(jnp.mean, x).dtype)), mask, 0)
     real = jnp.finfo(x.dtype).dtype
@@ -238,13 +265,13 @@ def _moments(x: jax.Array, mask: jax.Array | None, names: Names, axis: Any) -> t
     return mean, variance
 
 
-def _logsumexp(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
+def _logsumexp(x: Array, mask: Array | None, names: Names) -> Array:
     dtype = jax.eval_shape(jnp.mean, x).dtype
     x = _fill(x.astype(accumulator_dtype(dtype)), mask, -jnp.inf)
     return pool(LOG_SUM_EXP, [x], axis_name=names)[0].astype(dtype)
 
 
-def _top_k(x: jax.Array, mask: jax.Array | None, names: Names, k: int) -> tuple[Any, Any]:
+def _top_k(x: Array, mask: Array | None, names: Names, k: int) -> tuple[Array, Array]:
     if jnp.iscomplexobj(x):
         raise TypeError("batch_top_k takes real values. Pool abs(x) or x.real.")
     index = _fill(jnp.expand_dims(_index(names, None), range(x.ndim)), mask, -1)
@@ -253,11 +280,11 @@ def _top_k(x: jax.Array, mask: jax.Array | None, names: Names, k: int) -> tuple[
     return jnp.moveaxis(values, -1, 0), jnp.moveaxis(indices, -1, 0)
 
 
-def _cumsum(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
+def _cumsum(x: Array, mask: Array | None, names: Names) -> Array:
     dtype = jax.eval_shape(lambda x: jnp.cumsum(x.ravel()), x).dtype
     x = _fill(x.astype(accumulator_dtype(dtype)), mask, 0)
     sums = running_sum_p.bind(x, axes=(), reverse=False, spans=names)
-    if names:
+    if names:  # Add the totals of the devices before this one.
         totals = gather(pool(SUM, [x], spans=names)[0], names)
         is_before = jnp.arange(len(totals)) < lax.axis_index(names)
         sums += jnp.where(is_before.reshape(-1, *[1] * x.ndim), totals, 0).sum(0, x.dtype)
@@ -265,8 +292,8 @@ def _cumsum(x: jax.Array, mask: jax.Array | None, names: Names) -> jax.Array:
 
 
 def _segment_sum(
-    x: jax.Array, mask: jax.Array | None, names: Names, num_segments: int, segment_id: jax.Array
-) -> jax.Array:
+    x: Array, mask: Array | None, names: Names, num_segments: int, segment_id: jax.Array
+) -> Array:
     dtype = jax.eval_shape(jnp.sum, x).dtype
     x = _fill(x.astype(accumulator_dtype(dtype)), mask, 0)
     # On a mesh, the table varies from device to device if either of them does.
@@ -275,11 +302,11 @@ def _segment_sum(
     return (lax.psum(table, names) if names else table).astype(dtype)
 
 
-def _size(names: Names, _: Any) -> jax.Array:
+def _size(names: Names, _: PyTree) -> Array:
     return _total(jnp.int32(1), names)
 
 
-def _index(names: Names, _: Any) -> jax.Array:
+def _index(names: Names, _: PyTree) -> Array:
     if not names:
         return example_index()
     # A name may be that of a vmap, whose axis must not be counted twice.

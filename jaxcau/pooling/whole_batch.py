@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxcau import calls
 from jaxcau.calls import Tagging
@@ -15,13 +16,14 @@ from jaxcau.jaxprs.shardings import varying_axes
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
 from jaxcau.pooling.early_traces import ClosureError, Trial
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_data, is_key
 
 
 def whole_batch(
-    fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, out_shape: Any = None
+    fn: Callable[..., Any], in_axes: PyTree = 0, out_axes: PyTree = 0, *, out_shape: PyTree = None
 ) -> Callable[..., Any]:
     """Turn a function of whole-batch arrays into one that is called for each example.
 
@@ -49,14 +51,19 @@ def whole_batch(
         batched += [True] * (len(leaves) - len(batched))
         # A shared Python number stays one, so that it can be a size.
         traced = [
-            is_data(x) if own else is_array(x) for x, own in zip(leaves, batched, strict=True)
+            is_data(x) if is_batched else is_array(x)
+            for x, is_batched in zip(leaves, batched, strict=True)
         ]
         operands, batched = select(leaves, traced), select(batched, traced)
         holes = tuple(substitute(leaves, traced, [None] * len(leaves)))
         arguments = Skeleton(structure, tuple(traced), holes)
+        # Shared arguments play the part of a layer: an axis that maps them is not the batch.
         tagging = Tagging(
-            inputs=[own and not is_key(x) for x, own in zip(operands, batched, strict=True)],
-            layer=[not own for own in batched],
+            inputs=[
+                is_batched and not is_key(x)
+                for x, is_batched in zip(operands, batched, strict=True)
+            ],
+            layer=[not is_batched for is_batched in batched],
         )
         body = functools.partial(
             _bind, name, _snapshot(fn), arguments, batched, out_axes, out_shape
@@ -66,7 +73,8 @@ def whole_batch(
     return per_example
 
 
-def _flags(spec: Any, tree: Any, name: str) -> list[bool]:
+def _flags(spec: PyTree, tree: PyTree, name: str) -> list[bool]:
+    """For each leaf of `tree`, whether `in_axes` or `out_axes` says that it is per example."""
     axes = flat_axes(spec, tree, f"{name} of whole_batch")
     if any(axis not in (0, None) for axis in axes):
         raise ValueError(
@@ -76,7 +84,10 @@ def _flags(spec: Any, tree: Any, name: str) -> list[bool]:
 
 
 def _snapshot(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn` with its variables as they are now. Under jit it runs after a loop has moved on."""
+    """A copy of `fn` whose closure keeps the values that its variables have now.
+
+    Under jit the function runs later, by when a loop variable that it reads may have changed.
+    """
     if not isinstance(fn, types.FunctionType):
         return fn
 
@@ -96,13 +107,14 @@ def _bind(
     fn: Callable[..., Any],
     arguments: Skeleton,
     batched: Sequence[bool],
-    out_axes: Any,
-    out_shape: Any,
-    *operands: Any,
-) -> Any:
+    out_axes: PyTree,
+    out_shape: PyTree,
+    *operands: Array,
+) -> PyTree:
+    """The body of the call: find the types of one example's outputs, and bind `whole_p`."""
     structures = [] if out_shape is None else [jax.tree.structure(out_shape)]
 
-    def flat_function(*data: Any) -> list[Any]:
+    def flat_function(*data: Array) -> list[Array]:
         args, kwargs = arguments.fill(data)
         outputs, structure = jax.tree.flatten(fn(*args, **kwargs))
         structures.append(structure)
@@ -125,7 +137,7 @@ def _bind(
     per_example_out = _flags(out_axes, structure.unflatten([0] * structure.num_leaves), "out_axes")
     if trial is not None and out_shape is None:
         pairs = zip(trial.jaxpr.out_avals, per_example_out, strict=True)
-        out_avals = [output_type_of_one(name, aval, 1, own) for aval, own in pairs]
+        out_avals = [output_type_of_one(name, aval, 1, is_batched) for aval, is_batched in pairs]
     else:
         out_avals = [_declared_type(shape, avals) for shape in jax.tree.leaves(out_shape)]
     outputs = bind_batch_function(
@@ -142,7 +154,7 @@ def _bind(
     return structure.unflatten(outputs)
 
 
-def _declared_type(shape: Any, operands: Sequence[Aval]) -> Aval:
+def _declared_type(shape: jax.ShapeDtypeStruct, operands: Sequence[Aval]) -> Aval:
     return jax.core.ShapedArray(
         shape.shape,
         jax.dtypes.canonicalize_dtype(shape.dtype, allow_extended_dtype=True),

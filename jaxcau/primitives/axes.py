@@ -1,7 +1,8 @@
-"""Which vmap is the batch.
+"""Decides which vmap is the batch.
 
-A call decides for each axis, then maps its body under a `Label` that records the answer.
-Everything in the body reads the label, so nested calls inherit the answer.
+When a vmap reaches a call, the call decides the `Role` of that axis. It then maps its body with a
+`Label`, which records the role, as the `axis_name`. The batching rules of everything in the body
+read that label, so nested calls and pooling follow the decision of the outermost call.
 """
 
 import contextlib
@@ -12,8 +13,12 @@ from typing import Any
 
 import jax
 
+from jaxcau.jaxprs.mapping import Axis
+
 
 class Role(enum.Enum):
+    """What a vmap axis is to a call: pooling combines the entries of a `BATCH` axis only."""
+
     BATCH = enum.auto()
     INDEPENDENT = enum.auto()
 
@@ -37,18 +42,24 @@ class Label:
     role: Role | None
     """None until a call has decided."""
     user_name: Hashable
+    """The `axis_name` of the user's vmap."""
     whole_size: int | None = None
-    """Set when this vmap holds only a part of the axis: a chunk, or one kind of object."""
+    """The full length of the axis, if this vmap holds only a chunk or one kind of object."""
 
 
 def label_of(axis_name: Hashable) -> Label:
+    """The label of any vmap axis. A name of the user's has no role yet, unless it is a `Role`."""
     if isinstance(axis_name, Label):
         return axis_name
     return Label(axis_name if isinstance(axis_name, Role) else None, axis_name)
 
 
 def decide(label: Label, *, inputs_mapped: bool, layer_mapped: bool) -> Label:
-    """A call's answer for an axis. Axes are offered to it from the innermost out."""
+    """Give an axis its role, unless it has one: it is the batch if it maps the inputs alone.
+
+    An axis that maps the layer's parameters or state is an ensemble, so it is independent. JAX
+    offers the axes to a call from the innermost out.
+    """
     if label.role is not None:
         return label
     role = BATCH if inputs_mapped and not layer_mapped else INDEPENDENT
@@ -66,7 +77,7 @@ class PartialBatchError(ValueError):
         )
 
 
-def is_batch_axis(axis: Any) -> bool:
+def is_batch_axis(axis: Axis) -> bool:
     """Whether a pooling primitive should pool over the axis that its batching rule was given.
 
     Raises if the axis is one chunk or group of the batch, over which pooling would be wrong.
@@ -77,8 +88,11 @@ def is_batch_axis(axis: Any) -> bool:
     return label.role is BATCH
 
 
-def pools_over(axis: Any, spans: tuple[Hashable, ...]) -> bool:
-    """`is_batch_axis`, unless a later collective over one of the names in `spans` covers it."""
+def pools_over(axis: Axis, spans: tuple[Hashable, ...]) -> bool:
+    """Like `is_batch_axis`, but false for an axis that is named in `spans`.
+
+    A collective after the pooling reduces over those axes, and they must not be counted twice.
+    """
     return label_of(axis.name).user_name not in spans and is_batch_axis(axis)
 
 

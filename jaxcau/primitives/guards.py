@@ -1,12 +1,14 @@
-"""Two identities that enforce what state means: it has no gradient, and it stays shared.
+"""Two identity primitives for a layer's state: it has no gradient, and it stays shared.
 
-Each takes many arrays at once, so that a large model adds one equation and not one for each leaf.
+State is *shared* if the whole batch has one value of it, so that it is not mapped. Each primitive
+takes many arrays at once, so that a large model adds one equation and not one for each leaf.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
+from jax import Array
 from jax.extend import core
+from jax.typing import ArrayLike
 
 detach_p = core.Primitive("detach")
 """`detach_p.bind(*values)` is `values`, with zero derivative."""
@@ -29,9 +31,11 @@ class Error(str):
         return "..."
 
 
-def detach(values: Sequence[Any]) -> list[Any]:
+def detach(values: Sequence[Array]) -> list[Array]:
     return list(detach_p.bind(*values)) if values else []
 
 
-def keep_shared(new: Sequence[Any], old: Sequence[Any], errors: Sequence[str]) -> list[Any]:
+def keep_shared(
+    new: Sequence[ArrayLike], old: Sequence[ArrayLike], errors: Sequence[str]
+) -> list[Array]:
     return list(keep_shared_p.bind(*new, *old, errors=tuple(map(Error, errors)))) if new else []

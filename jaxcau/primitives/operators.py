@@ -1,16 +1,25 @@
-"""The operators of `whole_p`: the user's function, and its images under each transformation."""
+"""The operators of `whole_p`: the user's function, and a wrapper for each transformation of it.
+
+    whole_batch(f)                  BatchFunction(f)
+    vmap, on a batch axis           Pooled(inner)
+    vmap, on an independent axis    Repeated(inner)
+    jvp                             PushForward(inner)
+    transpose                       PullBack(inner)
+
+When the outermost operator runs, each `Pooled` adds its batch axis (a `Level`) to the list that is
+passed inwards. So `BatchFunction` receives all batch axes, and can merge them into one.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxcau.jaxprs.lists import scatter, select, split_at, substitute
-from jaxcau.jaxprs.mapping import dims_of
+from jaxcau.jaxprs.mapping import Size, dims_of
 from jaxcau.jaxprs.rewriting import rename_axis, silence
 from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
@@ -23,16 +32,17 @@ from jaxcau.primitives.whole import Level, Operator, broadcast_levels, levels_of
 class BatchFunction(Operator):
     """`function(size, operands)`, whose per-example operands and outputs have one leading axis.
 
-    If a shared operand is mapped, each example gets the result for its own copy of it. That costs
-    one evaluation for each example, and defines an example's share of that operand's gradient.
+    A shared operand may yet be mapped on a batch axis, so that each example has a *copy* of it.
+    Each example then gets the result of running the whole batch with its copy. That costs one
+    evaluation for each example, and defines an example's share of that operand's gradient.
     """
 
     name: str
-    function: Callable[[Any, Sequence[Any]], Sequence[Any]]
+    function: Callable[[Size, Sequence[Array]], Sequence[Array]]
     per_example_in: tuple[bool, ...]
     per_example_out: tuple[bool, ...]
     settings: Settings
-    """Those of the call. Under jit it runs later, when their `with` blocks have ended."""
+    """JAX's settings at the call. Under jit the function runs after their `with` blocks end."""
     unbatched: FlatFunction | None = None
     """Used when there is no batch at all, instead of a batch of one."""
 
@@ -41,9 +51,11 @@ class BatchFunction(Operator):
         return [per_example or has_copies for per_example in self.per_example_out]
 
     def copies(self, mapped: Sequence[bool]) -> list[bool]:
-        return [m and not own for m, own in zip(mapped, self.per_example_in, strict=True)]
+        """Which operands are shared, and yet `mapped`."""
+        pairs = zip(mapped, self.per_example_in, strict=True)
+        return [is_mapped and not per_example for is_mapped, per_example in pairs]
 
-    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
         with self.settings.restored():
             if not levels and self.unbatched:
                 return list(self.unbatched(*operands))
@@ -53,7 +65,13 @@ class BatchFunction(Operator):
             ]
             return self._run_copies(merged, levels, 0)
 
-    def _run_copies(self, operands: Sequence[Any], levels: Sequence[Level], depth: int) -> Any:
+    def _run_copies(
+        self, operands: Sequence[Array], levels: Sequence[Level], depth: int
+    ) -> list[Array]:
+        """Run the function once for each copy on the batch axes from `levels[depth]` inwards.
+
+        Of the run with copy `i`, only row `i` of each per-example output is kept.
+        """
         sizes = tuple(level.axis.size for level in levels)
         if depth == len(levels):
             outputs = self.function(math.prod(sizes), operands)
@@ -64,20 +82,21 @@ class BatchFunction(Operator):
         if not any(copies):
             return self._run_copies(operands, levels, depth + 1)
 
-        def with_own_copy(index: jax.Array, *own: Any) -> list[Any]:
-            outputs = self._run_copies(own, levels, depth + 1)
+        def with_one_copy(index: Array, *one_copy: Array) -> list[Array]:
+            outputs = self._run_copies(one_copy, levels, depth + 1)
             rows = select(outputs, self.per_example_out)
-            own_rows = [lax.dynamic_index_in_dim(y, index, depth, keepdims=False) for y in rows]
-            return substitute(outputs, self.per_example_out, own_rows)
+            kept = [lax.dynamic_index_in_dim(y, index, depth, keepdims=False) for y in rows]
+            return substitute(outputs, self.per_example_out, kept)
 
         gathered = [shard_axis(x, 0, None) for x in select(operands, copies)]
         out_axes = [depth if per_example else 0 for per_example in self.per_example_out]
-        return jax.vmap(with_own_copy, (0, *dims_of(copies)), out_axes, INDEPENDENT)(
+        return jax.vmap(with_one_copy, (0, *dims_of(copies)), out_axes, INDEPENDENT)(
             jnp.arange(sizes[depth]), *substitute(operands, copies, gathered)
         )
 
 
-def merge_levels(x: Any, levels: Sequence[Level], has: Sequence[bool]) -> Any:
+def merge_levels(x: Array, levels: Sequence[Level], has: Sequence[bool]) -> Array:
+    """Broadcast `x`, which `has` some of the batch axes, to all, and merge those into one axis."""
     x = jnp.asarray(broadcast_levels(x, levels, has, [True] * len(levels)))
     for position in range(len(levels)):
         # The function may sort or contract the batch, which explicit sharding would refuse.
@@ -96,7 +115,7 @@ class Pooled(Operator):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return self.inner.mapped_outputs(mapped)
 
-    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
         return self.inner.run(operands, [*levels, self.level])
 
 
@@ -115,8 +134,9 @@ class Repeated(Operator):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return self.inner.mapped_outputs(mapped)
 
-    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
         def behind(flags: Sequence[bool], outer: Sequence[Level]) -> list[int | None]:
+            """The position of this axis in each flagged value: after the batch axes it has."""
             return [sum(levels_of(i, outer)) if flag else None for i, flag in enumerate(flags)]
 
         in_axes = behind(self.level.mapped, levels)
@@ -128,13 +148,13 @@ class Repeated(Operator):
         name, size = self.level.axis.name, self.level.axis.size
         label = Label(INDEPENDENT, name)
 
-        def one_entry(*xs: Any) -> list[Any]:
+        def one_entry(*xs: Array) -> list[Array]:
             if name is None:
                 return self.inner.run(xs, levels)
             jaxpr, captured = trace(lambda *xs: self.inner.run(xs, levels), types_of(xs), self.name)
             return run(rename_axis(jaxpr, name, label, size), *captured, *xs)
 
-        def all_entries() -> list[Any]:
+        def all_entries() -> list[Array]:
             return jax.vmap(one_entry, in_axes, out_axes, label, size)(*operands)
 
         # The outer vmap maps nothing. It lets the collectives be traced under their own name.
@@ -142,6 +162,7 @@ class Repeated(Operator):
 
 
 def _output_levels(operator: Operator, levels: Sequence[Level]) -> list[Level]:
+    """The same batch axes, with which outputs are mapped on each instead of which operands."""
     return [Level(level.axis, tuple(operator.mapped_outputs(level.mapped))) for level in levels]
 
 
@@ -157,8 +178,8 @@ class _Derivative(Operator):
     """The outputs of `inner` that have one."""
 
     def _differentiable(
-        self, primals: Sequence[Any], levels: Sequence[Level], inner_levels: Sequence[Level]
-    ) -> tuple[FlatFunction, list[Any]]:
+        self, primals: Sequence[Array], levels: Sequence[Level], inner_levels: Sequence[Level]
+    ) -> tuple[FlatFunction, list[Array]]:
         """`inner` as a function from `varied` to `observed`, and the point to evaluate it at."""
         primals = [
             broadcast_levels(x, levels, levels_of(i, levels), levels_of(i, inner_levels))
@@ -171,7 +192,7 @@ class _Derivative(Operator):
         )
         quiet = silence(jaxpr)  # The primal equation has printed already.
 
-        def function(*varied: Any) -> list[Any]:
+        def function(*varied: Array) -> list[Array]:
             return run(quiet, *captured, *substitute(primals, self.varied, varied))
 
         return function, select(primals, self.varied)
@@ -182,6 +203,7 @@ class PushForward(_Derivative):
     """`(primals, tangents) -> output tangents`."""
 
     def _joined(self, mapped: Sequence[bool]) -> tuple[bool, ...]:
+        """For each operand of `inner`, whether its primal or its tangent is mapped."""
         primals, tangents = split_at(mapped, len(self.varied))
         pairs = zip(primals, scatter(self.varied, tangents), strict=True)
         return tuple(bool(primal or tangent) for primal, tangent in pairs)
@@ -189,7 +211,7 @@ class PushForward(_Derivative):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return select(self.inner.mapped_outputs(self._joined(mapped)), self.observed)
 
-    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
         count = len(self.varied)
         joined = [Level(level.axis, self._joined(level.mapped)) for level in levels]
         function, point = self._differentiable(operands[:count], levels, joined)
@@ -202,12 +224,16 @@ class PushForward(_Derivative):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PullBack(_Derivative):
-    """`(primals, output cotangents) -> cotangents`. Every example gets its own share."""
+    """`(primals, output cotangents) -> cotangents`.
+
+    Every varied operand is broadcast to all batch axes first. So for a shared operand each example
+    gets its share of the cotangent, and the shares add up to the whole.
+    """
 
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return [True] * sum(self.varied)
 
-    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
         count = len(self.varied)
         everywhere = [True] * len(levels)
         copied = [
@@ -218,7 +244,7 @@ class PullBack(_Derivative):
         out_levels = _output_levels(self.inner, copied)
         observed = select(range(len(self.observed)), self.observed)
 
-        def for_every_example(*varied: Any) -> list[Any]:
+        def for_every_example(*varied: Array) -> list[Array]:
             return [
                 broadcast_levels(y, levels, levels_of(i, out_levels), everywhere)
                 for i, y in zip(observed, function(*varied), strict=True)

@@ -1,16 +1,18 @@
-"""`probe_p`: a mark that `explain` puts in each call, which collects the axes that it meets.
+"""`probe_p`: an equation that `explain` adds to each call's body, to record the vmaps around it.
 
-A call dissolves on its batch axis, so without the mark nothing would be left to report on.
+On its batch axis a call is replaced by its body, so without a probe nothing would be left to
+report.
 """
 
 import functools
 import itertools
-from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import Effects, Jaxpr
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.tracing import run, trace
 from jaxcau.primitives.axes import Label
 
@@ -23,7 +25,7 @@ call_path = jax.make_user_context(None)
 
 
 @functools.cache
-def debug_effects() -> frozenset[Any]:
+def debug_effects() -> Effects:
     """The effects of a debug callback, which keep an equation alive and are allowed everywhere."""
     return frozenset(jax.make_jaxpr(lambda: jax.debug.callback(print))().effects)
 
@@ -34,10 +36,11 @@ _serial_numbers = itertools.count()
 
 
 def with_probe(body: Jaxpr, path: tuple[str, ...], pools: bool) -> Jaxpr:
-    axes: tuple[tuple[Label, Any], ...] = ()
+    """`body` with a probe as its first equation."""
+    axes: tuple[tuple[Label, Size], ...] = ()
 
-    def marked(*operands: Any) -> list[Any]:
+    def probed(*operands: Array) -> list[Array]:
         probe_p.bind(path=path, pools=pools, serial=next(_serial_numbers), axes=axes)
         return run(body, *operands)
 
-    return trace(marked, body.in_avals, path[-1])[0]
+    return trace(probed, body.in_avals, path[-1])[0]

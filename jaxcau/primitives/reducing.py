@@ -12,10 +12,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import ad
 
 from jaxcau.jaxprs.shardings import broadcast_together
 
 Parts = Sequence[Any]
+"""One array for each part of a reduction. Among tangents, None stands for zero."""
 Axes = tuple[int, ...]
 Names = tuple[Hashable, ...]
 
@@ -68,10 +70,8 @@ def reduce_locally(reduction: Reduction, parts: Parts, axes: Axes) -> list[Array
     if not axes:
         if not reduction.inner_axes:
             return parts
-        parts, axes = (
-            [part[None] for part in parts],
-            (0,),
-        )  # A batch of one gives the total's shape.
+        # A total may have another shape than a part, so reduce a batch of one.
+        parts, axes = [part[None] for part in parts], (0,)
     totals = reduction.reduce(parts, axes)
     outer = parts[0].ndim - reduction.inner_axes
     kept = tuple(1 if axis in axes else n for axis, n in enumerate(parts[0].shape[:outer]))
@@ -98,21 +98,44 @@ def tangent_sums(
     return [None if term is None else add_up(term) for term in terms]
 
 
+def reduction_jvp(
+    reduction: Reduction, totals: Parts, parts: Parts, tangents: Parts, axes: Axes
+) -> list[Array | None]:
+    """The tangent of each total of a reduction over `axes`, or None where it is zero.
+
+        d total = Σ tangent_terms(totals, parts, d parts)
+
+    This is `tangent_sums` for JVP rules: it takes JAX's symbolic zeros among the `tangents`, and
+    gives no tangent to a total of integers.
+    """
+    zeros = ad.Zero, jax.custom_derivatives.SymbolicZero
+    present = [
+        None if isinstance(tangent, zeros) or not _is_inexact(tangent) else tangent
+        for tangent in tangents
+    ]
+    sums = tangent_sums(reduction, totals, parts, present, axes)
+    return [term if _is_inexact(total) else None for total, term in zip(totals, sums, strict=True)]
+
+
+def _is_inexact(x: Array) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def reduce_with_derivative(reduction: Reduction, axes: Axes, parts: Parts) -> list[Array]:
-    """`reduce_locally`, whose derivative is the reduction's own and not that of its code."""
+    """`reduce_locally`, differentiated by `tangent_terms` and not through the code of `reduce`."""
     return reduce_locally(reduction, parts, axes)
 
 
 @functools.partial(reduce_with_derivative.defjvp, symbolic_zeros=True)
-def _reduce_jvp(reduction: Reduction, axes: Axes, primals: Any, tangents: Any) -> Any:
+def _reduce_jvp(
+    reduction: Reduction, axes: Axes, primals: tuple[Parts], tangents: tuple[Parts]
+) -> tuple[list[Array], list[Any]]:
+    (parts,), (part_tangents,) = primals, tangents
+    totals = reduce_with_derivative(reduction, axes, parts)
+    sums = reduction_jvp(reduction, totals, parts, part_tangents, axes)
     zero = jax.custom_derivatives.SymbolicZero
-    totals = reduce_with_derivative(reduction, axes, *primals)
-    present = [None if isinstance(tangent, zero) else tangent for tangent in tangents[0]]
-    sums = tangent_sums(reduction, totals, primals[0], present, axes)
     return totals, [
-        zero(jax.typeof(total).to_tangent_aval())
-        if term is None or not jnp.issubdtype(total.dtype, jnp.inexact)
-        else term
+        zero(jax.typeof(total).to_tangent_aval()) if term is None else term
         for total, term in zip(totals, sums, strict=True)
     ]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.primitives.reducing import Axes, Names, Parts, Reduction
@@ -28,11 +29,14 @@ class Sum(Reduction):
 
 @dataclasses.dataclass(frozen=True)
 class Extreme(Reduction):
-    """Parts: `(value, ties)`. Ties share the derivative equally, as in `jnp.max`."""
+    """The maximum or minimum. Parts: `(value, ties)`, where `ties` counts the entries with it.
+
+    Tied entries share the derivative equally, as in `jnp.max`.
+    """
 
     largest: bool
 
-    def identity(self, dtype: Any) -> Any:
+    def identity(self, dtype: DTypeLike) -> Array:
         if dtype == jnp.bool_:
             return jnp.asarray(not self.largest)
         if jnp.issubdtype(dtype, jnp.integer):
@@ -76,7 +80,7 @@ class Moments(Reduction):
     out of that of `variance`, which is Σ w (dv + 2 Re(conj(m - mean) dm)).
     """
 
-    def combine(self, parts: Parts, total: Callable[[Any], Any]) -> Parts:
+    def combine(self, parts: Parts, total: Callable[[Array], Array]) -> Parts:
         """Reduce with `total` as the sum, which may be over array axes or over devices."""
         counts, means, variances = parts
         count = total(counts)
@@ -133,7 +137,7 @@ class TopK(Reduction):
     inner_axes: ClassVar[int] = 1
 
     def reduce(self, parts: Parts, axes: Axes) -> Parts:
-        def entries(part: Array, missing: Any) -> Array:
+        def entries(part: Array, missing: ArrayLike) -> Array:
             for axis in axes:
                 part = shard_axis(part, axis, None)
             moved = jnp.moveaxis(part, axes, range(-len(axes), 0))
@@ -176,10 +180,11 @@ def share_of(x: Array, count: Array, total: Array) -> Array:
 
 
 def _inner(a: Array, b: Array) -> Array:
+    """`Re(conj(a) * b)`, entry by entry."""
     return a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b
 
 
-def accumulator_dtype(dtype: Any) -> Any:
+def accumulator_dtype(dtype: DTypeLike) -> Any:
     """The dtype to add up in: a long sum of 16-bit floats loses its small terms."""
     is_narrow = jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
     return jnp.dtype(jnp.float32 if is_narrow else dtype)

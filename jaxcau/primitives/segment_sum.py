@@ -17,12 +17,17 @@ from jax.extend import core
 
 from jaxcau.jaxprs.shardings import explicit_sharding, spec_of, varying_axes, zeros_of
 from jaxcau.jaxprs.tracing import Aval, trace, types_of
+from jaxcau.primitives.reducing import Names
 
 segment_sum_p = core.Primitive("segment_sum")
 
 
 def add_rows(rows: Array, ids: Array, num_segments: int) -> Array:
-    """The table for `rows` and `ids`, whose last axis has the examples. Other ids are dropped."""
+    """Add each of `rows` into the row of a new table that its id names. Ids out of range are
+    dropped.
+
+    The last axis of `ids` runs over the examples. Any axes before it index separate tables.
+    """
     if ids.ndim > 1:
         return jax.vmap(functools.partial(add_rows, num_segments=num_segments))(rows, ids)
     aval = jax.typeof(rows)
@@ -37,14 +42,15 @@ def add_rows(rows: Array, ids: Array, num_segments: int) -> Array:
     return at.add(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
 
 
-def own_rows(table: Array, ids: Array) -> Array:
+def look_up_rows(table: Array, ids: Array) -> Array:
     """The transpose for one example: its row of the table, or zeros."""
     if ids.ndim:
-        return jax.vmap(own_rows)(table, ids)
+        return jax.vmap(look_up_rows)(table, ids)
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def add_one_example(x: Array, ids: Array, *, num_segments: int, spans: Any) -> Array:
+def add_one_example(x: Array, ids: Array, *, num_segments: int, spans: Names) -> Array:
+    """The table for a batch of one, which is what the primitive computes without a batch."""
     return add_rows(jnp.expand_dims(x, ids.ndim), ids[..., None], num_segments)
 
 

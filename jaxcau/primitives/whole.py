@@ -11,8 +11,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from jax import Array
 from jax.extend import core
 
+from jaxcau.jaxprs.compat import Effects
 from jaxcau.jaxprs.mapping import Axis
 from jaxcau.jaxprs.shardings import on_active_mesh
 from jaxcau.jaxprs.tracing import Aval
@@ -22,13 +24,18 @@ whole_p.multiple_results = True
 
 
 @whole_p.def_effectful_abstract_eval
-def _whole_type(*_: Aval, out_avals: tuple[Aval, ...], out_effects: Any, **__: Any) -> Any:
+def _whole_type(
+    *_: Aval, out_avals: tuple[Aval, ...], out_effects: Effects, **__: Any
+) -> tuple[list[Aval], Effects]:
     return list(map(on_active_mesh, out_avals)), out_effects
 
 
 @dataclasses.dataclass(frozen=True)
 class Level:
-    """A batch axis, and which operands are mapped on it."""
+    """One of the nested vmaps that make up the batch, and which operands are mapped on it.
+
+    Under `vmap(vmap(f), axis_name=BATCH)` there are two, and the batch is their product.
+    """
 
     axis: Axis
     mapped: tuple[bool, ...]
@@ -40,7 +47,7 @@ class Operator(abc.ABC):
     name: str
 
     @abc.abstractmethod
-    def run(self, operands: Sequence[Any], levels: Sequence[Level]) -> list[Any]:
+    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
         """Apply it over the batch axes `levels`, outermost first.
 
         Each operand and output has a leading axis for each level that it is mapped on.
@@ -50,7 +57,7 @@ class Operator(abc.ABC):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         """Which outputs are mapped on a batch axis, given which operands are."""
 
-    def __call__(self, *operands: Any) -> list[Any]:
+    def __call__(self, *operands: Array) -> list[Array]:
         # JAX's caches hold what is callable weakly, so they do not keep the user's closure alive.
         return self.run(operands, [])
 
@@ -59,9 +66,9 @@ class Operator(abc.ABC):
 
 
 def broadcast_levels(
-    x: Any, levels: Sequence[Level], has: Sequence[bool], needs: Sequence[bool]
-) -> Any:
-    """Give `x`, which `has` the axes of some levels, those of all the levels that it `needs`."""
+    x: Array, levels: Sequence[Level], has: Sequence[bool], needs: Sequence[bool]
+) -> Array:
+    """Broadcast `x`, which `has` some of the batch axes, to all those that it `needs`."""
     position = 0
     for level, present, needed in zip(levels, has, needs, strict=True):
         if needed and not present:
@@ -71,5 +78,5 @@ def broadcast_levels(
 
 
 def levels_of(index: int, levels: Sequence[Level]) -> list[bool]:
-    """The levels on which operand `index` is mapped."""
+    """For each batch axis, whether operand `index` is mapped on it."""
     return [level.mapped[index] for level in levels]

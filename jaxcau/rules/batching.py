@@ -5,18 +5,28 @@ operand is not mapped). JAX calls it even when no operand is mapped.
 """
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jaxcau.jaxprs.caching import cached_per_jaxpr
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import Effects, Jaxpr
 from jaxcau.jaxprs.effects import axis_names, is_axis_effect
 from jaxcau.jaxprs.lists import split_at
-from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, mapped_outputs, register_batching, vmap_flat
+from jaxcau.jaxprs.mapping import (
+    Axis,
+    Dim,
+    Size,
+    dims_of,
+    mapped_outputs,
+    register_batching,
+    vmap_flat,
+)
 from jaxcau.jaxprs.rewriting import rename_axis
 from jaxcau.jaxprs.tracing import Aval, is_tracer, trace, types_of
 from jaxcau.primitives.axes import (
@@ -35,21 +45,22 @@ from jaxcau.primitives.index import index_p
 from jaxcau.primitives.operators import Pooled, Repeated
 from jaxcau.primitives.pool import pool, pool_p
 from jaxcau.primitives.probe import probe_p
-from jaxcau.primitives.reducing import Axes, Reduction
+from jaxcau.primitives.reducing import Axes, Names, Reduction
 from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
 from jaxcau.primitives.whole import Level, Operator, whole_p
 from jaxcau.rules import missing_batch
 
-Values = Sequence[Any]
+Values = Sequence[Array]
 Dims = Sequence[Dim]
-Batched = tuple[Values, Dims]
+Batched = tuple[Sequence[ArrayLike], Dims]
+T = TypeVar("T")
 
 
 def _is_mapped(dims: Dims) -> list[bool]:
     return [dim is not None for dim in dims]
 
 
-def _mapped_to_front(axis: Axis, values: Values, dims: Dims) -> list[Any]:
+def _mapped_to_front(axis: Axis, values: Values, dims: Dims) -> list[Array]:
     return [
         x if dim is None else axis.to_front(x, dim) for x, dim in zip(values, dims, strict=True)
     ]
@@ -59,14 +70,18 @@ def _mapped_to_front(axis: Axis, values: Values, dims: Dims) -> list[Any]:
 
 
 def answer_for_axis(label: Label, mapped: Tags, params: dict[str, Any]) -> tuple[Label, bool]:
-    """A call's label for an axis on which these tags are `mapped`, and its new `declined`."""
+    """Decide the role of an axis for a call, given which of its tags are `mapped` on it.
+
+    Returns the label with that role, and the call's new `declined` parameter. That is set once an
+    axis without a role has mapped both the inputs and the layer, so that it is not the batch.
+    """
     name, body = params["name"], params["body"]
     if mapped.branch and label.role is not INDEPENDENT and contents_of(body).pools:
         raise ValueError(missing_batch.per_example_branch(name))
     answer = decide(label, inputs_mapped=mapped.inputs, layer_mapped=mapped.layer)
     missing_batch.check_strict(name, body, answer, params["strict"])
-    declines = label.role is None and mapped.inputs and mapped.layer
-    return answer, params["declined"] or declines
+    is_ambiguous = label.role is None and mapped.inputs and mapped.layer
+    return answer, params["declined"] or is_ambiguous
 
 
 def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched:
@@ -95,12 +110,13 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
 
 def _map_body(
     body: Jaxpr, name: str, axis: Axis, label: Label, operands: Values, dims: Dims
-) -> tuple[list[Any], list[bool]]:
+) -> tuple[list[Array], list[bool]]:
     """Evaluate `body` under a vmap that stands for `axis` and is named `label`."""
     contents = contents_of(body)
-    axis_name: Any = label
+    axis_name: Hashable = label
     if axis.name in axis_names(body) and axis.name != label:
-        # An axis has one name. If the body needs both, its collectives learn the label.
+        # A vmap has one name, but collectives need the user's and pooling needs the label. If the
+        # body has both, its collectives are renamed to the label.
         if contents.reads_labels:
             body = rename_axis(body, axis.name, label, axis.size)
         else:
@@ -112,8 +128,8 @@ def _map_body(
 
 def _map_body_compiled(
     body: Jaxpr, name: str, axis: Axis, label: Label, operands: Values, dims: Dims
-) -> tuple[list[Any], list[bool]]:
-    """The same, as one executable that a repeated eager call finds at once."""
+) -> tuple[list[Array], list[bool]]:
+    """`_map_body` as one cached executable, so that a repeated eager call is fast."""
     mapped_body, captured, mapped = _trace_mapped_body(
         body, name, axis, label, types_of(operands), tuple(dims)
     )
@@ -125,17 +141,21 @@ def _map_body_compiled(
 @cached_per_jaxpr
 def _trace_mapped_body(
     body: Jaxpr, name: str, axis: Axis, label: Label, avals: Sequence[Aval], dims: Dims
-) -> tuple[Jaxpr, list[Any], list[bool]]:
+) -> tuple[Jaxpr, list[Array], list[bool]]:
+    """The jaxpr of `_map_body`, the constants that it takes first, and its mapped outputs."""
     mapped: list[bool] = []
 
-    def mapped_body(*operands: Any) -> list[Any]:
+    def mapped_body(*operands: Array) -> list[Array]:
         outputs, mapped[:] = _map_body(body, name, axis, label, operands, dims)
         return outputs
 
     return *trace(mapped_body, avals, name), mapped
 
 
-def batch_tag(axis: Axis, values: Values, dims: Dims, *, shape: Any) -> tuple[Any, Dim]:
+def batch_tag(
+    axis: Axis, values: Values, dims: Dims, *, shape: tuple[Size, ...]
+) -> tuple[Array, Dim]:
+    """A tag is mapped if any of its operands is."""
     if not any(_is_mapped(dims)):
         return tag_p.bind(*values, shape=shape), None
     if axis.explicit_mesh_axis is None:
@@ -146,7 +166,7 @@ def batch_tag(axis: Axis, values: Values, dims: Dims, *, shape: Any) -> tuple[An
 # Pooling
 
 
-def align_parts(axis: Axis, parts: Values, dims: Dims) -> list[Any]:
+def align_parts(axis: Axis, parts: Values, dims: Dims) -> list[Array]:
     """The parts of a reduction with the axis first. Those that broadcast get length one."""
     if not any(_is_mapped(dims)):
         parts, dims = [axis.broadcast(parts[0]), *parts[1:]], [0, *dims[1:]]
@@ -157,7 +177,7 @@ def align_parts(axis: Axis, parts: Values, dims: Dims) -> list[Any]:
 
 
 def batch_pool(
-    axis: Axis, parts: Values, dims: Dims, *, reduction: Reduction, axes: Axes, spans: Any
+    axis: Axis, parts: Values, dims: Dims, *, reduction: Reduction, axes: Axes, spans: Names
 ) -> Batched:
     """A batch axis joins the axes to reduce. Any other passes through."""
     pools = pools_over(axis, spans)
@@ -168,8 +188,8 @@ def batch_pool(
     return totals, [None if pools else 0] * len(totals)
 
 
-def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Any) -> Batched:
-    """Row-major order: entry `i` of a batch axis starts `i * count` after its first."""
+def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Size) -> Batched:
+    """On a batch axis, entry `i` starts at `first + i * count`, which is row-major order."""
     if any(_is_mapped(dims)) or not is_batch_axis(axis):
         return index_p.bind(*key, count=count), [None, None]
     first, _ = index_p.bind(*key, count=count * axis.size)
@@ -178,20 +198,26 @@ def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Any) -> Batched:
 
 
 def batch_whole(
-    axis: Axis, values: Values, dims: Dims, *, operator: Operator, out_avals: Any, out_effects: Any
+    axis: Axis,
+    values: Values,
+    dims: Dims,
+    *,
+    operator: Operator,
+    out_avals: Sequence[Aval],
+    out_effects: Effects,
 ) -> Batched:
-    """Record the axis in the operator, which has no shapes to work with yet."""
+    """Wrap the operator in one that records this axis. It runs later, when all axes are known."""
     label = label_of(axis.name)
-    named = {e for e in out_effects if is_axis_effect(e) and e.name == label.user_name}
-    level = Level(axis.named(label.user_name if named else None), tuple(_is_mapped(dims)))
+    collectives = {e for e in out_effects if is_axis_effect(e) and e.name == label.user_name}
+    level = Level(axis.named(label.user_name if collectives else None), tuple(_is_mapped(dims)))
     operands = _mapped_to_front(axis, values, dims)
-    if named:
+    if collectives:
         missing_batch.check_collective(operator.name, label)
-        out_effects = out_effects - named
+        out_effects = out_effects - collectives
     if is_batch_axis(axis):
         mapped = operator.mapped_outputs(level.mapped)
         operator = Pooled(operator.name, operator, level)
-    elif any(level.mapped) or named:
+    elif any(level.mapped) or collectives:
         mapped = _independent_outputs(operator, level, operands, len(out_avals))
         operator = Repeated(operator.name, operator, level, tuple(mapped))
     else:
@@ -209,20 +235,24 @@ def batch_whole(
 def _independent_outputs(
     operator: Operator, level: Level, operands: Values, count: int
 ) -> list[bool]:
-    """Which outputs an independent axis reaches, found on a trial batch of two."""
+    """Which outputs are mapped on an independent axis.
+
+    The real batch is not known yet, so the operator is traced on a batch of two and with no batch.
+    An output counts as mapped if it is in either trace, and all do if tracing fails.
+    """
     avals = [
         core.mapped_aval(level.axis.size, 0, aval) if flag else aval
         for aval, flag in zip(types_of(operands), level.mapped, strict=True)
     ]
     axis = Axis(INDEPENDENT if level.axis.name is None else level.axis.name, level.axis.size)
 
-    def on_trial(levels: list[Level]) -> list[bool]:
+    def mapped_with(levels: list[Level]) -> list[bool]:
         return mapped_outputs(lambda *xs: operator.run(xs, levels), axis, avals, level.mapped)
 
     # The function need not trace at these sizes, and a real fault will show when it runs.
     with contextlib.suppress(Exception):
-        with_batch = on_trial([Level(Axis(None, 2), (False,) * len(avals))])
-        return [a or b for a, b in zip(with_batch, on_trial([]), strict=True)]
+        with_batch = mapped_with([Level(Axis(None, 2), (False,) * len(avals))])
+        return [a or b for a, b in zip(with_batch, mapped_with([]), strict=True)]
     return [True] * count
 
 
@@ -233,8 +263,13 @@ def batch_detach(axis: Axis, values: Values, dims: Dims) -> Batched:
     return detach_p.bind(*values), dims
 
 
-def batch_keep_shared(axis: Axis, values: Values, dims: Dims, *, errors: Any) -> Batched:
-    """On a batch axis the guard checks, and is done. On any other it waits for one."""
+def batch_keep_shared(
+    axis: Axis, values: Sequence[T], dims: Dims, *, errors: Sequence[str]
+) -> tuple[Sequence[T], Dims]:
+    """On a batch axis, raise if shared state has become mapped.
+
+    On any other axis, bind again so that an outer vmap checks.
+    """
     new_dims, old_dims = split_at(dims, len(errors))
     if label_of(axis.name).role is not BATCH:
         return keep_shared_p.bind(*values, errors=errors), new_dims
@@ -244,7 +279,10 @@ def batch_keep_shared(axis: Axis, values: Values, dims: Dims, *, errors: Any) ->
     return values[: len(errors)], new_dims
 
 
-def batch_probe(axis: Axis, values: Values, dims: Dims, *, axes: Any, **params: Any) -> Batched:
+def batch_probe(
+    axis: Axis, values: Values, dims: Dims, *, axes: tuple[tuple[Label, Size], ...], **params: Any
+) -> Batched:
+    """Record the axis in the probe's parameters, outermost first."""
     label = label_of(axis.name)
     size = axis.size if label.whole_size is None else label.whole_size
     return probe_p.bind(axes=((label, size), *axes), **params), []

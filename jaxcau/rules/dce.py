@@ -8,7 +8,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.tracing import all_equations
@@ -22,6 +22,7 @@ Pruned = tuple[list[bool], core.JaxprEqn | None]
 def prune_equation(
     eqn: core.JaxprEqn, used_in: list[bool], used_out: list[bool], **changes: Any
 ) -> Pruned:
+    """Keep the used operands and results of `eqn`, or drop it if nothing would notice."""
     if not any(used_out) and not has_side_effects(eqn.effects):
         return [False] * len(eqn.invars), None
     invars, outvars = select(eqn.invars, used_in), select(eqn.outvars, used_out)
@@ -30,12 +31,17 @@ def prune_equation(
 
 @cached_per_jaxpr
 def prune_body(body: Jaxpr, used_out: Sequence[bool]) -> tuple[Jaxpr | None, list[bool]]:
+    """`body` without dead code, and which inputs it still uses.
+
+    If nothing changes it gives None for the body, because a cached result must not refer to its
+    key.
+    """
     pruned, used_in = pe.dce_jaxpr(compat.bare(body), used_out)
     is_same = all(used_in) and all(used_out) and _size(pruned) == _size(body)
     return None if is_same else compat.close(pruned), used_in
 
 
-def _size(jaxpr: Any) -> int:
+def _size(jaxpr: AnyJaxpr) -> int:
     return sum(1 + len(eqn.invars) + len(eqn.outvars) for eqn in all_equations(jaxpr))
 
 

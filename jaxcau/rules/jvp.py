@@ -1,15 +1,16 @@
 """JVP rules. Each returns the outputs, and their tangents as linear operations on the inputs'."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+from jax import Array
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import Effects, Jaxpr
 from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
@@ -17,13 +18,15 @@ from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.operators import PushForward
 from jaxcau.primitives.pool import pool, pool_p
-from jaxcau.primitives.reducing import Axes, Reduction, tangent_sums
+from jaxcau.primitives.reducing import Axes, Names, Reduction, reduction_jvp
 from jaxcau.primitives.reductions import SUM
 from jaxcau.primitives.tags import NUM_TAGS, Tags, as_residuals, tag_p
 from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules.zeros import are_nonzero, has_tangent, reached_outputs, with_zeros, zero_tangent
 
-Values = Sequence[Any]
+Values = Sequence[Array]
+Tangents: TypeAlias = Sequence[Any]
+"""For each value, an array or an `ad.Zero`."""
 
 
 class Linearized(NamedTuple):
@@ -31,7 +34,7 @@ class Linearized(NamedTuple):
 
     forward: Jaxpr
     """`(*constants, *operands) -> (*outputs, *new residuals)`."""
-    constants: list[Any]
+    constants: list[Array]
     linear: Jaxpr
     """`(*residuals, *nonzero tangents) -> nonzero output tangents`."""
     residual_sources: list[int]
@@ -43,9 +46,11 @@ class Linearized(NamedTuple):
 def linearize(
     body: Jaxpr, name: str, avals: Sequence[Aval], nonzero: Sequence[bool], evaluate: Evaluate
 ) -> Linearized:
-    found: list[Any] = []
+    """Split `body` with `jax.linearize`, for tangents of the operands that are `nonzero`."""
+    # The linear half can only be traced inside the trace of the forward one, which leaves it here.
+    found: list[tuple[Jaxpr, list[int], list[bool]]] = []
 
-    def forward(*operands: Any) -> list[Any]:
+    def forward(*operands: Array) -> list[Array]:
         varied = select(operands, nonzero)
         outputs, push = jax.linearize(
             lambda *xs: evaluate(body, substitute(operands, nonzero, xs)), *varied
@@ -57,13 +62,16 @@ def linearize(
         places = {id(x): place for place, x in enumerate(operands)}
         new = [x for x in residuals if id(x) not in places]
         places |= {id(x): place for place, x in enumerate(new, start=len(operands))}
-        found.extend([linear, [places[id(x)] for x in residuals], nonzero_out])
+        found.append((linear, [places[id(x)] for x in residuals], nonzero_out))
         return [*outputs, *new]
 
-    return Linearized(*trace(forward, avals, name), *found)
+    forward_jaxpr, constants = trace(forward, avals, name)
+    return Linearized(forward_jaxpr, constants, *found[0])
 
 
-def call_jvp(primals: Values, tangents: Values, *, body: Jaxpr, **params: Any) -> Any:
+def call_jvp(
+    primals: Values, tangents: Tangents, *, body: Jaxpr, **params: Any
+) -> tuple[Values, Tangents]:
     """jvp(call(body)) = call(forward), call(linear). Both take the call's tags."""
     tags, operands = split_at(primals, NUM_TAGS)
     nonzero = are_nonzero(tangents[NUM_TAGS:])
@@ -82,19 +90,18 @@ def call_jvp(primals: Values, tangents: Values, *, body: Jaxpr, **params: Any) -
     return outputs, with_zeros(outputs, halves.nonzero_out, out_tangents)
 
 
-def tag_jvp(primals: Values, tangents: Values, **params: Any) -> Any:
+def tag_jvp(primals: Values, tangents: Tangents, **params: Any) -> tuple[Array, ad.Zero]:
     """Tangents do not reach a tag, so the vmap in `jacfwd` is never taken for the batch."""
     tag = tag_p.bind(*primals, **params)
     return tag, zero_tangent(tag)
 
 
 def pool_jvp(
-    parts: Values, tangents: Values, *, reduction: Reduction, axes: Axes, spans: Any
-) -> Any:
-    """The tangent of any total is a sum over the examples."""
+    parts: Values, tangents: Tangents, *, reduction: Reduction, axes: Axes, spans: Names
+) -> tuple[Values, Tangents]:
+    """The tangent of a total is a sum of terms: over `axes` here, and over the batch by a pool."""
     totals = pool(reduction, parts, axes, spans)
-    present = [t if flag else None for t, flag in zip(tangents, are_nonzero(tangents), strict=True)]
-    sums = tangent_sums(reduction, totals, parts, present, axes)
+    sums = reduction_jvp(reduction, totals, parts, tangents, axes)
     return totals, [
         zero_tangent(total) if term is None else pool(SUM, [term], spans=spans)[0]
         for total, term in zip(totals, sums, strict=True)
@@ -102,9 +109,17 @@ def pool_jvp(
 
 
 def whole_jvp(
-    primals: Values, tangents: Values, *, operator: Operator, out_avals: Any, out_effects: Any
-) -> Any:
-    """Residuals have no shapes yet, so the tangent's equation starts from the primals again."""
+    primals: Values,
+    tangents: Tangents,
+    *,
+    operator: Operator,
+    out_avals: Sequence[Aval],
+    out_effects: Effects,
+) -> tuple[Values, Tangents]:
+    """Bind the operator for the outputs, and its `PushForward` for their tangents.
+
+    Residuals would have no shapes until the batch is known, so the second starts from the primals.
+    """
     outputs = whole_p.bind(
         *primals, operator=operator, out_avals=out_avals, out_effects=out_effects
     )
@@ -119,11 +134,13 @@ def whole_jvp(
     return outputs, with_zeros(outputs, observed, out_tangents)
 
 
-def detach_jvp(primals: Values, tangents: Values) -> Any:
+def detach_jvp(primals: Values, tangents: Tangents) -> tuple[Values, Tangents]:
     return detach_p.bind(*primals), list(map(zero_tangent, primals))
 
 
-def keep_shared_jvp(primals: Values, tangents: Values, *, errors: Any) -> Any:
+def keep_shared_jvp(
+    primals: Values, tangents: Tangents, *, errors: Sequence[str]
+) -> tuple[Values, Tangents]:
     return keep_shared_p.bind(*primals, errors=errors), list(tangents[: len(errors)])
 
 

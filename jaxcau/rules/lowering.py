@@ -1,4 +1,4 @@
-"""What each primitive computes when no transformation is left: it has met every axis.
+"""What each primitive computes once no transformation is left, so that no more vmaps can come.
 
 One function serves as both the eager implementation and the lowering.
 """
@@ -8,49 +8,55 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import Effects, Jaxpr
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.shardings import cast_like
+from jaxcau.jaxprs.tracing import Aval
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.pool import pool_p
 from jaxcau.primitives.probe import probe_p
-from jaxcau.primitives.reducing import Axes, Reduction, reduce_locally
+from jaxcau.primitives.reducing import Axes, Names, Reduction, reduce_locally
 from jaxcau.primitives.tags import NUM_TAGS, tag_p
 from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules import missing_batch
 
 
-def run_call(*values: Any, body: Jaxpr, name: str, declined: bool, strict: bool) -> list[Any]:
+def run_call(*values: Array, body: Jaxpr, name: str, declined: bool, strict: bool) -> list[Array]:
     missing_batch.check_has_batch(name, body, declined)
     return run_body(body, values[NUM_TAGS:])
 
 
-def run_tag(*values: Any, shape: Any) -> Any:
+def run_tag(*values: Array, shape: tuple[Size, ...]) -> ArrayLike:
     is_symbolic = not all(isinstance(size, int) for size in shape)
     return (jnp if is_symbolic else np).zeros(shape, bool)
 
 
-def run_pool(*parts: Any, reduction: Reduction, axes: Axes, spans: Any) -> list[Any]:
+def run_pool(*parts: Array, reduction: Reduction, axes: Axes, spans: Names) -> list[Array]:
     return reduce_locally(reduction, parts, axes)
 
 
-def run_index(*key: Any, count: Any) -> list[Any]:
+def run_index(*key: Array, count: Size) -> list[Array]:
     return [jnp.int32(0), jnp.asarray(False)]
 
 
-def run_whole(*operands: Any, operator: Operator, out_avals: Any, out_effects: Any) -> list[Any]:
+def run_whole(
+    *operands: Array, operator: Operator, out_avals: Sequence[Aval], out_effects: Effects
+) -> list[Array]:
     return list(map(cast_like, operator(*operands), out_avals))
 
 
-def run_detach(*values: Any) -> Sequence[Any]:
+def run_detach(*values: Array) -> Sequence[Array]:
     return values
 
 
-def run_keep_shared(*values: Any, errors: Any) -> Sequence[Any]:
+def run_keep_shared(*values: Array, errors: Sequence[str]) -> Sequence[Array]:
     return values[: len(errors)]
 
 

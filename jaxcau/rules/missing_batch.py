@@ -1,12 +1,11 @@
 """Errors for the cases in which a call would pool over the wrong examples."""
 
-from typing import Any
-
 import jax
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.sealed import edit_sealed, is_sealed
 from jaxcau.primitives.axes import BATCH, Label, strictness
@@ -16,6 +15,7 @@ from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED
 
 
 def per_example_branch(name: str) -> str:
+    """The message for pooling in control flow that only some of the examples enter."""
     return (
         f"{name} pools inside a cond or while_loop whose predicate is per example, so it cannot "
         "tell which examples take part. Pool outside it, and leave examples out with where= (or "
@@ -25,13 +25,18 @@ def per_example_branch(name: str) -> str:
 
 
 def guard_outer_branch(name: str, body: Jaxpr) -> None:
-    """A call has dissolved, but its pooling may yet meet a batch axis outside a `cond`."""
+    """Leave a guard that raises if an outer batch axis maps the predicate of a `cond` around it.
+
+    The call's branch tag checked that, but the call is being replaced by its body.
+    """
     if contents_of(body).pools:
         keep_shared([BRANCH_WITNESS], [NEVER_MAPPED], [per_example_branch(name)])
 
 
 def check_has_batch(name: str, body: Jaxpr, declined: bool) -> None:
-    """Raise if a call is about to run on single examples that a vmap meant as its batch."""
+    """Raise if a call pools, found no batch, and passed over a vmap that may have been meant as
+    one.
+    """
     if declined and contents_of(body).pools:
         raise ValueError(
             f"{name} pools, but has no batch: on the vmap axis where its inputs are mapped, its "
@@ -43,6 +48,7 @@ def check_has_batch(name: str, body: Jaxpr, declined: bool) -> None:
 
 
 def check_strict(name: str, body: Jaxpr, label: Label, strict: bool) -> None:
+    """Under `strict`, raise if a call would pool over an axis that is not named `BATCH`."""
     is_guess = label.role is BATCH and label.user_name is not BATCH
     if is_guess and (strict or strictness.value) and contents_of(body).pools:
         raise ValueError(
@@ -65,12 +71,12 @@ def check_collective(name: str, label: Label) -> None:
         )
 
 
-def guard_predicates(jaxpr: Any, name: str, label: Label, size: Any) -> Any:
+def guard_predicates(jaxpr: AnyJaxpr, name: str, label: Label, size: Size) -> AnyJaxpr:
     """Make each cond and while_loop that pools raise if its predicate is per example."""
     axes = [(label, size), (label.user_name, size)]
     unmapped = core.Literal(NEVER_MAPPED, jax.typeof(NEVER_MAPPED))
 
-    def guard(predicate: Any, eqn: core.JaxprEqn) -> core.JaxprEqn:
+    def guard(predicate: core.Var | core.Literal, eqn: core.JaxprEqn) -> core.JaxprEqn:
         params = {"errors": (Error(per_example_branch(name)),)}
         outvars = [core.DropVar(predicate.aval)]
         return core.new_jaxpr_eqn(
@@ -79,10 +85,10 @@ def guard_predicates(jaxpr: Any, name: str, label: Label, size: Any) -> Any:
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         if is_sealed(eqn):
-            return [edit_sealed(eqn, lambda own: guard_predicates(own, name, label, size), axes)]
-        if eqn.primitive.name == "cond":
+            return [edit_sealed(eqn, lambda body: guard_predicates(body, name, label, size), axes)]
+        if eqn.primitive.name == compat.COND:
             return [guard(eqn.invars[0], eqn), eqn]
-        if eqn.primitive.name == "while":
+        if eqn.primitive.name == compat.WHILE:
             test = eqn.params["cond_jaxpr"]
             eqns = [*test.eqns, guard(compat.bare(test).outvars[0], eqn)]
             guarded = compat.with_equations(test, eqns, test.effects)

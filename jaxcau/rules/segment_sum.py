@@ -12,7 +12,7 @@ from jaxcau.primitives.axes import pools_over
 from jaxcau.primitives.pool import pool
 from jaxcau.primitives.reducing import Names
 from jaxcau.primitives.reductions import SUM
-from jaxcau.primitives.segment_sum import add_one_example, add_rows, own_rows, segment_sum_p
+from jaxcau.primitives.segment_sum import add_one_example, add_rows, look_up_rows, segment_sum_p
 from jaxcau.rules.lowering import implement
 
 
@@ -40,7 +40,7 @@ def segment_sum_transpose(
     """Every example receives the table, so each takes its row of the sum of their cotangents."""
     if isinstance(cotangent, ad.Zero):
         return [None, None]
-    return [own_rows(pool(SUM, [cotangent], spans=spans)[0], ids), None]
+    return [look_up_rows(pool(SUM, [cotangent], spans=spans)[0], ids), None]
 
 
 implement(segment_sum_p, add_one_example)

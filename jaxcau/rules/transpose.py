@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.interpreters import ad
 
 from jaxcau.jaxprs.caching import cached_per_jaxpr
-from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.compat import Effects, Jaxpr
 from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
 from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
@@ -21,6 +22,7 @@ from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules.zeros import are_nonzero
 
 Values = Sequence[Any]
+"""Arrays, and JAX's stand-ins for them: `ad.UndefinedPrimal`, `ad.Zero` and None."""
 
 
 def are_linear(operands: Values) -> tuple[bool, ...]:
@@ -35,14 +37,14 @@ def transpose_body(
     linear: Sequence[bool],
     nonzero: Sequence[bool],
     evaluate: Evaluate,
-) -> tuple[Jaxpr, list[Any]]:
+) -> tuple[Jaxpr, list[Array]]:
     """`(*other operands, *nonzero cotangents) -> cotangents of the linear operands`."""
 
-    def transposed(*args: Any) -> Values:
+    def transposed(*args: Array) -> Values:
         known, cotangents = split_at(args, len(linear) - sum(linear))
         operands = scatter([not flag for flag in linear], known)
 
-        def linear_function(*xs: Any) -> list[Any]:
+        def linear_function(*xs: Array) -> list[Array]:
             return select(evaluate(body, substitute(operands, linear, xs)), nonzero)
 
         return jax.linear_transpose(linear_function, *select(body.in_avals, linear))(cotangents)
@@ -57,8 +59,8 @@ def call_transpose(cotangents: Values, *values: Any, body: Jaxpr, **params: Any)
     if not any(nonzero):
         return [None] * len(values)
     cotangents = select(cotangents, nonzero)
-    # A call that was itself written on linear values has tags made from them. Its cotangents
-    # are all that is left to tell where the examples are.
+    # If the user applied the call to linear values, as under `jax.linear_transpose`, its tags were
+    # made from those and are unknown here. The cotangents then tell which axes are mapped.
     tags = [tag(cotangents) if ad.is_undefined_primal(old) else old for old in tags]
     args = [*reject(operands, linear), *cotangents]
     transposed, constants = transpose_body(
@@ -82,7 +84,11 @@ def pool_transpose(cotangents: Values, *parts: Any, reduction: Reduction, **para
 
 
 def whole_transpose(
-    cotangents: Values, *operands: Any, operator: Operator, out_avals: Any, out_effects: Any
+    cotangents: Values,
+    *operands: Any,
+    operator: Operator,
+    out_avals: Sequence[Aval],
+    out_effects: Effects,
 ) -> Values:
     """The transpose of a linear function is its pull-back, at any point."""
     linear, nonzero = are_linear(operands), are_nonzero(cotangents)
