@@ -128,3 +128,13 @@ def test_memory_on_each_device_follows_the_chunk_and_keeps_a_limit(axis_type):
         small = memory(4096, chunk_size=128)
         assert memory(409_600, chunk_size=128) < 1.5 * small
         assert memory(409_600, chunk_size=None, memory_limit=small) <= small
+
+
+@pytest.mark.parametrize("name", ["segments", "layers with a mean"])
+def test_a_part_of_the_function_under_auto_axes(name):
+    """JAX's own `.at[].add(out_sharding=)` is such a part in some versions."""
+    f, x, mesh = with_gradient(FLAT[name], 0), normal(1, 16, 4), make_mesh()
+    reference = jax.jit(f)(W, x)
+    with jax.set_mesh(mesh):
+        cut = chunked(jax.sharding.auto_axes(f, out_sharding=jax.P()), chunk_size=2)
+        assert_close(cut(place(mesh, W), place(mesh, x, "data")), reference, rtol=1e-3, atol=1e-3)

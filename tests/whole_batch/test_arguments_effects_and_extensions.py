@@ -229,6 +229,10 @@ def test_a_registered_rule_with_a_carry():
         (extend.Way([2], [0]), r"2 is not an axis of shape \(10, 4\)"),
         (extend.Way([0], ["mean"]), "'mean' is not an axis"),
         (extend.Way([0], [1]), "all of one length"),
+        (extend.Way([0], [0], lambda _, x: x), "must be a list of arrays"),
+        (extend.Way([0], [0], lambda _, x: [x[:1]]), r"shape \(1, 4\) where \(3, 4\) was"),
+        (extend.Way([0], [0], carry=extend.Carry(lambda _: [])), "needs an apply"),
+        (extend.Way([0], [0], print, carry=extend.Carry(lambda _: 0)), "start must be a list"),
     ],
 )
 def test_a_bad_rule_is_named(way, message):

@@ -18,8 +18,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcau.interpreters.cuts.bodies import NeedsOtherChunksError, build_body
 from jaxcau.interpreters.cuts.choosing import Choices, choose
@@ -29,7 +28,8 @@ from jaxcau.interpreters.cuts.program import Form, Program, Var, as_part, run_on
 from jaxcau.interpreters.cuts.propagation import Candidates, Option, links_of
 from jaxcau.interpreters.cuts.ways import SUMMED, Combined, Way
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.lists import scatter, select, split_at
+from jaxcau.jaxprs.control_flow import with_other_bodies
+from jaxcau.jaxprs.lists import scatter, select
 from jaxcau.jaxprs.shardings import cast_like, vary, varying_axes
 from jaxcau.jaxprs.tracing import FlatFunction, trace, types_of
 from jaxcau.primitives.chunked import chunked_p
@@ -46,46 +46,6 @@ RunBody = Callable[[int, Sequence[Any]], list[Any]]
 _MOST_DEPENDENT_STEPS = 16
 _MOST_INDEPENDENT_STEPS = 128
 _MOST_EQUATIONS_UNROLLED = 100_000
-
-
-def rebuild(node: Node, run: RunBody, operands: Sequence[Any]) -> list[Any]:
-    """Calls the `lax` function of `node`, with `run` in place of its bodies.
-
-    An operand or output that is not wanted is None, which those functions take as an empty pytree.
-    """
-    params = node.params
-    if node.name == "scan":
-        consts, first, xs = split_at(operands, *compat.scan_counts(node.eqn))
-
-        def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = run(0, [*consts, *carry, *x])
-            return results[: len(carry)], results[len(carry) :]
-
-        last, ys = lax.scan(step, first, xs, params["length"], params["reverse"], params["unroll"])
-        return [*last, *ys]
-    if node.name == "while":
-        for_test, for_body, first = split_at(
-            operands, params["cond_nconsts"], params["body_nconsts"]
-        )
-
-        def iterate(carry: list[Any]) -> list[Any]:
-            new = run(1, [*for_body, *carry])
-            if not node.bodies[0].outputs[0].ndim:
-                return new
-            # Under `vmap` each row has its own predicate. Rows that are done keep their carry.
-            (goes_on,) = run(0, [*for_test, *carry])
-            spread = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in new]
-            return list(map(jnp.where, spread, new, carry))
-
-        return lax.while_loop(lambda carry: jnp.any(run(0, [*for_test, *carry])[0]), iterate, first)
-    if node.name == "cond":
-        branches = [functools.partial(run, i, operands[1:]) for i in range(len(node.bodies))]
-        if platforms := params.get("branches_platforms"):
-            pairs = zip(platforms, branches, strict=True)
-            named = {name: branch for names, branch in pairs for name in names or ["default"]}
-            return lax.platform_dependent(**named)
-        return lax.switch(operands[0], branches)
-    return run(0, operands)
 
 
 def has_rows(node: Node, candidates: Candidates) -> bool:
@@ -275,7 +235,7 @@ class _CutThrough:
                 wanted,
                 bool(chunk.shards.names),
             )
-        return select(rebuild(node, run, starts), wanted)
+        return select(with_other_bodies(node.eqn, run, starts), wanted)
 
     def _shared_outputs(self, *operands: Array | None) -> list[Array]:
         """Runs the control flow for its whole outputs alone. The cut operands are None."""
@@ -288,7 +248,7 @@ class _CutThrough:
 
         starts = [None if self.layouts.get(slot) else x for slot, x in enumerate(operands)]
         is_whole = [not self.layouts.get(slot) for slot in _output_slots(self.node)]
-        return select(rebuild(self.node, run, starts), is_whole)
+        return select(with_other_bodies(self.node.eqn, run, starts), is_whole)
 
 
 def _conform(chunk: Chunk, x: Array, var: Var, layout: Layout) -> Array:
@@ -356,4 +316,6 @@ def outside(
     def run_body(number: int, arguments: Sequence[Any]) -> list[Any]:
         return run(programs[number], arguments)
 
-    return rebuild(node, run_body, list(map(cast_like, operands, (x.aval for x in node.inputs))))
+    return with_other_bodies(
+        node.eqn, run_body, list(map(cast_like, operands, (x.aval for x in node.inputs)))
+    )

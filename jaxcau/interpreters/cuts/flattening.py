@@ -18,7 +18,9 @@ from jaxcau.interpreters.cuts import shortcuts
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.control_flow import BODIES
 from jaxcau.jaxprs.lists import select, split_at, substitute
+from jaxcau.jaxprs.other_meshes import bind_on_active_mesh, is_on_another_mesh
 from jaxcau.jaxprs.tracing import FlatFunction, equations_in, pruned, trace
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.rowwise import rowwise_p
@@ -37,12 +39,7 @@ _IMPLEMENTED = (
     "running_sum",
     "segment_sum",
 )
-_BODIES = {
-    "scan": lambda params: [params["jaxpr"]],
-    "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],
-    "cond": lambda params: params["branches"],
-    chunked_p.name: lambda params: [params["call_jaxpr"]],
-}
+_BODIES = BODIES | {chunked_p.name: lambda params: [params["call_jaxpr"]]}
 
 
 def flatten(jaxpr: Jaxpr | core.Jaxpr) -> Graph:
@@ -127,6 +124,8 @@ class _GraphBuilder:
             names = callers[-1].source_info.name_stack + eqn.source_info.name_stack
             eqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
         name, inside = eqn.primitive.name, (*callers, eqn)
+        if name not in _IMPLEMENTED and is_on_another_mesh(eqn):
+            return self.add_function(functools.partial(bind_on_active_mesh, eqn), inputs, inside)
         if name == "optimization_barrier":
             return self._add_barrier(eqn, inputs, callers)
         if name == "remat2":

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend import core
 from jax.interpreters import batching
 
+from jaxcau.interpreters.cuts.chunks import Piece
 from jaxcau.interpreters.cuts.families.elementwise import elementwise
 from jaxcau.interpreters.cuts.families.reductions import COMBINED
 from jaxcau.interpreters.cuts.graph import Node, Value
-from jaxcau.interpreters.cuts.ways import Along, Combined, Entry, Rule, Way, rule_for
+from jaxcau.interpreters.cuts.ways import Along, Combined, Entry, Rule, Way, replaced, rule_for
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import trace
 from jaxcau.primitives.reducing import Reduction
@@ -97,11 +99,46 @@ def _checked(node: Node, way: Way) -> Way:
     results = [result(position, entry) for position, entry in enumerate(way.results)]
     if len(lengths) != 1:
         raise fail("it must name one or more axes, all of one length")
+    if way.carry and not way.apply:
+        raise fail("a carry needs an apply(piece, state, *operands)")
+
+    def as_list(arrays: Any, what: str) -> list[Array]:
+        if not isinstance(arrays, list | tuple):
+            raise fail(f"{what} must be a list of arrays, even if there is only one")
+        return list(arrays)
+
+    def apply(piece: Piece, *arguments: Any) -> Any:
+        """A piece of the wrong shape would be written into the result without an error."""
+        assert way.apply
+        returned = as_list(way.apply(piece, *arguments), "the result of apply")
+        if way.carry and len(returned) != 2:
+            raise fail("with a carry, apply must return (state, results)")
+        state = as_list(returned[0], "the state") if way.carry else None
+        arrays = as_list(returned[1], "the results") if way.carry else returned
+        if len(arrays) != len(results):
+            raise fail(f"apply returned {len(arrays)} results")
+        for x, entry, value in zip(arrays, results, node.outputs[skipped:], strict=False):
+            shape = value.shape
+            if isinstance(entry, Along):
+                shape = replaced(shape, entry.axis, entry.outer * piece.size * entry.inner)
+            if not way.finish and np.shape(x) != shape:
+                raise fail(f"apply returned shape {np.shape(x)} where {shape} was expected")
+        return (state, arrays) if way.carry else arrays
+
+    def start(*whole: Array | None) -> list[Array]:
+        assert way.carry
+        return as_list(way.carry.start(*whole), "the result of the carry's start")
+
     needs_one_device = (
         way.needs_one_device or node.eqn.primitive not in batching.fancy_primitive_batchers
     )
     return dataclasses.replace(
-        way, operands=operands, results=results, needs_one_device=needs_one_device
+        way,
+        operands=operands,
+        results=results,
+        needs_one_device=needs_one_device,
+        apply=apply if way.apply else None,
+        carry=way.carry and way.carry._replace(start=start),
     )
 
 

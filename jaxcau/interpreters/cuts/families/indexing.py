@@ -15,10 +15,11 @@ index vector. There are four kinds of axes to cut:
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxcau.interpreters.cuts.chunks import Piece, largest_position
 from jaxcau.interpreters.cuts.families.reductions import LARGEST, MULTIPLIED, SMALLEST
@@ -28,6 +29,7 @@ from jaxcau.interpreters.cuts.ways import (
     SUMMED,
     Carried,
     Carry,
+    Combined,
     Way,
     other_axes,
     replaced,
@@ -83,7 +85,7 @@ def gather(node: Node) -> Iterable[Way]:
 
 
 # How the parts combine, how their total joins the operand, and the identity for a dtype.
-_ACCUMULATING = {
+_ACCUMULATING: dict[str, tuple[Combined, Callable[..., Array], Callable[..., ArrayLike]]] = {
     "scatter-add": (SUMMED, lax.add, lambda dtype: 0),
     "scatter-sub": (SUMMED, lax.add, lambda dtype: 0),
     "scatter-mul": (MULTIPLIED, lax.mul, lambda dtype: 1),
