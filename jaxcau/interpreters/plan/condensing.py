@@ -24,10 +24,13 @@ NARROW = 8
 """A value is narrow beside one that is this many times its size."""
 
 _MOST_SOURCES = 8
+_MOST_FOLDED_STEPS = 64
 _MOST_WORK_PER_BYTE = 32
 
 
 class Unit(NamedTuple):
+    """A step, with the light steps that lead to it. `inputs` and `outputs` are sets of values."""
+
     work: float
     products: float
     inputs: int
@@ -36,6 +39,8 @@ class Unit(NamedTuple):
 
 @dataclasses.dataclass
 class Condensed:
+    """A graph of units. Its values are numbered in program order, and value `i` is bit `i`."""
+
     vars: list[Var | None]
     """For each bit. None stands for a step with no output."""
     units: list[Unit]
@@ -65,7 +70,7 @@ def buffer_type(var: Var) -> Hashable:
 
 def condense(program: Program, order: Order) -> Condensed:
     passes = passes_of(order)
-    goals = {step for own in passes for step in own.goals}
+    goals = {step for pass_ in passes for step in pass_.goals}
     crossing = _crossing(passes)
     result = Condensed([], [], [], [], 0, [], [], [])
     masks: dict[Var | Step, int] = {}
@@ -75,8 +80,13 @@ def condense(program: Program, order: Order) -> Condensed:
     for step in (step for step in program.steps if step.rows):
         sources, since = 0, {step}
         for var in step.local_inputs():
-            own = (masks[var], frozenset()) if var in masks else behind[var.producer]  # type: ignore[index]
-            sources, since = sources | own[0], since | own[1]
+            if var in masks:
+                sources |= masks[var]
+            else:
+                assert var.producer
+                earlier_sources, earlier_steps = behind[var.producer]
+                sources |= earlier_sources
+                since |= earlier_steps
             widest[step] = max(widest[step], widest[var.producer])
         sizes = [var.value.nbytes for var, cut in zip(step.inputs, step.reads, strict=True) if cut]
         widest[step] = max([widest[step], *sizes, widest_inside(step)])
@@ -91,7 +101,7 @@ def condense(program: Program, order: Order) -> Condensed:
                 is_crossing and (sources.bit_count() > 1 or work.total > _MOST_WORK_PER_BYTE * size)
             )
             or (is_crossing and NARROW * size <= widest[step])
-            or len(since) > 64
+            or len(since) > _MOST_FOLDED_STEPS
         ):
             _add_unit(result, masks, step, work, sources, widest[step])
         else:
@@ -113,8 +123,8 @@ def widest_inside(step: Step) -> int:
     if sample := step.node.sample:
         sizes = [value.nbytes for node in sample.all_nodes() for value in node.outputs]
         return round(max(sizes, default=0) * rows_for_each_sampled(step.node))
-    inner = [own for body in step.inner for own in body.steps]
-    sizes = [var.value.nbytes for own in inner for var in own.outputs if var.cut]
+    inner = [inner_step for body in step.inner for inner_step in body.steps]
+    sizes = [var.value.nbytes for inner_step in inner for var in inner_step.outputs if var.cut]
     return max([*sizes, *map(widest_inside, inner)], default=0)
 
 
@@ -143,15 +153,15 @@ def _add_unit(
 def _crossing(passes: list[Pass]) -> set[Var]:
     """The values that a later pass would read back, if nothing were computed twice."""
     crossing, first_pass = set(), {}
-    for own in passes:
-        stack = list(own.goals)
+    for pass_ in passes:
+        stack = list(pass_.goals)
         while stack:
             step = stack.pop()
             if step not in first_pass:
-                first_pass[step] = own
+                first_pass[step] = pass_
                 for var in step.local_inputs():
                     assert var.producer
-                    if first_pass.get(var.producer, own) is not own:
+                    if first_pass.get(var.producer, pass_) is not pass_:
                         crossing.add(var)
                     stack.append(var.producer)
     return crossing
@@ -179,17 +189,17 @@ def _add_passes(
     last_reads = last_whole_reads(program, order)
     expiring: dict[int, int] = collections.defaultdict(int)
     given = 0
-    for number, own in enumerate(passes_of(order)):
+    for number, pass_ in enumerate(passes_of(order)):
         given &= ~expiring[number]
         result.given.append(given)
         goals = 0
-        for var in *own.written, *(var for _, term in own.terms for var in term):
+        for var in *pass_.written, *(var for _, term in pass_.terms for var in term):
             goals |= masks[var]
-        for var in own.written:
+        for var in pass_.written:
             if masks[var] & result.storable and last_reads[var] > number + 1:
                 given |= masks[var]
                 expiring[last_reads[var]] |= masks[var]
-        for step in own.goals:
+        for step in pass_.goals:
             if step.runs_once:
                 goals |= masks[step]
                 given |= masks[step]

@@ -43,9 +43,9 @@ def find_handover(
     planner = Planner(program, chunking.recompute, chunking.shards.count)
     is_frugal = chunking.memory_limit is not None and chunking.recompute is None
     schedule = planner.schedule(planner.only_narrow() if is_frugal else planner.default())
-    stored = [var for own in schedule.passes for var in own.stored if var.cut]
+    stored = [var for pass_ in schedule.passes for var in pass_.stored if var.cut]
     narrow = widest_value(program) // NARROW
-    whole = [*(var for own in schedule.passes for var in own.written), *_after_passes(program)]
+    whole = [*(var for pass_ in schedule.passes for var in pass_.written), *_after_passes(program)]
     kept = [
         var for var in whole if var.value not in program.from_batch or var.value.nbytes <= narrow
     ]

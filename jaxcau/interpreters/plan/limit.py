@@ -20,10 +20,10 @@ from jaxcau.primitives.chunked import Chunking
 Measure = Callable[[Plan | None], float | None]
 """The temporary bytes of a plan, or with None of the function as it is. None if it cannot tell."""
 
-# XLA may place a few buffers differently in the user's program than in the trial.
+# XLA may place a few buffers differently in the user's program than in ours, compiled alone.
 _MARGIN = 1.02
-_MOST_TRIALS = 8
-# A rung further down the ladder can be better by luck, but not by this much.
+_MOST_COMPILATIONS = 8
+# A plan with less memory can have less work by luck, but not once the work has grown this much.
 _LUCK = 1.25
 # Two rows that need this many times the memory of one show that one row is a special case.
 _CLIFF = 4
@@ -46,7 +46,7 @@ class _Search:
         self._room = (chunking.memory_limit - chunking.reserved) / _MARGIN
         self._least_whole = least_whole_bytes(function.graph) / chunking.shards.count
         self._planner = Planner(function.program, chunking.recompute, chunking.shards.count)
-        self._ladder, self._rungs = self._planner.ladder(), list[Storage]()
+        self._unseen_plans, self._seen_plans = self._planner.ladder(), list[Storage]()
         self._footprints: dict[Storage, Footprint] = {}
         self._measured: dict[tuple[Storage, int], float] = {}
 
@@ -63,7 +63,7 @@ class _Search:
             sane, best = speed.chunk_sizes(schedule, self._sizes(1), chunking.rows)
 
         error = 0.0
-        for _ in range(_MOST_TRIALS):
+        for _ in range(_MOST_COMPILATIONS):
             storage = self._least_work(sane, self._room - error)
             if storage is None:
                 break
@@ -77,9 +77,9 @@ class _Search:
 
     def _with_least_memory(self, sane: int, whole: float | None) -> Plan:
         """The model sees no plan at a sane speed. Shrink the chunk, and go by XLA's count alone."""
-        self._rungs += self._ladder
+        self._seen_plans += self._unseen_plans
         smallest = self._chunking.chunk_size or 1
-        storage = min(self._rungs, key=lambda own: (self._model(own, smallest), own.work))
+        storage = min(self._seen_plans, key=lambda plan: (self._model(plan, smallest), plan.work))
         least = self._bytes(storage, smallest)
         if least > self._room:
             raise self._no_plan_fits(self._plan(storage, smallest), least, whole)
@@ -98,23 +98,23 @@ class _Search:
             raise error
         return self._plan(storage, smallest)
 
-    def _climb_down(self) -> Iterator[Storage]:
-        yield from list(self._rungs)
-        for storage in self._ladder:
-            self._rungs.append(storage)
+    def _plans_by_falling_memory(self) -> Iterator[Storage]:
+        yield from list(self._seen_plans)
+        for storage in self._unseen_plans:
+            self._seen_plans.append(storage)
             self._say(f"a plan that stores {show_bytes(storage.peak)}")
             yield storage
 
     def _least_work(self, size: int, room: float) -> Storage | None:
         fitting: list[Storage] = []
-        for storage in self._climb_down():
+        for storage in self._plans_by_falling_memory():
             if fitting and storage.work > _LUCK * fitting[0].work:
                 break
             if storage.peak <= room and self._model(storage, size) <= room:
                 fitting.append(storage)
                 if storage.products <= self._planner.everything.products:
                     break
-        return min(fitting, key=lambda own: (own.products, own.work), default=None)
+        return min(fitting, key=lambda plan: (plan.products, plan.work), default=None)
 
     def _largest_size(self, storage: Storage, low: int, high: int, room: float) -> int:
         sane = low

@@ -44,7 +44,7 @@ def held_whole(program: Program, order: Order) -> Iterator[Held]:
 
 
 def fixed_bytes(program: Program, order: Order, devices: int) -> list[float]:
-    """For each pass."""
+    """For each pass, the bytes on one device that are in use whatever the plan stores."""
     totals = [0.0] * sum(isinstance(item, Pass) for item in order)
     for held in held_whole(program, order):
         size = held.var.value.nbytes / (devices if held.var.form is Form.ROWS else 1)
@@ -76,7 +76,7 @@ def _peak(operations: Sequence[tuple[Iterable[object], dict[object, float], bool
 
 
 def _working_bytes(steps: Sequence[Step], first: Iterable[Var] = ()) -> float:
-    """For one row."""
+    """The most bytes alive at once in `steps`, for each row. `first` is alive at the start."""
     readers: dict[Var, list[Step]] = {}
     for step in steps:
         for var in step.inputs:
@@ -107,16 +107,16 @@ def _hidden_bytes(step: Step) -> float:
     return 2 * least_whole_bytes(sample) / step.node.params["function"].sample_rows if sample else 0
 
 
-def bytes_per_row(own: PlannedPass) -> float:
+def bytes_per_row(pass_: PlannedPass) -> float:
     """What a pass holds for each row of its chunk."""
-    sliced = sum(var.value.nbytes / cut.rows for var, cut in own.sliced if var.form is Form.WHOLE)
-    read_back = [*own.recalled, *(var for var, _ in own.sliced if var.form is Form.ROWS)]
-    return sliced + _working_bytes(own.steps, read_back)
+    sliced = sum(var.value.nbytes / cut.rows for var, cut in pass_.sliced if var.form is Form.WHOLE)
+    read_back = [*pass_.recalled, *(var for var, _ in pass_.sliced if var.form is Form.ROWS)]
+    return sliced + _working_bytes(pass_.steps, read_back)
 
 
-def part_bytes(own: PlannedPass) -> int:
+def part_bytes(pass_: PlannedPass) -> int:
     """The largest part of a total, such as one chunk's gradient of the largest weight."""
-    parts = (var for _, term in own.terms for var in term)
+    parts = (var for _, term in pass_.terms for var in term)
     return max(
         (v.value.nbytes for v in parts if not (v.producer and v.producer.folds_into)), default=0
     )
@@ -126,24 +126,26 @@ class Footprint:
     """The bytes of a schedule, as a function of the chunk size."""
 
     def __init__(self, schedule: Schedule, devices: int) -> None:
-        self._inner = [Footprint(own, devices) for own in schedule.inner.values()]
+        self._inner = [Footprint(body, devices) for body in schedule.inner.values()]
         self._passes: list[tuple[int, float, float]] = []
         alive = 0.0
         fixed = fixed_bytes(schedule.program, schedule.items, devices)
-        for own, held in zip(schedule.passes, fixed, strict=True):
-            taken_over = {new for new, _ in own.reused_buffers()}
-            alive += _stored_bytes(set(own.stored) - taken_over, devices)
-            self._passes.append((own.rows, held + alive + part_bytes(own), bytes_per_row(own)))
-            alive += _stored_bytes(taken_over, devices) - _stored_bytes(own.freed, devices)
+        for pass_, held in zip(schedule.passes, fixed, strict=True):
+            taken_over = {new for new, _ in pass_.reused_buffers()}
+            alive += _stored_bytes(set(pass_.stored) - taken_over, devices)
+            self._passes.append(
+                (pass_.rows, held + alive + part_bytes(pass_), bytes_per_row(pass_))
+            )
+            alive += _stored_bytes(taken_over, devices) - _stored_bytes(pass_.freed, devices)
 
     def at(self, sizes: Sizes) -> float:
-        own = [fixed + sizes.chunk(rows) * per_row for rows, fixed, per_row in self._passes]
-        return max(own, default=0) + max((inner.at(sizes) for inner in self._inner), default=0)
+        by_pass = [fixed + sizes.chunk(rows) * per_row for rows, fixed, per_row in self._passes]
+        return max(by_pass, default=0) + max((inner.at(sizes) for inner in self._inner), default=0)
 
 
 def _stored_bytes(variables: Iterable[Var], devices: int) -> float:
-    own = (var for var in variables if var.cut and not (var.producer and var.producer.runs_once))
-    return sum(var.value.nbytes for var in own) / devices
+    rows = (var for var in variables if var.cut and not (var.producer and var.producer.runs_once))
+    return sum(var.value.nbytes for var in rows) / devices
 
 
 def least_whole_bytes(graph: Graph) -> float:

@@ -35,7 +35,7 @@ class Planner:
         if self._recompute is not None:
             yield self.default()
             return
-        for number, plan in enumerate(self._search().ladder()):
+        for number, plan in enumerate(self._search().by_falling_memory()):
             if number and plan.work > most_work * self.everything.work:
                 return
             yield plan
@@ -55,7 +55,7 @@ class Planner:
     def _inner(self) -> dict[Program, Schedule]:
         bodies = (body for step in self.program.steps for body in step.programs)
         planners = (Planner(body, self._recompute, self._devices) for body in bodies)
-        return {own.program: own.schedule(own.default()) for own in planners}
+        return {planner.program: planner.schedule(planner.default()) for planner in planners}
 
     def schedule(self, storage: Storage) -> Schedule:
         items = spell_out(self.program, self._order, self._problem, storage)

@@ -51,7 +51,7 @@ def _show_type(var: Var, per_row: bool = False) -> str:
 
 def whole_arrays(schedule: Schedule) -> list[WholeArray]:
     """The largest first. Arguments and results are not temporary, and are left out."""
-    program, stored = schedule.program, (var for own in schedule.passes for var in own.stored)
+    program, stored = schedule.program, (var for pass_ in schedule.passes for var in pass_.stored)
     found = {v: v.producer.node for v in stored if v.cut and v.producer and v.producer.runs_once}
     readers = collections.defaultdict(list)
     for step in program.steps:
@@ -71,8 +71,8 @@ def whole_arrays(schedule: Schedule) -> list[WholeArray]:
                     found[var] = step.node
     outputs = set(program.outputs)
     arrays = [WholeArray(*pair) for pair in found.items() if pair[0] not in outputs]
-    arrays += [own for body in schedule.inner.values() for own in whole_arrays(body)]
-    return sorted(arrays, key=lambda own: -own.var.value.nbytes)
+    arrays += [array for body in schedule.inner.values() for array in whole_arrays(body)]
+    return sorted(arrays, key=lambda array: -array.var.value.nbytes)
 
 
 def widest_value(program: Program) -> int:
@@ -83,7 +83,7 @@ def widest_value(program: Program) -> int:
 
 def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeArray]) -> None:
     least = max(SMALL, min(widest_value(schedule.program) // NARROW + 1, _LARGE))
-    if large := [own for own in arrays if own.var.value.nbytes >= least]:
+    if large := [array for array in arrays if array.var.value.nbytes >= least]:
         warnings.warn(
             f"{name} must hold these for the whole batch, because the operation cannot be cut "
             f"along it:\n  {_some(map(str, large), chr(10) + '  ')}\nThe result is exact, but its "
@@ -95,32 +95,32 @@ def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeAr
 
 
 def _some(items: Iterable[str], separator: str = ", ") -> str:
-    own = list(items)
-    rest = [f"and {len(own) - _MOST_LISTED} more"] * (len(own) > _MOST_LISTED)
-    return separator.join([*own[:_MOST_LISTED], *rest])
+    texts = list(items)
+    rest = [f"and {len(texts) - _MOST_LISTED} more"] * (len(texts) > _MOST_LISTED)
+    return separator.join([*texts[:_MOST_LISTED], *rest])
 
 
 def largest_obstacles(plan: Plan) -> list[str]:
     """What takes the most memory in `plan`."""
     schedule, sizes = plan.schedule, plan.sizes
-    found = {str(own): own.var.value.nbytes for own in whole_arrays(schedule)}
+    found = {str(array): array.var.value.nbytes for array in whole_arrays(schedule)}
     found = {f"held whole: {text}": size for text, size in found.items()}
     for held in held_whole(schedule.program, schedule.items):
         if held.var.value not in schedule.program.from_batch and held.var.producer:
             found[f"kept between passes: {WholeArray(held.var, held.var.producer.node)}"] = (
                 held.var.value.nbytes
             )
-    for own in schedule.passes:
-        for var in (var for step in own.steps for var in step.outputs if var.producer):
+    for pass_ in schedule.passes:
+        for var in (var for step in pass_.steps for var in step.outputs if var.producer):
             node = var.producer.node  # type: ignore[union-attr]
             if var.form is Form.PART and node.name not in (*VIEWS, "transpose"):
                 found[f"each chunk's part of a total: {WholeArray(var, node)}"] = var.value.nbytes
-            elif var in own.stored and var.cut:
+            elif var in pass_.stored and var.cut:
                 found[f"stored (recompute=True would not): {WholeArray(var, node)}"] = (
                     var.value.nbytes
                 )
     if passes := schedule.passes:
-        size = max(bytes_per_row(own) * sizes.chunk(own.rows) for own in passes)
+        size = max(bytes_per_row(pass_) * sizes.chunk(pass_.rows) for pass_ in passes)
         found[f"the arrays of one chunk: about {show_bytes(size)}"] = round(size)
     return sorted(found, key=lambda text: -found[text])[:_MOST_LISTED]
 
@@ -141,9 +141,9 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
         *_describe_passes(plan.schedule, plan.sizes, noun),
     ]
     held = whole_arrays(plan.schedule)
-    lines += [f"holds whole {own}" for own in held[:_MOST_LISTED]]
+    lines += [f"holds whole {array}" for array in held[:_MOST_LISTED]]
     if rest := held[_MOST_LISTED:]:
-        size = show_bytes(sum(own.var.value.nbytes for own in rest))
+        size = show_bytes(sum(array.var.value.nbytes for array in rest))
         lines.append(f"holds whole {len(rest)} more that are no larger ({size} in all, at most)")
     return "\n  ".join(lines)
 
@@ -159,7 +159,7 @@ def _work(schedule: Schedule) -> float:
 
 def _describe_passes(schedule: Schedule, sizes: Sizes, noun: str) -> Iterator[str]:
     passes = schedule.passes
-    numbers = {total: n for n, own in enumerate(passes, 1) for total, _ in own.terms}
+    numbers = {total: n for n, pass_ in enumerate(passes, 1) for total, _ in pass_.terms}
     for item in schedule.items:
         if isinstance(item, PlannedPass):
             yield f"pass {passes.index(item) + 1}: {_goals(item, schedule.program, sizes, noun)}"
@@ -172,22 +172,22 @@ def _describe_passes(schedule: Schedule, sizes: Sizes, noun: str) -> Iterator[st
                 yield from (f"  {line}" for line in lines)
 
 
-def _goals(own: PlannedPass, program: Program, sizes: Sizes, noun: str) -> str:
+def _goals(pass_: PlannedPass, program: Program, sizes: Sizes, noun: str) -> str:
     names = collections.Counter(
-        _total_name(total) for total in dict.fromkeys(t for t, _ in own.terms)
+        _total_name(total) for total in dict.fromkeys(t for t, _ in pass_.terms)
     )
     goals = [f"pools {_some(f'{n} × ' * (n > 1) + name for name, n in names.items())}"] * bool(
         names
     )
-    if returned := [var for var in own.written if var in program.outputs]:
+    if returned := [var for var in pass_.written if var in program.outputs]:
         goals.append(f"returns {_some(_show_type(var, per_row=True) for var in returned)}")
-    stored = [var for var in (*own.written, *own.stored) if var not in returned]
+    stored = [var for var in (*pass_.written, *pass_.stored) if var not in returned]
     if rows := [var for var in stored if var.cut]:
         size = show_bytes(sum(var.value.nbytes for var in rows))
         types = _some(_show_type(var, per_row=True) for var in rows)
         goals.append(f"stores {types} for each {noun} ({size})")
     if notes := [var for var in stored if not var.cut]:
-        size = show_bytes(sizes.num_chunks(own.rows) * sum(var.value.nbytes for var in notes))
+        size = show_bytes(sizes.num_chunks(pass_.rows) * sum(var.value.nbytes for var in notes))
         goals.append(f"stores {_some(map(_show_type, notes))} for each chunk ({size})")
     return "; ".join(goals if stored else [*goals, "stores nothing"])
 
@@ -198,12 +198,12 @@ def _total_name(total: Total) -> str:
     return "sum" if total.combined is SUMMED else total.node.name.removeprefix("reduce_")
 
 
-def _awaited(own: PlannedPass, numbers: dict[Total, int]) -> list[str]:
+def _awaited(pass_: PlannedPass, numbers: dict[Total, int]) -> list[str]:
     """The latest totals, and the whole arrays, that the pass cannot start without."""
     totals: list[Total] = []
     rows: list[str] = []
     seen: set[Var] = set()
-    stack = [(var, None) for var in (*own.shared, *(var for var, _ in own.sliced))]
+    stack = [(var, None) for var in (*pass_.shared, *(var for var, _ in pass_.sliced))]
     while stack:
         var, reader = stack.pop()
         if var in seen or not (step := var.producer):
@@ -212,7 +212,7 @@ def _awaited(own: PlannedPass, numbers: dict[Total, int]) -> list[str]:
         if isinstance(step, Total):
             totals.append(step)
         elif step.rows:
-            node = reader or next((s for s in own.steps if var in s.inputs), step).node
+            node = reader or next((s for s in pass_.steps if var in s.inputs), step).node
             rows.append(f"all the rows of {node.name}'s operand at {node.user_line()}")
         else:
             stack += [(source, step.node) for source in step.inputs]  # type: ignore[misc]

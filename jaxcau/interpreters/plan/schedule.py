@@ -33,7 +33,7 @@ class PlannedPass(Pass):
         for var in self.freed:
             if var.cut:
                 free.setdefault(buffer_type(var), []).append(var)
-        return [(var, own.pop()) for var in self.stored if (own := free.get(buffer_type(var)))]
+        return [(var, alike.pop()) for var in self.stored if (alike := free.get(buffer_type(var)))]
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,14 +90,14 @@ def spell_out(
         number = len(passes)
         kept, given = set(vars_of(storage.kept[number])), set(vars_of(problem.given[number]))
         new = vars_of(storage.kept[number + 1] & ~storage.kept[number])
-        own = _fill_in(item, new, kept | given, (given - kept) & whole, position)
-        for var in own.recalled:
-            last_recall[var, source[var]] = own
+        pass_ = _fill_in(item, new, kept | given, (given - kept) & whole, position)
+        for var in pass_.recalled:
+            last_recall[var, source[var]] = pass_
         once = [var for step in item.goals if step.runs_once for var in step.outputs]
-        source.update(dict.fromkeys([*new, *once], own))
+        source.update(dict.fromkeys([*new, *once], pass_))
         whole.update(item.written)
-        items.append(own)
-        passes.append(own)
+        items.append(pass_)
+        passes.append(pass_)
     for (var, writer), reader in last_recall.items():
         writer.stored.append(var)
         reader.freed.append(var)

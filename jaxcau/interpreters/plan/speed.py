@@ -34,12 +34,12 @@ def chunk_sizes(
     """The smallest size whose fixed costs, `per_chunk` included, are bearable, and the best."""
     machine = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     fixed, work, widest = 0.0, 1.0, 1.0
-    for own in _all_passes(schedule):
-        scale = float(sizes.scales.get(own.rows, 1))
-        costs = per_chunk + sum(_fixed_cost(step, machine) for step in own.steps)
-        fixed += costs * own.rows / rows / scale
-        work += sum(work_of_step(step).total for step in own.steps)
-        widest = max(widest, bytes_per_row(own) * scale)
+    for pass_ in _all_passes(schedule):
+        scale = float(sizes.scales.get(pass_.rows, 1))
+        costs = per_chunk + sum(_fixed_cost(step, machine) for step in pass_.steps)
+        fixed += costs * pass_.rows / rows / scale
+        work += sum(work_of_step(step).total for step in pass_.steps)
+        widest = max(widest, bytes_per_row(pass_) * scale)
     break_even = fixed * rows / work  # At this size the fixed costs equal the work.
     best = max(min(64 * break_even, machine.cache_bytes / widest), 8 * break_even)
     most = max(sizes.local_rows(rows) // 2, 1)
@@ -47,7 +47,7 @@ def chunk_sizes(
 
 
 def _all_passes(schedule: Schedule) -> list[PlannedPass]:
-    return [*schedule.passes, *(p for own in schedule.inner.values() for p in _all_passes(own))]
+    return [*schedule.passes, *(p for body in schedule.inner.values() for p in _all_passes(body))]
 
 
 def _fixed_cost(step: Step, machine: _Machine) -> float:

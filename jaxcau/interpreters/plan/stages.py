@@ -1,12 +1,16 @@
 """Finding the passes over the batch, and giving each goal to one.
 
-A *goal* is what a pass leaves behind: a term of a total, or rows that something reads whole. A
-step's *stage* is the number of passes that must finish before it:
+A *pass* is one loop over the chunks. A *goal* is a result that is complete only when a pass ends:
+a term of a total, or rows that some step reads as a whole array. A step's *stage* is the number of
+passes that must finish, one after another, before it can run:
 
     stage(step) = max over its inputs of stage(producer) + (1 if the input is a goal, else 0)
 
-Many goals could wait for a later pass. Each goes where it adds the least work, so the loss of a
-masked mean joins the gradient's pass, and not the one that counts the mask.
+In `h - h.sum(0)`, the chunks' sums are a goal of stage 0, so the subtraction has stage 1.
+
+A goal may go in any pass from its earliest stage to the last that is in time for its readers. It
+goes where it adds the least work. So the loss of a masked mean joins the gradient's pass, which
+runs the model anyway, and not the one that counts the mask.
 """
 
 import collections
@@ -49,6 +53,7 @@ def passes_of(order: Order) -> list[Pass]:
 
 
 def find_order(program: Program) -> Order:
+    """Find each goal's range of stages, choose one in it, and group the goals into passes."""
     goals = _Goals(program)
     earliest, directions = _stages(program, goals, None)
     latest = _from_the_end(program, goals, earliest, lambda goal, last: last)
@@ -66,12 +71,12 @@ def find_order(program: Program) -> Order:
             continue
         for goal in goals.of[step]:
             key = chosen[goal], step.rows
-            own = passes[key[0]].setdefault(step.rows, Pass(step.rows, directions.get(key)))
-            own.goals.append(step)
+            pass_ = passes[key[0]].setdefault(step.rows, Pass(step.rows, directions.get(key)))
+            pass_.goals.append(step)
             if goal in goals.terms:
-                own.terms.append(goals.terms[goal])
+                pass_.terms.append(goals.terms[goal])
             elif goal.var:
-                own.written.append(goal.var)
+                pass_.written.append(goal.var)
     ordered: list[Step | Pass] = []
     for number in sorted({*whole, *passes}):
         ordered += [*whole[number], *passes[number].values()]
@@ -136,7 +141,7 @@ def _from_the_end(
     program: Program, goals: _Goals, earliest: dict[Step, int], place: Callable[[Goal, int], int]
 ) -> dict[Goal, int]:
     """The stage of each goal. `place(goal, last)` picks one, given the last that is in time."""
-    final = max((earliest[step] for step, own in goals.of.items() if own), default=0)
+    final = max((earliest[step] for step, its_goals in goals.of.items() if its_goals), default=0)
     needed: dict[Step | Goal, float] = collections.defaultdict(lambda: math.inf)
     chosen: dict[Goal, int] = {}
     effect: Step | None = None
@@ -158,24 +163,28 @@ def _from_the_end(
 
 
 class _Placer:
-    """Compares passes as if nothing were stored. Sets of steps are the bits of an integer."""
+    """Puts each goal in the pass that already computes most of what it needs.
+
+    Passes are compared as if nothing were stored. A set of steps is the bits of an integer:
+    `_upstream[step]` has the step and all that it needs from the same chunk.
+    """
 
     def __init__(self, program: Program, earliest: dict[Step, int], fixed: set[Goal]) -> None:
         steps = [step for step in program.steps if step.rows]
         self._earliest = earliest
         self._work = np.array([work_of_step(step).total for step in steps], float)
-        self._behind: dict[Step | None, int] = {}
+        self._upstream: dict[Step | None, int] = {}
         for number, step in enumerate(steps):
-            self._behind[step] = 1 << number
+            self._upstream[step] = 1 << number
             for var in step.local_inputs():
-                self._behind[step] |= self._behind[var.producer]
+                self._upstream[step] |= self._upstream[var.producer]
         self._in_pass: dict[int | None, dict[int, int]] = collections.defaultdict(dict)
         for goal in fixed:
             self._add(goal.step, earliest[goal.step])
 
     def _add(self, step: Step, stage: int) -> None:
         passes = self._in_pass[step.rows]
-        passes[stage] = passes.get(stage, 0) | self._behind[step]
+        passes[stage] = passes.get(stage, 0) | self._upstream[step]
 
     def place(self, goal: Goal, last: int) -> int:
         step, passes = goal.step, self._in_pass[goal.step.rows]
@@ -184,7 +193,9 @@ class _Placer:
             del stages[_PASSES_TRIED:-_PASSES_TRIED]
 
         def added_work(stage: int) -> float:
-            new = (self._behind[step] & ~passes[stage]).to_bytes(len(self._work) // 8 + 1, "little")
+            new = (self._upstream[step] & ~passes[stage]).to_bytes(
+                len(self._work) // 8 + 1, "little"
+            )
             flags = np.unpackbits(np.frombuffer(new, np.uint8), bitorder="little")
             return float(self._work @ flags[: len(self._work)])
 

@@ -8,7 +8,9 @@ and whatever is new in `kept[p + 1]`, from `kept[p]` and the inputs:
 
 On a chain this is the checkpointing problem that Griewank's *revolve* solves. A general graph has
 no such recurrence, so this is a local search. It starts with everything stored, and lowers the
-budget a step at a time. The result is a ladder of plans, which does not depend on any limit.
+budget a step at a time. For each budget it drops stored values until the plan fits (`_evict`),
+uses the room that is left (`_fill`), and tries exchanges (`_improve`). The result is a sequence of
+plans with less and less memory, which does not depend on any limit.
 """
 
 import dataclasses
@@ -22,7 +24,7 @@ from jaxcau.interpreters.plan.condensing import NARROW, Condensed, bits_of
 # Writing a byte and reading it back takes about as long as this many operations of a product.
 _WORK_PER_STORED_BYTE = 2
 _STEP_DOWN = 0.93
-_TRIES_PER_RUNG = 24
+_EXCHANGES_PER_BUDGET = 24
 # By default a narrow value is stored only if that saves this share of the work.
 _LEAST_SAVING = 0.02
 
@@ -37,6 +39,8 @@ class Storage:
 
 
 class _Run(NamedTuple):
+    """The cost of one pass, and the sets of values that it reads back and computes."""
+
     work: float
     products: float
     read: int
@@ -52,6 +56,14 @@ class _Span(NamedTuple):
 
 
 class Search:
+    """A plan that is changed one span at a time.
+
+    The state is `_kept`, and the rest is derived from it. For each pass p, `_runs[p]` is what it
+    reads back and computes, and `_memory[p]` is its bytes. `_read_in`, `_computed_in` and
+    `_kept_at` hold the same facts by value. Only `_load` and `_set` change `_kept`, and they
+    update the rest for the passes that the change affects.
+    """
+
     def __init__(self, problem: Condensed, fixed: Sequence[float], devices: int) -> None:
         """`fixed` has, for each pass, the bytes that are in use whatever is stored."""
         self._problem, self._fixed, self._count = problem, list(fixed), len(problem.goals)
@@ -97,7 +109,7 @@ class Search:
                     self._set(_Span(bit, passes[-1], passes[0]), True)
         return self._snapshot()
 
-    def ladder(self) -> Iterator[Storage]:
+    def by_falling_memory(self) -> Iterator[Storage]:
         """Plans with less and less memory, down to one that stores nothing."""
         self.everything()
         self._drop_what_is_cheap()
@@ -136,6 +148,7 @@ class Search:
         return _Run(work, products, read, computed)
 
     def _needs(self, p: int) -> tuple[int, int]:
+        """The values that pass `p` must produce, and those that it can read back."""
         kept = self._kept
         return self._problem.goals[p] | kept[p + 1] & ~kept[p], kept[p] | self._problem.given[p]
 
@@ -157,7 +170,7 @@ class Search:
             self._computed_in[bit] ^= 1 << p
 
     def _load(self, kept: Sequence[int]) -> None:
-        changed = [p for p, own in enumerate(kept) if own != self._kept[p]]
+        changed = [p for p, values in enumerate(kept) if values != self._kept[p]]
         for p in changed:
             for bit in bits_of(kept[p] ^ self._kept[p]):
                 self._kept_at[bit] ^= 1 << p
@@ -278,7 +291,7 @@ class Search:
         """Force in a span that does not fit, make room for it, and keep a better outcome."""
         tried: set[_Span] = set()
         spans = self._possible_spans(None)
-        while len(tried) < _TRIES_PER_RUNG:
+        while len(tried) < _EXCHANGES_PER_BUDGET:
             span = next((span for _, span in spans if span not in tried), None)
             if span is None:
                 return
