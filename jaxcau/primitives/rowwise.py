@@ -89,8 +89,8 @@ def bind_rowwise(function: RowFunction, operands: Sequence[Any], sample: Jaxpr) 
     ]
     like, axis = jax.typeof(pairs[0][0]), pairs[0][1]
     out_avals = [
-        aval if own is None else with_length(aval, own, like.shape[axis], like, axis)
-        for aval, own in zip(sample.out_avals, function.out_axes, strict=True)
+        aval if out_axis is None else with_length(aval, out_axis, like.shape[axis], like, axis)
+        for aval, out_axis in zip(sample.out_avals, function.out_axes, strict=True)
     ]
     return rowwise_p.bind(
         *operands,

@@ -1,4 +1,4 @@
-"""How the rows are spread over devices. Each device cuts its own into chunks."""
+"""How the rows are spread over devices. Each device cuts its rows into chunks."""
 
 import dataclasses
 import math
@@ -72,16 +72,18 @@ class Shards:
 
         @jax.custom_batching.custom_vmap
         def bind(*xs: Any) -> list[Any]:
-            own, mesh = dict(params), jax.sharding.get_abstract_mesh()
-            if own.get("out_sharding") and mesh.manual_axes:
-                own["out_sharding"] = jax.NamedSharding(mesh, own["out_sharding"].spec)
-            return jax.tree.leaves(primitive.bind(*xs, **own))
+            local_params, mesh = dict(params), jax.sharding.get_abstract_mesh()
+            if local_params.get("out_sharding") and mesh.manual_axes:
+                local_params["out_sharding"] = jax.NamedSharding(
+                    mesh, local_params["out_sharding"].spec
+                )
+            return jax.tree.leaves(primitive.bind(*xs, **local_params))
 
         @bind.def_vmap
         def on_each_device(_: int, is_mapped: Sequence[bool], *xs: Any) -> Any:
             def local(*blocks: Any) -> list[Any]:
-                own = (x[0] if flag else x for x, flag in zip(blocks, is_mapped, strict=True))
-                return [y[None] for y in bind.fun(*own)]
+                args = (x[0] if flag else x for x, flag in zip(blocks, is_mapped, strict=True))
+                return [y[None] for y in bind.fun(*args)]
 
             specs = tuple(jax.P(self.names) if flag else jax.P() for flag in is_mapped)
             results = self._shard_map(local, specs, jax.P(self.names))(*xs)
@@ -149,9 +151,9 @@ def _from_arrays(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
 
 
 def _named(rows: Sequence[Any], names: Any) -> Shards | None:
-    """The given axes of the active mesh, or of the arrays' own. By default its first."""
-    own = [x.sharding for x in rows if isinstance(x, jax.Array) and not is_tracer(x)]
-    meshes = [sharding.mesh for sharding in own if isinstance(sharding, jax.NamedSharding)]
+    """The given axes of the active mesh, or of the arrays' mesh. By default its first."""
+    shardings = [x.sharding for x in rows if isinstance(x, jax.Array) and not is_tracer(x)]
+    meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, jax.NamedSharding)]
     mesh = meshes[0] if meshes else mesh_of(rows)
     if mesh is None:
         if jax.device_count() == 1:

@@ -55,6 +55,8 @@ def _bind(
 
 
 class _Halves(NamedTuple):
+    """The bodies of the two calls of a JVP: one for the value, and one for the tangents."""
+
     forward: Jaxpr
     """`(*constants, *operands) -> (*outputs, *handed on)`."""
     constants: list[Any]
@@ -75,6 +77,11 @@ def _split(
     out_axes: RowAxes,
     chunking: Chunking,
 ) -> _Halves:
+    """Linearize `body`, so that the linear half computes its residuals again.
+
+    It starts from the operands and from the few values that the forward half hands on: those that
+    cannot be computed twice, and those that `find_handover` finds worth keeping.
+    """
     linearized = linearize(body, chunking.name, avals, nonzero, _evaluate)
     forward, captured = with_jits_opened(linearized.forward)
     constants, count = [*captured, *linearized.constants], len(out_axes)

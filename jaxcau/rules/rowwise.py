@@ -110,8 +110,8 @@ def rowwise_jvp(primals: Values, tangents: Values, *, function: RowFunction, **p
     def push_forward(observed: Sequence[bool], *args: Any) -> list[Any]:
         xs, dxs = split_at(args, len(varied))
 
-        def of_varied(*own: Any) -> list[Any]:
-            return select(_quietly(function)(*substitute(xs, varied, own)), observed)
+        def of_varied(*varied_xs: Any) -> list[Any]:
+            return select(_quietly(function)(*substitute(xs, varied, varied_xs)), observed)
 
         return jax.linearize(of_varied, *select(xs, varied))[1](*dxs)
 
@@ -151,14 +151,14 @@ def rowwise_transpose(
     )
 
     def pull_back(*args: Any) -> Values:
-        known, own = split_at(args, len(linear) - sum(linear))
+        known, out_cotangents = split_at(args, len(linear) - sum(linear))
         xs = scatter([not flag for flag in linear], known)
         avals = resized(linear_avals, tuple(linear_axes), transposed.rows_in(types_of(args)))
 
         def of_linear(*ys: Any) -> list[Any]:
             return select(_quietly(function)(*substitute(xs, linear, ys)), nonzero)
 
-        return jax.linear_transpose(of_linear, *avals)(own)
+        return jax.linear_transpose(of_linear, *avals)(out_cotangents)
 
     transposed = dataclasses.replace(
         function,

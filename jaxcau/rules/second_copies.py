@@ -22,7 +22,9 @@ from jaxcau.rules.zeros import has_tangent
 
 
 def _rules_in(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-    return [own for own in equations_in(eqn) if compat.operation_name(own) == "custom_vjp_call"]
+    return [
+        inner for inner in equations_in(eqn) if compat.operation_name(inner) == "custom_vjp_call"
+    ]
 
 
 def small_results_of_rules(jaxpr: Jaxpr, most_bytes: float) -> list[core.Var]:
@@ -67,8 +69,8 @@ def _is_linear(rule: core.JaxprEqn) -> bool:
     def pull_back(*args: Any) -> Sequence[Any]:
         xs, cotangents = args[: len(avals)], list(args[len(avals) :])
 
-        def function(*own: Any) -> list[Any]:
-            return select(bind_equation(rule, substitute(xs, varied, own)), observed)
+        def function(*varied_xs: Any) -> list[Any]:
+            return select(bind_equation(rule, substitute(xs, varied, varied_xs)), observed)
 
         backward = jax.vjp(function, *select(xs, varied))[1]
         results = backward(cotangents)

@@ -1,6 +1,10 @@
 """Code that has no rule for cutting it, but whose rows are known to be independent.
 
-`chunked` runs a callback or a foreign primitive on whole arrays. `vmap_chunked` and `apply_chunked`
-know more, and keep that in the jaxpr: they put such code in a `rowwise_p`. They do so for as little
-as they can, since all else is exact without their word. Read `marking` first.
+A jaxpr goes in, and comes out with such code wrapped in `rowwise_p`, which can run on any chunk.
+For example, `chunked` must give a `pure_callback` whole arrays, since it might mix the rows. Under
+`vmap_chunked` it was written for one example, so it can take a chunk at a time. As little as
+possible is wrapped, because the other equations are cut exactly without that promise.
+
+Read `marking` first, which serves `vmap_chunked`. `retracing` serves `apply_chunked`, and `trust`
+decides for both which equations are opaque.
 """

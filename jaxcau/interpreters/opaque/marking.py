@@ -1,4 +1,7 @@
-"""Marking the opaque equations of a function of one example, so that `vmap` makes them row-wise."""
+"""Marking the opaque equations of a function of one example, so that `vmap` makes them row-wise.
+
+To *mark* an equation is to wrap it in `unmapped_p`, whose batching rule binds `rowwise_p`.
+"""
 
 from typing import Any
 
@@ -65,8 +68,8 @@ def without_marks(jaxpr: Jaxpr) -> Jaxpr:
     """`vmap` passes over a body in which nothing is mapped, and leaves its marks there."""
 
     def restore(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
-        own = eqn.params["eqn"].value if eqn.primitive is unmapped_p else eqn
-        return [eqn.replace(primitive=own.primitive, params=own.params)]
+        original = eqn.params["eqn"].value if eqn.primitive is unmapped_p else eqn
+        return [eqn.replace(primitive=original.primitive, params=original.params)]
 
     return rewrite(
         jaxpr,

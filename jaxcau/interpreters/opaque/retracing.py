@@ -42,14 +42,16 @@ def as_rowwise(
     traces: Traces, rows: Sequence[Any], in_axes: RowAxes, out_axes: RowAxes
 ) -> list[Any]:
     """Apply a function that has these `traces` to each chunk of `rows`."""
-    shared = list({id(x): x for _, own in traces.values() for x in own}.values())
+    shared = list({id(x): x for _, captured in traces.values() for x in captured}.values())
     places = {id(x): place for place, x in enumerate(shared)}
     count = len(shared)
 
-    def at(jaxpr: Jaxpr, own: list[int]) -> FlatFunction:
-        return lambda *xs: run(jaxpr, *(xs[place] for place in own), *xs[count:])
+    def at(jaxpr: Jaxpr, positions: list[int]) -> FlatFunction:
+        return lambda *xs: run(jaxpr, *(xs[place] for place in positions), *xs[count:])
 
-    functions = {n: at(jaxpr, [places[id(x)] for x in own]) for n, (jaxpr, own) in traces.items()}
+    functions = {
+        n: at(jaxpr, [places[id(x)] for x in captured]) for n, (jaxpr, captured) in traces.items()
+    }
     function = _by_size(
         "the function of apply_chunked", functions, (None,) * count + in_axes, out_axes, True
     )
@@ -83,7 +85,7 @@ def with_opaque_parts_rowwise(
         copies = {size: _opaque_equations(trace_at(size)[0]) for size in chunking.sizes}
     except Exception:  # The function works only on the whole batch, which is still exact.
         return body
-    if any([e.primitive for e in own] != [e.primitive for e in whole] for own in copies.values()):
+    if any([e.primitive for e in eqns] != [e.primitive for e in whole] for eqns in copies.values()):
         return body
     in_order = zip(*copies.values(), strict=True)
 
@@ -137,7 +139,7 @@ def _rowwise_equation(
         or len(eqn.invars) != len(copy.invars)
     ):
         return eqn
-    functions = {n: as_function(own) for n, own in {**copies, rows: eqn}.items()}
+    functions = {n: as_function(sized) for n, sized in {**copies, rows: eqn}.items()}
     function = _by_size(eqn.primitive.name, functions, in_axes, out_axes, False)
     avals = [atom.aval for atom in eqn.invars]
     sample, _ = function.sample(avals)

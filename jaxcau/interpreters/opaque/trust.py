@@ -71,7 +71,7 @@ def has_reducing_rule(eqn: core.JaxprEqn) -> bool:
 
 
 def has_masked_loop(eqn: core.JaxprEqn) -> bool:
-    return any(own.primitive.name == _EQUINOX_MASK for own in equations_in(eqn))
+    return any(inner.primitive.name == _EQUINOX_MASK for inner in equations_in(eqn))
 
 
 def may_be_rowwise(eqn: core.JaxprEqn) -> bool:
@@ -126,4 +126,4 @@ def _flows(graph: Graph, is_masked: bool) -> Iterator[tuple[Value | None, Value]
 
 
 def _has_any(node: Node, names: Iterable[str]) -> bool:
-    return any(own.name in names for body in node.bodies for own in body.all_nodes())
+    return any(inner.name in names for body in node.bodies for inner in body.all_nodes())

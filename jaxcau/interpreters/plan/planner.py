@@ -31,7 +31,10 @@ class Planner:
         return self._search().everything()
 
     def ladder(self, most_work: float = MOST_WORK) -> Iterator[Storage]:
-        """Plans in order of falling memory, up to `most_work` times the least work."""
+        """The plans in order of falling memory, like the rungs of a ladder from the top.
+
+        It ends before the first that takes more than `most_work` times the least work.
+        """
         if self._recompute is not None:
             yield self.default()
             return

@@ -1,5 +1,9 @@
 """From a `Schedule` to arrays.
 
-`chunk_work` is what one pass does to one chunk. `loops` puts that in a compiled loop, and `runner`
-goes through the passes and the steps between them. Start with `lowering`.
+For `h - h.mean(0)` the schedule has two passes, so this makes two loops with a division between
+them. The first carries the sum, and the second writes the rows of the result.
+
+Start with `lowering`, which cuts, plans and then calls `runner`. That goes through the passes and
+the steps between them. `chunk_work` is what one pass does to one chunk, and `loops` puts that in
+a compiled loop.
 """

@@ -4,6 +4,7 @@ XLA's fast CPU kernels take one order of axes, NHWC by HWIO. It transposes other
 as those of a gradient, into that order only outside loops. Inside, they run several times slower.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def _is_slow(eqn: core.JaxprEqn) -> bool:
 
 
 def _in_fast_order(lhs: Array, rhs: Array, **params: Any) -> Array:
-    def move(x: Array, old: Any, new: Any) -> Array:
+    def move(x: Array, old: Sequence[int], new: Sequence[int]) -> Array:
         return lax.transpose(x, np.take(old, np.argsort(new)).tolist())
 
     given, fast = params["dimension_numbers"], _fast_order(lhs.ndim)

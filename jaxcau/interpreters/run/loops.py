@@ -25,9 +25,11 @@ from jaxcau.jaxprs.shardings import as_type, cast_like, zeros_of
 from jaxcau.jaxprs.tracing import Aval
 from jaxcau.primitives.shards import Shards
 
+Index = int | Array
+
 
 class Stack(NamedTuple):
-    """A stored value."""
+    """A value that one pass stores, chunk by chunk, for a later one."""
 
     full: Any
     """Its full chunks, along a new leading axis."""
@@ -43,29 +45,31 @@ class _Carry(NamedTuple):
     """The next chunk of each recalled value whose buffer is being overwritten."""
 
 
-def run_pass(own: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
-    _Loop(own, sizes, arrays, title).run()
+def run_pass(pass_: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
+    _Loop(pass_, sizes, arrays, title).run()
 
 
 class _Loop:
-    def __init__(self, own: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
-        self.own, self.arrays, self.shards = own, arrays, sizes.shards_for(own.rows)
-        self.size, self.local_rows = sizes.chunk(own.rows), sizes.local_rows(own.rows)
+    def __init__(self, pass_: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
+        self.pass_, self.arrays, self.shards = pass_, arrays, sizes.shards_for(pass_.rows)
+        self.size, self.local_rows = sizes.chunk(pass_.rows), sizes.local_rows(pass_.rows)
         self.count, self.remainder = divmod(self.local_rows, self.size)
-        self.bar = title and Bar(title, sizes.num_chunks(own.rows))
-        self.work = ChunkWork(own, self.shards)
+        self.bar = title and Bar(title, sizes.num_chunks(pass_.rows))
+        self.work = ChunkWork(pass_, self.shards)
         # As a jit, the work is traced once, although its types are needed before the loop is.
         self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
-        self.shared = [self.shards.replicate(arrays.whole_of(var)) for var in own.shared]
+        self.shared = [self.shards.replicate(arrays.whole_of(var)) for var in pass_.shared]
         self.sources = [
-            by_device(arrays.whole_of(var), cut, self.shards) for var, cut in own.sliced
+            by_device(arrays.whole_of(var), cut, self.shards) for var, cut in pass_.sliced
         ]
-        self.recalled: list[Stack] = [arrays.stored[var] for var in own.recalled]
-        self.reused = {own.recalled.index(a): own.stored.index(b) for b, a in own.reused_buffers()}
+        self.recalled: list[Stack] = [arrays.stored[var] for var in pass_.recalled]
+        self.reused = {
+            pass_.recalled.index(a): pass_.stored.index(b) for b, a in pass_.reused_buffers()
+        }
 
     def run(self) -> None:
-        own, arrays, work = self.own, self.arrays, self.work
-        folding = {step.folds_into: step for step in own.steps}
+        pass_, arrays, work = self.pass_, self.arrays, self.work
+        folding = {step.folds_into: step for step in pass_.steps}
         states: list[Parts] = [
             list(map(self._for_each_device, first_state(total, folding[total], arrays)))
             for total in work.folded
@@ -80,8 +84,8 @@ class _Loop:
         so_far = [None if self.shards.names else arrays.totals.pop(t, None) for t in work.combined]
         carry = _Carry(written, [], [[parts] if parts else [] for parts in so_far], states, {})
 
-        is_ordered = own.reverse is False or any(step.node.has_effects for step in own.steps)
-        remainders: list[Any] = [None] * len(own.stored)
+        is_ordered = pass_.reverse is False or any(step.node.has_effects for step in pass_.steps)
+        remainders: list[Any] = [None] * len(pass_.stored)
         if self.remainder and not is_ordered:
             carry, remainders = self._run_remainder(carry, 1)
         carry = self._run_full_chunks(carry, types, int(bool(self.remainder) and not is_ordered))
@@ -91,7 +95,7 @@ class _Loop:
 
     # Reading and writing one chunk
 
-    def _start(self, index: Any) -> Array:
+    def _start(self, index: Index) -> Array:
         return jnp.asarray(index, int) * self.size
 
     def _axis(self, cut: Cut) -> int:
@@ -102,10 +106,10 @@ class _Loop:
 
     @property
     def _written_cuts(self) -> list[Cut]:
-        return [var.cut for var in self.own.written if var.cut]
+        return [var.cut for var in self.pass_.written if var.cut]
 
     def _inputs(
-        self, index: Any, states: list[Parts], fetched: dict[int, Any] | None
+        self, index: Index, states: list[Parts], fetched: dict[int, Any] | None
     ) -> ChunkInputs:
         """For a full chunk, or without `fetched` for the remainder."""
         size = self.remainder if fetched is None else self.size
@@ -113,7 +117,7 @@ class _Loop:
             lax.dynamic_slice_in_dim(
                 x, self._start(index), size, self._axis(cut), allow_negative_indices=False
             )
-            for x, (_, cut) in zip(self.sources, self.own.sliced, strict=True)
+            for x, (_, cut) in zip(self.sources, self.pass_.sliced, strict=True)
         ]
         if fetched is None:
             return ChunkInputs(self.shared, sliced, [x.remainder for x in self.recalled], states)
@@ -123,7 +127,7 @@ class _Loop:
         ]
         return ChunkInputs(self.shared, sliced, recalled, states)
 
-    def _write(self, buffers: list[Array], outputs: ChunkOutputs, index: Any) -> list[Array]:
+    def _write(self, buffers: list[Array], outputs: ChunkOutputs, index: Index) -> list[Array]:
         return [
             lax.dynamic_update_slice_in_dim(
                 buffer,
@@ -154,8 +158,8 @@ class _Loop:
             for total, old in zip(self.work.combined, carry.totals, strict=True)
         ]
         totals = [
-            own.first_state(avals, old[0] if old else None)
-            for own, avals, old in zip(accumulators, types.parts, carry.totals, strict=True)
+            accumulator.first_state(avals, old[0] if old else None)
+            for accumulator, avals, old in zip(accumulators, types.parts, carry.totals, strict=True)
         ]
         old_buffers = {new: self.recalled[old].full for old, new in self.reused.items()}
         stored = [
@@ -163,10 +167,10 @@ class _Loop:
             for i, avals in enumerate(types.stored)
         ]
 
-        def index_of(step: Any) -> Any:
-            return self.count - 1 - step if self.own.reverse else step
+        def index_of(step: Index) -> Index:
+            return self.count - 1 - step if self.pass_.reverse else step
 
-        def fetch(stored: list[Any], step: Any) -> dict[int, Any]:
+        def fetch(stored: list[Any], step: Index) -> dict[int, Any]:
             # Read after the write, a chunk ahead. XLA would copy a whole buffer to read it before.
             return {old: _chunk_of(stored[new], index_of(step)) for old, new in self.reused.items()}
 
@@ -176,7 +180,7 @@ class _Loop:
             outputs = self.on_chunk(self.size, self._start(index), inputs)
             stored = jax.tree.map(functools.partial(_put_chunk, index), old.stored, outputs.stored)
             triples = zip(accumulators, old.totals, outputs.parts, strict=True)
-            totals = [own.add(state, parts, step) for own, state, parts in triples]
+            totals = [accumulator.add(state, parts, step) for accumulator, state, parts in triples]
             self._report(done + step + 1)
             written = self._write(old.written, outputs, index)
             new = _Carry(written, stored, totals, outputs.states, fetch(stored, step + 1))
@@ -185,7 +189,7 @@ class _Loop:
         first = carry._replace(stored=stored, totals=totals, fetched=fetch(stored, 0))
         return lax.fori_loop(0, self.count, iterate, first)
 
-    def _report(self, done: Any) -> None:
+    def _report(self, done: Index) -> None:
         if self.bar:
             jax.debug.callback(self.bar, done)
 
@@ -210,16 +214,16 @@ class _Loop:
         return zeros + (latest != 0).astype(aval.dtype)
 
     def _finish(self, carry: _Carry, remainders: list[Any]) -> None:
-        own, arrays, shards = self.own, self.arrays, self.shards
-        for var, x, cut in zip(own.written, carry.written, self._written_cuts, strict=True):
+        pass_, arrays, shards = self.pass_, self.arrays, self.shards
+        for var, x, cut in zip(pass_.written, carry.written, self._written_cuts, strict=True):
             arrays.whole[var] = as_type(from_devices(x, cut, shards), var.value.aval)
-        for var in own.freed:
+        for var in pass_.freed:
             del arrays.stored[var]
-        arrays.stored.update(zip(own.stored, map(Stack, carry.stored, remainders), strict=True))
+        arrays.stored.update(zip(pass_.stored, map(Stack, carry.stored, remainders), strict=True))
         totals = [*(state[0] for state in carry.totals), *carry.states]
         for total, parts in zip([*self.work.combined, *self.work.folded], totals, strict=True):
             arrays.totals[total] = _across_devices(total, parts, shards, arrays.totals.get(total))
-        results = [x for total, _ in own.terms for x in arrays.totals[total]]
+        results = [x for total, _ in pass_.terms for x in arrays.totals[total]]
         results += [] if shards.names else carry.written
         if numbers := [x for x in results if x.size and jnp.issubdtype(x.dtype, jnp.number)]:
             smallest = min(numbers, key=jnp.size)
@@ -233,13 +237,13 @@ def _across_devices(total: Total, parts: Parts, shards: Shards, earlier: Parts |
     return parts if earlier is None else merge(SUMMED, Shards(), earlier, parts)
 
 
-def _chunk_of(stack: Any, index: Any) -> Any:
+def _chunk_of(stack: Any, index: Index) -> Any:
     return jax.tree.map(
         lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), stack
     )
 
 
-def _put_chunk(index: Any, stack: Array, x: Array) -> Array:
+def _put_chunk(index: Index, stack: Array, x: Array) -> Array:
     return lax.dynamic_update_index_in_dim(
         stack, on_mesh_of(stack, x), index, 0, allow_negative_indices=False
     )

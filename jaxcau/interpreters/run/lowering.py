@@ -25,7 +25,7 @@ from jaxcau.jaxprs.shardings import as_type, varying_axes
 from jaxcau.jaxprs.tracing import Aval, all_equations, pruned, run, trace
 from jaxcau.primitives.chunked import Chunking, RowAxes
 
-# Buffers are assigned before machine code is optimised, so a trial can skip that.
+# Buffers are assigned before machine code is optimised, so measuring memory can skip that.
 _QUICK: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,

@@ -5,7 +5,7 @@ import datetime
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import SupportsInt
 
 _WIDTH = 30
 
@@ -17,7 +17,7 @@ class Bar:
     title: str
     total: int
 
-    def __call__(self, chunks_done: Any) -> None:
+    def __call__(self, chunks_done: SupportsInt) -> None:
         done = int(chunks_done)
         if 100 * done // self.total == 100 * (done - 1) // self.total and done != 1:
             return

@@ -53,9 +53,8 @@ class Accumulator:
             jnp.issubdtype(a.dtype, jnp.inexact) for a in avals
         )
         has_groups = can_drift and self.num_chunks > _MOST_CHUNKS_IN_ONE_LEVEL[is_large]
-        return [zeros if so_far is None else list(map(cast_like, so_far, avals))] + [
-            zeros
-        ] * has_groups
+        total = zeros if so_far is None else list(map(cast_like, so_far, avals))
+        return [total, zeros] if has_groups else [total]
 
     def add(self, state: list[Parts], parts: Parts, count: Any) -> list[Parts]:
         """Take in one more chunk, after `count` others."""
