@@ -24,9 +24,15 @@ class Skeleton:
     def of(cls, tree: Any) -> tuple[list[Any], "Skeleton"]:
         """The data in `tree`, and the rest."""
         leaves, structure = jax.tree.flatten(tree)
-        flags = tuple(map(is_data, leaves))
+        return cls.from_leaves(structure, leaves, list(map(is_data, leaves)))
+
+    @classmethod
+    def from_leaves(
+        cls, structure: Any, leaves: Sequence[Any], flags: Sequence[bool]
+    ) -> tuple[list[Any], "Skeleton"]:
+        """Like `of`, for a tree that is already flat. `flags` says which leaves are data."""
         holes = tuple(substitute(leaves, flags, [None] * len(leaves)))
-        return select(leaves, flags), cls(structure, flags, holes)
+        return select(leaves, flags), cls(structure, tuple(flags), holes)
 
     def fill(self, data: Sequence[Any]) -> Any:
         return self.structure.unflatten(substitute(self.leaves, self.is_data, data))

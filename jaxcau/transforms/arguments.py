@@ -14,20 +14,32 @@ from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval
 from jaxcau.pytrees.axis_specs import flat_axes
+from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_number
 from jaxcau.rules import missing_batch
 
 
-def check_size(name: str, value: Any, *, least: int = 1) -> int | None:
-    """`value` as an integer, or None."""
+def check_integer(
+    value: object, requirement: str, *, least: int = 1, wrong_type: type[Exception] = TypeError
+) -> int:
+    """Return `value` as an `int`, or raise an error that begins with `requirement`.
+
+    The error is a `wrong_type` if it is no integer, and a `ValueError` if it is below `least`.
+    """
+    message = f"{requirement}, but is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(message)
+    if int(value) < least:
+        raise ValueError(message)
+    return int(value)
+
+
+def check_size(name: str, value: object, *, least: int = 1) -> int | None:
+    """Check an optional size, such as `chunk_size`. Any bad value is a `ValueError`."""
     if value is None:
         return None
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or int(value) < least:
-        raise ValueError(
-            f"{name} must be None or an integer of at least {least}, but is {value!r}."
-        )
-    return int(value)
+    requirement = f"{name} must be None or an integer of at least {least}"
+    return check_integer(value, requirement, least=least, wrong_type=ValueError)
 
 
 def check_callable(caller: str, f: Any) -> None:
@@ -113,15 +125,10 @@ class Example:
     jaxpr: Jaxpr
     """`(*captured, *mapped leaves) -> the traced leaves of the result`."""
     captured: list[Any]
-    structure: Any
-    leaves: list[Any]
-    """The result's leaves, with None in place of those that the jaxpr returns."""
+    result: Skeleton
+    """The result, without the leaves that the jaxpr returns."""
     axes: list[int | None]
     """From `out_axes`, for each leaf."""
-
-    @property
-    def is_traced(self) -> list[bool]:
-        return [leaf is None for leaf in self.leaves]
 
 
 def trace_example(
@@ -155,8 +162,9 @@ def trace_example(
                     f"{jnp.shape(leaf)}."
                 )
             traced.append(isinstance(leaf, jax.core.Tracer) or (is_value and axis is not None))
-        found[:] = structure, substitute(leaves, traced, [None] * len(leaves)), axes
-        return select(leaves, traced)
+        outputs, skeleton = Skeleton.from_leaves(structure, leaves, traced)
+        found[:] = skeleton, axes
+        return outputs
 
     axis_env = [] if axis_name is None else [(axis_name, size)]
     closed = jax.make_jaxpr(flat_function, axis_env=axis_env)(*avals)

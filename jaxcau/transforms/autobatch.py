@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.shards import Shards, shards_in_types
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_data
+from jaxcau.transforms.arguments import check_callable, check_integer
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 """`(micro-batch, state) -> (out, state)`."""
@@ -46,9 +46,9 @@ def autobatch(
         fn: `X` is a pytree of arrays with one leading size, which every output array has too.
         max_batch_size: With None, or a batch that fits, the result is one plain call of `fn`.
     """
-    if not callable(fn):
-        raise TypeError(f"autobatch takes a function, not {type(fn).__name__}.")
-    _check_size(max_batch_size)
+    check_callable("autobatch", fn)
+    if max_batch_size is not None:
+        check_integer(max_batch_size, "max_batch_size must be a positive integer or None")
 
     @functools.wraps(fn, updated=())
     def in_micro_batches(
@@ -172,16 +172,6 @@ def _scan(step: Step, X: Any, state: Any, count: int) -> tuple[Any, Any, int]:
 
 
 # Checks
-
-
-def _check_size(size: Any) -> None:
-    if size is None:
-        return
-    message = f"max_batch_size must be a positive integer or None, but is {size!r}."
-    if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-        raise TypeError(message)
-    if int(size) < 1:
-        raise ValueError(message)
 
 
 def _batch_size(X: Any) -> int:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.statics import is_array
+from jaxcau.transforms.arguments import check_callable, check_integer
 
 
 class BatchApply:
@@ -35,14 +35,11 @@ class BatchApply:
     def __init__(
         self, f: Callable[..., Any], num_dims: int = 2, *, in_axes: Any = 0, out_axes: Any = 0
     ) -> None:
-        if not callable(f):
-            raise TypeError(f"BatchApply takes a function, not {type(f).__name__}.")
-        if isinstance(num_dims, bool) or not isinstance(num_dims, int | np.integer):
-            raise TypeError(f"num_dims of BatchApply must be an integer, but is {num_dims!r}.")
-        if num_dims < 1:
-            raise ValueError(f"num_dims of BatchApply must be at least 1, but is {num_dims}.")
+        check_callable("BatchApply", f)
         self.f = f
-        self.num_dims: int = int(num_dims)
+        self.num_dims: int = check_integer(
+            num_dims, "num_dims of BatchApply must be an integer of at least 1"
+        )
         self.in_axes = in_axes
         self.out_axes = out_axes
 

@@ -15,6 +15,7 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import find_shards
+from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.in_place import call_watching_arguments
 from jaxcau.transforms.options import check_options
@@ -117,18 +118,14 @@ def trace_batch(
     def flat_function(*xs: Any) -> list[Any]:
         result = function(*xs)
         leaves, structure = jax.tree.flatten(result)
-        is_computed = list(map(is_tracer, leaves))
+        computed, skeleton = Skeleton.from_leaves(structure, leaves, list(map(is_tracer, leaves)))
         out_axes = out_axes_of(result) if out_axes_of else [None] * len(leaves)
-        found[:] = structure, is_computed, substitute(leaves, is_computed, is_computed), out_axes
-        return select(leaves, is_computed)
+        found[:] = skeleton, select(out_axes, skeleton.is_data)
+        return computed
 
     body, captured = trace(flat_function, avals, chunking.name)
-    structure, is_computed, leaves, out_axes = found
-    return Traced(
-        *_with_iotas(edit(body), captured, chunking.rows),
-        select(out_axes, is_computed),
-        lambda outputs: structure.unflatten(substitute(leaves, is_computed, outputs)),
-    )
+    skeleton, out_axes = found
+    return Traced(*_with_iotas(edit(body), captured, chunking.rows), out_axes, skeleton.fill)
 
 
 def bind_chunked(

@@ -40,8 +40,8 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     traced = list(map(is_array, data))
 
     def flat_function(*arrays: Any) -> list[Any]:
-        own_args, own_kwargs = skeleton.fill(substitute(data, traced, arrays))
-        return list(filter(is_tracer, jax.tree.leaves(f(*own_args, **own_kwargs))))
+        full_args, full_kwargs = skeleton.fill(substitute(data, traced, arrays))
+        return list(filter(is_tracer, jax.tree.leaves(f(*full_args, **full_kwargs))))
 
     with call_path(()):
         jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
@@ -72,7 +72,8 @@ def _outermost_chunked(jaxpr: Any) -> Iterator[core.JaxprEqn]:
         if eqn.primitive is chunked_p:
             yield eqn
         else:
-            yield from (own for inner in inner_jaxprs(eqn) for own in _outermost_chunked(inner))
+            for inner in inner_jaxprs(eqn):
+                yield from _outermost_chunked(inner)
 
 
 def _describe(name: str, pools: bool, axes: tuple[tuple[Label, Any], ...]) -> str:

@@ -121,10 +121,10 @@ def _jacobian(
         out_structures = []
 
         def f(leaves: Sequence[Any]) -> tuple[list[Any], Any]:
-            own = list(args)
+            new_args = list(args)
             for position, value in zip(positions, in_structure.unflatten(leaves), strict=True):
-                own[position] = value
-            result = fun(*own, **kwargs)
+                new_args[position] = value
+            result = fun(*new_args, **kwargs)
             output, aux = _as_pair(options.name, result) if has_aux else (result, None)
             out_structures.append(jax.tree.structure(output))
             return jax.tree.leaves(output), aux
@@ -189,18 +189,23 @@ def _blocks(
         mapped = functools.partial(run, mark_opaque(jaxpr), *captured)
         stacks = jax.vmap(mapped, out_axes=axis, axis_name=INDEPENDENT)(numbers)
         return [
-            [_share(stack, axis % stack.ndim, numbers - start, seed.size) for seed, start in places]
+            [
+                _directions_of_leaf(stack, axis % stack.ndim, numbers - start, seed.size)
+                for seed, start in places
+            ]
             for stack in stacks
         ], aux
 
     numbers = jnp.arange(count)
     chunking = for_rows(options, Arguments.of((numbers,), {}, 0), False)
-    shares, aux = bind_chunked(on_directions, [numbers], [0], chunking, edit=without_marks)
+    flat_blocks, aux = bind_chunked(on_directions, [numbers], [0], chunking, edit=without_marks)
 
     def block(image: int, seed: int) -> Any:
         # Inside the call, this reshape would round a chunk up to whole rows of the leaf.
         first, second = seeds[seed].shape, images[image].shape
-        shaped = shares[image][seed].reshape(first + second if mode.is_reverse else second + first)
+        shaped = flat_blocks[image][seed].reshape(
+            first + second if mode.is_reverse else second + first
+        )
         return weakened(shaped) if images[image].weak_type else shaped
 
     return [
@@ -216,7 +221,7 @@ def _unit(aval: Aval, position: Any) -> Any:
     return zeros_of(aval) + is_hit.astype(aval.dtype)
 
 
-def _share(stack: Any, axis: int, positions: Any, size: int) -> Any:
+def _directions_of_leaf(stack: Any, axis: int, positions: Any, size: int) -> Any:
     """The directions of one leaf: those whose `positions` are in `range(size)`."""
     if size == len(positions):
         return stack

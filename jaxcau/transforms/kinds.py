@@ -121,13 +121,13 @@ class Stacked:
 
 def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
     """The kinds among `objects`, in the order in which they first appear."""
-    members: dict[tuple[Kind, Hashable], list[tuple[int, list[Any]]]] = {}
+    by_signature: dict[tuple[Kind, Hashable], list[tuple[int, list[Any]]]] = {}
     for position, tree in enumerate(objects):
         kind, data = Kind.of(tree)
-        members.setdefault((kind, _types(data)), []).append((position, data))
+        by_signature.setdefault((kind, _types(data)), []).append((position, data))
     stacked = []
-    for (kind, _), own in members.items():
-        positions, data = zip(*own, strict=True)
+    for (kind, _), alike in by_signature.items():
+        positions, data = zip(*alike, strict=True)
         stacked.append(
             Stacked(kind, list(map(_stack, zip(*data, strict=True))), np.array(positions))
         )
@@ -136,15 +136,15 @@ def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
 
 def join_equal_kinds(pieces: Sequence[Stacked]) -> list[Stacked]:
     """Objects of different kinds may give results of one kind."""
-    members: dict[Hashable, list[Stacked]] = {}
+    by_signature: dict[Hashable, list[Stacked]] = {}
     for piece in pieces:
-        members.setdefault(piece.signature, []).append(piece)
+        by_signature.setdefault(piece.signature, []).append(piece)
     joined = []
-    for own in members.values():
-        positions = [piece.positions for piece in own]
-        columns = zip(*(piece.data for piece in own), strict=True)
+    for alike in by_signature.values():
+        positions = [piece.positions for piece in alike]
+        columns = zip(*(piece.data for piece in alike), strict=True)
         data = [join_rows(column, positions) for column in columns]
-        joined.append(Stacked(own[0].kind, data, np.sort(np.concatenate(positions))))
+        joined.append(Stacked(alike[0].kind, data, np.sort(np.concatenate(positions))))
     return joined
 
 

@@ -54,21 +54,21 @@ class ObjectStack(Generic[T]):
         self._set(stack_by_kind(objects))
 
     def _set(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
-        numbers = np.zeros(sum(len(own.positions) for own in stacked), np.int32)
-        for number, own in enumerate(stacked):
-            numbers[own.positions] = number
+        numbers = np.zeros(sum(len(group.positions) for group in stacked), np.int32)
+        for number, group in enumerate(stacked):
+            numbers[group.positions] = number
         self._arrangement = _Arrangement(
-            tuple(own.kind.statics for own in stacked), numbers.tobytes(), _ranks(stacked)
+            tuple(group.kind.statics for group in stacked), numbers.tobytes(), _ranks(stacked)
         )
-        self.kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
+        self.kinds = tuple(group.kind.build(group.data, with_statics=False) for group in stacked)
         """For each kind, its stacked arrays, with None in place of its static leaves."""
         return self
 
     def _stacked(self) -> list[Stacked]:
         stacked = []
-        own = self._arrangement
+        arrangement = self._arrangement
         for statics, tree, positions, ranks in zip(
-            own.statics, self.kinds, own.positions, own.ranks, strict=True
+            arrangement.statics, self.kinds, arrangement.positions, arrangement.ranks, strict=True
         ):
             kind, data = Kind.of(tree, statics)
             for x, rank in zip(data, ranks, strict=True):
@@ -79,16 +79,16 @@ class ObjectStack(Generic[T]):
 
     def _updated(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
         """A stack with the same structure, and other arrays of the same types."""
-        kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
+        kinds = tuple(group.kind.build(group.data, with_statics=False) for group in stacked)
         return self.tree_unflatten(self._arrangement, [kinds])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        own = self._arrangement
-        if not own.ranks:  # Pickles of version 0.1 have none.
-            rows = zip(self.kinds, own.statics, own.positions, strict=True)
+        arrangement = self._arrangement
+        if not arrangement.ranks:  # Pickles of version 0.1 have none.
+            rows = zip(self.kinds, arrangement.statics, arrangement.positions, strict=True)
             stacked = [Stacked(*Kind.of(tree, statics), at) for tree, statics, at in rows]
-            self._arrangement = dataclasses.replace(own, ranks=_ranks(stacked))
+            self._arrangement = dataclasses.replace(arrangement, ranks=_ranks(stacked))
 
     # As a pytree
 
@@ -110,12 +110,12 @@ class ObjectStack(Generic[T]):
     def objects(self) -> tuple[T, ...]:
         """The objects in their original order, with arrays in place of Python numbers."""
         objects: list[Any] = [None] * len(self)
-        for own in self._stacked():
+        for group in self._stacked():
             columns = [
-                list(x) if hasattr(x, "shape") else [x] * len(own.positions) for x in own.data
+                list(x) if hasattr(x, "shape") else [x] * len(group.positions) for x in group.data
             ]
-            for row, position in enumerate(own.positions):
-                objects[position] = own.kind.build(column[row] for column in columns)
+            for row, position in enumerate(group.positions):
+                objects[position] = group.kind.build(column[row] for column in columns)
         return tuple(objects)
 
     @property
@@ -138,9 +138,9 @@ class ObjectStack(Generic[T]):
         if isinstance(index, slice):
             return ObjectStack(*self.objects[index])
         position, number = self._locate(index)
-        own = self._stacked()[number]
-        row = int(np.searchsorted(own.positions, position))
-        return own.kind.build(x[row] if hasattr(x, "shape") else x for x in own.data)
+        group = self._stacked()[number]
+        row = int(np.searchsorted(group.positions, position))
+        return group.kind.build(x[row] if hasattr(x, "shape") else x for x in group.data)
 
     def replace(self, index: int, new: T) -> "ObjectStack[T]":
         """A copy with `new` in place of the object at `index`. It may be of any kind.
@@ -154,7 +154,7 @@ class ObjectStack(Generic[T]):
         """
         position, number = self._locate(index)
         stacked = self._stacked()
-        if not all(hasattr(x, "shape") for own in stacked for x in own.data):
+        if not all(hasattr(x, "shape") for group in stacked for x in group.data):
             raise ValueError(
                 "This ObjectStack holds None or labels in place of arrays, as a half from "
                 "jaxcau.split does. Replace the object in the whole stack, and then split it."
@@ -172,8 +172,8 @@ class ObjectStack(Generic[T]):
             (stacked[home],) = join_equal_kinds([stacked[home], added])
         if home == number:
             return self._updated(stacked)
-        kept = [own for own in stacked if len(own.positions)]
-        return object.__new__(ObjectStack)._set(sorted(kept, key=lambda own: own.positions[0]))
+        kept = [group for group in stacked if len(group.positions)]
+        return object.__new__(ObjectStack)._set(sorted(kept, key=lambda group: group.positions[0]))
 
     def _locate(self, index: int) -> tuple[int, int]:
         """The position from 0 of an object, and the number of its kind."""
@@ -282,7 +282,7 @@ class ObjectStack(Generic[T]):
 
 
 def _ranks(stacked: Sequence[Stacked]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(getattr(x, "ndim", 1) for x in own.data) for own in stacked)
+    return tuple(tuple(getattr(x, "ndim", 1) for x in group.data) for group in stacked)
 
 
 def _check_objects_axis(shape: tuple[int, ...], count: int, rank: int) -> None:

@@ -41,7 +41,9 @@ class Outcome:
         """For a result that is a list, the outcome for each item."""
         structures = self.structure.children()
         counts = [structure.num_leaves for structure in structures]
-        columns = (split_at(own, *counts) for own in (self.axes, self.leaves, self.identities))
+        columns = (
+            split_at(column, *counts) for column in (self.axes, self.leaves, self.identities)
+        )
         return [
             Outcome(structure, self.positions, axes, leaves, identities)
             for structure, axes, leaves, identities in zip(structures, *columns, strict=False)
@@ -58,7 +60,7 @@ def map_over_kinds(
     *,
     keeps_statics: bool,
 ) -> list[Outcome]:
-    groups = [Group(len(own.positions), own.positions) for own in kinds]
+    groups = [Group(len(stacked.positions), stacked.positions) for stacked in kinds]
     batch, rows = Batch(tuple(groups), axis_name), arguments.rows()
     inputs: Arrays = {}
     shared: dict[Hashable, Value] = {}
@@ -70,14 +72,14 @@ def map_over_kinds(
         return value
 
     examples, values = [], []
-    for own, group in zip(kinds, groups, strict=True):
+    for stacked, group in zip(kinds, groups, strict=True):
 
-        def on_example(*xs: Any, own: Stacked = own) -> Any:
-            data, mapped = split_at(xs, len(own.data))
+        def on_example(*xs: Any, stacked: Stacked = stacked) -> Any:
+            data, mapped = split_at(xs, len(stacked.data))
             args, kwargs = arguments.with_mapped(mapped)
-            return func(own.kind.build(data), *args, **kwargs)
+            return func(stacked.kind.build(data), *args, **kwargs)
 
-        arrays = [*own.data, *(take_rows(x, own.positions) for x in rows)]
+        arrays = [*stacked.data, *(take_rows(x, stacked.positions) for x in rows)]
         mapped = {Value(example_type(x), group, mapped=True): x for x in arrays}
         avals = [value.aval for value in mapped]
         example = trace_example(
@@ -88,7 +90,7 @@ def map_over_kinds(
         inputs |= mapped
 
     is_chunked = chunk_size is not None and chunk_size < max(group.size for group in groups)
-    jaxprs = [mark_opaque(own.jaxpr) if is_chunked else own.jaxpr for own in examples]
+    jaxprs = [mark_opaque(example.jaxpr) if is_chunked else example.jaxpr for example in examples]
     program = open_program(batch, jaxprs, values)
     report_kinds(program)
     results = (
@@ -98,7 +100,10 @@ def map_over_kinds(
     def outcome(example: Example, group: Group, outputs: list[Value]) -> Outcome:
         leaves, identities = [], []
         for leaf, value, axis in zip(
-            example.leaves, scatter(example.is_traced, outputs), example.axes, strict=True
+            example.result.leaves,
+            scatter(example.result.is_data, outputs),
+            example.axes,
+            strict=True,
         ):
             if value is None:
                 leaves.append(leaf)
@@ -109,10 +114,10 @@ def map_over_kinds(
                 )
                 identities.append(None if value.mapped else value)
         return Outcome(
-            example.structure, np.asarray(group.positions), example.axes, leaves, identities
+            example.result.structure, np.asarray(group.positions), example.axes, leaves, identities
         )
 
-    by_group = split_at(program.outputs, *(sum(example.is_traced) for example in examples))
+    by_group = split_at(program.outputs, *(sum(example.result.is_data) for example in examples))
     return list(map(outcome, examples, groups, by_group))
 
 

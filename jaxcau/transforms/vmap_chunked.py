@@ -2,23 +2,24 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
-from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.mapping import dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.jaxprs.tracing import all_equations, run
-from jaxcau.layers.leaf_uses import paths_of
+from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
 from jaxcau.primitives.shards import Shards, shards_in_types
 from jaxcau.transforms.arguments import (
     Arguments,
+    Example,
     check_callable,
     check_size,
     example_type,
@@ -98,7 +99,7 @@ def _run(
     dims, shards = arguments.mapped_axes, chunking.shards
     avals = list(map(example_type, arguments.mapped, dims))
     example = trace_example(on_example, avals, out_axes, axis_name, chunking.rows)
-    jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.is_traced)
+    jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.result.is_data)
     # With every row beside each, a type would need one mesh axis twice. The cutter spreads them.
     sees_all_rows = any(eqn.primitive.name == "all_gather" for eqn in all_equations(jaxpr))
     in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
@@ -110,14 +111,7 @@ def _run(
         outputs, mapped = vmap_flat(
             functools.partial(run, jaxpr, *example.captured), axis, rows, dims
         )
-        for number, (is_mapped, position) in enumerate(zip(mapped, positions, strict=True)):
-            if is_mapped and position is None:
-                result = example.structure.unflatten(range(len(example.leaves)))
-                raise ValueError(
-                    "out_axes is None for "
-                    f"result{select(paths_of(result), example.is_traced)[number]}, which differs "
-                    "between the examples. Pool it, or give it an axis."
-                )
+        _check_unmapped_results(example, mapped)
         return [
             y
             if position is None
@@ -126,9 +120,25 @@ def _run(
         ]
 
     def row_axes(outputs: list[Any]) -> list[int | None]:
-        return [own and own % y.ndim for y, own in zip(outputs, positions, strict=True)]
+        return [
+            None if position is None else position % y.ndim
+            for y, position in zip(outputs, positions, strict=True)
+        ]
 
     outputs = bind_chunked(
         on_batch, arguments.mapped, dims, chunking, out_axes_of=row_axes, edit=without_marks
     )
-    return example.structure.unflatten(substitute(example.leaves, example.is_traced, outputs))
+    return example.result.fill(outputs)
+
+
+def _check_unmapped_results(example: Example, mapped: Sequence[bool]) -> None:
+    """Raise if `out_axes` is None for one of the jaxpr's outputs that vmap has mapped."""
+    skeleton = example.result
+    leaf_numbers = range(len(skeleton.leaves))
+    for number, is_mapped in zip(select(leaf_numbers, skeleton.is_data), mapped, strict=True):
+        if is_mapped and example.axes[number] is None:
+            result = skeleton.structure.unflatten(leaf_numbers)
+            raise ValueError(
+                f"out_axes is None for result{paths_of(result)[number]}, which differs between "
+                "the examples. Pool it, or give it an axis." + advice_on_state(result, number)
+            )

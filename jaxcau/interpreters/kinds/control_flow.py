@@ -13,9 +13,9 @@ from jax import lax
 
 from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
 from jaxcau.interpreters.kinds.graph import Arrays, Batch, Program, RunProgram, Value
-from jaxcau.interpreters.kinds.meetings import Meeting, Member, meet
+from jaxcau.interpreters.kinds.joint_nodes import GroupEntry, JointNode, add_to_joint_node
+from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.rows import as_rows
-from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compiling import run_compiled
 from jaxcau.jaxprs.lists import split_at
@@ -24,40 +24,42 @@ OpenProgram = Callable[..., Program]
 Apply = Callable[[Arrays, RunProgram], Arrays]
 
 
-def has_shared_predicate(site: Site, open_program: OpenProgram) -> bool:
-    """Whether `site` is control flow that takes the same path for every example."""
-    name, params = site.eqn.primitive.name, site.eqn.params
+def has_shared_predicate(op: Operation, open_program: OpenProgram) -> bool:
+    """Whether `op` is control flow that takes the same path for every example."""
+    name, params = op.eqn.primitive.name, op.eqn.params
     if name == "cond":
-        return not site.mapped[0] and "branches_platforms" not in params
+        return not op.mapped[0] and "branches_platforms" not in params
     if name != "while":
         return name == "scan"
-    flags = [*site.mapped[: params["cond_nconsts"]], *site.mapped_outputs(on_part=False)]
+    flags = [*op.mapped[: params["cond_nconsts"]], *op.mapped_outputs(on_part=False)]
     test = params["cond_jaxpr"]
     arguments = [
-        Value(aval, site.group if flag else None, flag)
+        Value(aval, op.group if flag else None, flag)
         for aval, flag in zip(test.in_avals, flags, strict=True)
     ]
-    alone = Batch((site.group,), site.label.user_name)
-    return not open_program(alone, [test], [arguments], site.label).outputs[0].mapped
+    alone = Batch((op.group,), op.label.user_name)
+    return not open_program(alone, [test], [arguments], op.label).outputs[0].mapped
 
 
-def add(builder: Builder, site: Site, open_program: OpenProgram) -> list[Value]:
-    name, params = site.eqn.primitive.name, site.eqn.params
+def add(builder: Builder, op: Operation, open_program: OpenProgram) -> list[Value]:
+    name, params = op.eqn.primitive.name, op.eqn.params
     details = (
         params.get("length"),
         params.get("reverse"),
         len(params.get("branches", ())),
-        site.label,
+        op.label,
     )
     steps = f" of {params['length']} steps" if name == "scan" else ""
-    node = meet(builder, site, f"a {name}{steps}", site.mapped_outputs(on_part=False), details)
-    if len(node.members) == len(builder.batch.groups):
+    node = add_to_joint_node(
+        builder, op, f"a {name}{steps}", op.mapped_outputs(on_part=False), details
+    )
+    if len(node.entries) == len(builder.batch.groups):
         bodies = _Bodies(node, builder.batch, open_program)
         node.apply = _compiled(node, {"scan": _scan, "cond": _cond, "while": _while}[name](bodies))
-    return node.members[-1].outputs
+    return node.entries[-1].outputs
 
 
-def _compiled(node: Meeting, apply: Apply) -> Apply:
+def _compiled(node: JointNode, apply: Apply) -> Apply:
     """Eager control flow is traced at every call, and would otherwise be compiled each time."""
 
     def apply_compiled(arrays: Arrays, run: RunProgram) -> Arrays:
@@ -74,9 +76,9 @@ def _compiled(node: Meeting, apply: Apply) -> Apply:
 class _Bodies:
     """Opens the groups' bodies together, and relates their values to those outside."""
 
-    def __init__(self, node: Meeting, batch: Batch, open_program: OpenProgram) -> None:
+    def __init__(self, node: JointNode, batch: Batch, open_program: OpenProgram) -> None:
         self.node, self.batch, self._open_program = node, batch, open_program
-        self.params = node.members[0].site.eqn.params
+        self.params = node.entries[0].op.eqn.params
         self._inner: dict[Hashable, Value] = {}
         self.passed: dict[Value, Value] = {}
         """From the body's constants to their values outside."""
@@ -104,18 +106,16 @@ class _Bodies:
         ]
 
     def open(
-        self, jaxpr_of: Callable[[Site], Any], arguments: Sequence[Sequence[Value]]
+        self, jaxpr_of: Callable[[Operation], Any], arguments: Sequence[Sequence[Value]]
     ) -> Program:
-        sites = [member.site for member in self.node.members]
-        program = self._open_program(
-            self.batch, list(map(jaxpr_of, sites)), arguments, sites[0].label
-        )
+        ops = [entry.op for entry in self.node.entries]
+        program = self._open_program(self.batch, list(map(jaxpr_of, ops)), arguments, ops[0].label)
         self.node.programs.append(program)
         return program
 
     def sources(self, program: Program) -> dict[Value, Value]:
         """From each output of the node to the output of the body that gives it."""
-        outer = [value for member in self.node.members for value in member.outputs]
+        outer = [value for entry in self.node.entries for value in entry.outputs]
         sources: dict[Value, Value] = {}
         for value, inner in zip(outer, program.outputs, strict=True):
             if sources.setdefault(value, inner) is not inner:
@@ -144,19 +144,17 @@ class _Bodies:
 
 
 def _scan(bodies: _Bodies) -> Apply:
-    def arguments(member: Member) -> list[Value]:
-        site, counts = member.site, compat.scan_counts(member.site.eqn)
-        constants, firsts, xs = split_at(site.inputs, *counts)
-        slices = zip(xs, site.eqn.params["jaxpr"].in_avals[sum(counts) :], strict=True)
+    def arguments(entry: GroupEntry) -> list[Value]:
+        op, counts = entry.op, compat.scan_counts(entry.op.eqn)
+        constants, firsts, xs = split_at(op.inputs, *counts)
+        slices = zip(xs, op.eqn.params["jaxpr"].in_avals[sum(counts) :], strict=True)
         return [
             *bodies.constants(constants),
-            *bodies.carries(firsts, member.outputs[: len(firsts)]),
+            *bodies.carries(firsts, entry.outputs[: len(firsts)]),
             *(bodies.argument(bodies.sliced, x, aval, x, x) for x, aval in slices),
         ]
 
-    body = bodies.open(
-        lambda site: site.eqn.params["jaxpr"], list(map(arguments, bodies.node.members))
-    )
+    body = bodies.open(lambda op: op.eqn.params["jaxpr"], list(map(arguments, bodies.node.entries)))
     sources, lasts = bodies.sources(body), bodies.last_values
     stacked = [value for value in bodies.node.outputs if value not in lasts]
 
@@ -184,10 +182,10 @@ def _scan(bodies: _Bodies) -> Apply:
 
 def _cond(bodies: _Bodies) -> Apply:
     node = bodies.node
-    index = _only_one([member.site.inputs[0] for member in node.members], node)
-    arguments = [bodies.constants(member.site.inputs[1:]) for member in node.members]
+    index = _only_one([entry.op.inputs[0] for entry in node.entries], node)
+    arguments = [bodies.constants(entry.op.inputs[1:]) for entry in node.entries]
     branches = [
-        bodies.open(lambda site, i=i: site.eqn.params["branches"][i], arguments)  # type: ignore[misc]
+        bodies.open(lambda op, i=i: op.eqn.params["branches"][i], arguments)  # type: ignore[misc]
         for i in range(len(bodies.params["branches"]))
     ]
     sources = {branch: bodies.sources(branch) for branch in branches}
@@ -204,14 +202,14 @@ def _cond(bodies: _Bodies) -> Apply:
 
 def _while(bodies: _Bodies) -> Apply:
     test_arguments, body_arguments = [], []
-    for site, outputs in bodies.node.members:
-        counts = site.eqn.params["cond_nconsts"], site.eqn.params["body_nconsts"]
-        for_test, for_body, firsts = split_at(site.inputs, *counts)
+    for op, outputs in bodies.node.entries:
+        counts = op.eqn.params["cond_nconsts"], op.eqn.params["body_nconsts"]
+        for_test, for_body, firsts = split_at(op.inputs, *counts)
         carries = bodies.carries(firsts, outputs)
         test_arguments.append([*bodies.constants(for_test), *carries])
         body_arguments.append([*bodies.constants(for_body), *carries])
-    test = bodies.open(lambda site: site.eqn.params["cond_jaxpr"], test_arguments)
-    body = bodies.open(lambda site: site.eqn.params["body_jaxpr"], body_arguments)
+    test = bodies.open(lambda op: op.eqn.params["cond_jaxpr"], test_arguments)
+    body = bodies.open(lambda op: op.eqn.params["body_jaxpr"], body_arguments)
     predicate = _only_one(test.outputs, bodies.node)
     sources, lasts = bodies.sources(body), bodies.last_values
 
@@ -226,7 +224,7 @@ def _while(bodies: _Bodies) -> Apply:
     return apply
 
 
-def _only_one(predicates: Sequence[Value], node: Meeting) -> Value:
+def _only_one(predicates: Sequence[Value], node: JointNode) -> Value:
     if len(set(predicates)) > 1:
         raise UnlikeKindsError(f"the predicate of {node.name} differs between them")
     return predicates[0]

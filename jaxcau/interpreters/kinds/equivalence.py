@@ -48,8 +48,8 @@ def _describe_derivative(function: FlatFunction, avals: Sequence[Aval]) -> Hasha
     varied = list(map(has_tangent, avals))
 
     def at(xs: Sequence[Any]) -> FlatFunction:
-        def inexact_outputs(*own: Any) -> list[Any]:
-            ys = function(*substitute(xs, varied, own))
+        def inexact_outputs(*varied_xs: Any) -> list[Any]:
+            ys = function(*substitute(xs, varied, varied_xs))
             return select(ys, list(map(has_tangent, types_of(ys))))
 
         return inexact_outputs

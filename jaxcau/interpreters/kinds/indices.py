@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
 from jaxcau.interpreters.kinds.graph import Arrays, Group, Value, Whole
-from jaxcau.interpreters.kinds.sites import Site
+from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.primitives.index import index_p
 
 
@@ -33,10 +33,10 @@ class Indices:
         group = self._builder.group
         return self._per_example(lambda: _positions(group))
 
-    def index(self, site: Site) -> list[Value]:
+    def index(self, op: Operation) -> list[Value]:
         """`index_p` on its batch axis. It is bound again, so that an outer one counts too."""
-        builder, group = self._builder, site.group
-        request = _Request(site.eqn.params["count"])
+        builder, group = self._builder, op.group
+        request = _Request(op.eqn.params["count"])
         self._requests[group].append(request)
 
         def offsets() -> Any:
@@ -45,8 +45,8 @@ class Indices:
         def start_of_batch(*key: Any) -> list[Any]:
             return index_p.bind(*key, count=request.total)[:1]
 
-        avals = site.out_avals[:1]
-        (start,) = builder.step("index", start_of_batch, site.inputs, avals, identity=object)
+        avals = op.out_avals[:1]
+        (start,) = builder.step("index", start_of_batch, op.inputs, avals, identity=object)
         terms = [start, self._per_example(offsets)]
         (first,) = builder.step("add", lambda a, b: [a + b], terms, avals, identity=object)
         return [first, builder.constant(np.True_)]
@@ -63,13 +63,13 @@ class Indices:
 
     def _answer(self) -> None:
         batch = self._builder.batch
-        everyone = [request for own in self._requests.values() for request in own]
+        everyone = [request for of_group in self._requests.values() for request in of_group]
         for request in everyone:
             request.total = request.count * batch.size
         if len(batch.groups) == 1 or len({request.count for request in everyone}) <= 1:
             return
         # Inner vmaps have gathered a different number of examples in each kind, such as tokens.
-        if len({len(own) for own in self._requests.values()}) > 1:
+        if len({len(of_group) for of_group in self._requests.values()}) > 1:
             raise UnlikeKindsError("they number their inner examples in different places")
         for requests in zip(*self._requests.values(), strict=True):
             counts = np.zeros(batch.size, np.int32)

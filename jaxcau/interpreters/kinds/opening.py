@@ -8,13 +8,13 @@ from typing import Any
 import jax
 from jax.extend import core, source_info_util
 
-from jaxcau.interpreters.kinds import control_flow, shared_work, whole_points
+from jaxcau.interpreters.kinds import control_flow, unmapped_work, whole_points
 from jaxcau.interpreters.kinds.builder import Builder
 from jaxcau.interpreters.kinds.equivalence import has_custom_derivative, meaning_of
 from jaxcau.interpreters.kinds.graph import Batch, Program, Value
 from jaxcau.interpreters.kinds.indices import Indices
+from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.reducing_points import Reductions
-from jaxcau.interpreters.kinds.sites import Site
 from jaxcau.interpreters.opaque import trust
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.effects import axis_names, has_side_effects
@@ -54,10 +54,10 @@ def open_program(
     opener = _Opener(Builder(batch), len(batch.groups) > 1 and any(map(_sees_all_rows, jaxprs)))
     scope = _Scope(label or dataclasses.replace(label_of(batch.axis_name), whole_size=batch.size))
     outputs = []
-    for group, jaxpr, own in zip(batch.groups, jaxprs, arguments, strict=True):
+    for group, jaxpr, values in zip(batch.groups, jaxprs, arguments, strict=True):
         opener.builder.group = group
-        outputs += opener.jaxpr(jaxpr, own, scope)
-    inputs = list(dict.fromkeys(value for own in arguments for value in own))
+        outputs += opener.jaxpr(jaxpr, values, scope)
+    inputs = list(dict.fromkeys(value for values in arguments for value in values))
     return opener.builder.finish(inputs, outputs)
 
 
@@ -93,48 +93,50 @@ class _Opener:
         primitive, label = eqn.primitive, scope.label
         names = scope.names + eqn.source_info.name_stack
         named = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
-        site = Site(named, inputs, label, self.builder.group, scope.owner)
+        op = Operation(named, inputs, label, self.builder.group, scope.owner)
         inside = dataclasses.replace(scope, names=names)
 
         if primitive.name in _TRANSPARENT_CALLS:
             return self.jaxpr(next(inner_jaxprs(eqn)), inputs, inside)
-        if primitive is layer_cau_p and (opened := self._call(site, inside)) is not None:
+        if primitive is layer_cau_p and (opened := self._call(op, inside)) is not None:
             return opened
         if primitive is detach_p:  # One step for each, or all would wait for the last.
             return [self._detach(value) for value in inputs]
-        if label.role is BATCH and (pooled := self._on_batch_axis(site)) is not None:
+        if label.role is BATCH and (pooled := self._on_batch_axis(op)) is not None:
             return pooled
         if label.user_name in axis_names(eqn) and not any(inner_jaxprs(eqn)):
-            reduced = self.reductions.collective(site, self.indices)
-            return reduced or whole_points.add(self.builder, site)
+            reduced = self.reductions.collective(op, self.indices)
+            return reduced or whole_points.add(self.builder, op)
 
-        if self.joins_reducing_rules and any(site.mapped) and _sees_all_rows(eqn):
-            return whole_points.add(self.builder, site)
-        return self._plain_equation(site, self._mapped_outputs(site, eqn), inside)
+        if self.joins_reducing_rules and any(op.mapped) and _sees_all_rows(eqn):
+            return whole_points.add(self.builder, op)
+        return self._plain_equation(op, self._mapped_outputs(op, eqn), inside)
 
-    def _plain_equation(self, site: Site, mapped: list[bool] | None, inside: _Scope) -> list[Value]:
+    def _plain_equation(
+        self, op: Operation, mapped: list[bool] | None, inside: _Scope
+    ) -> list[Value]:
         """A step, unless something in its jaxprs needs the whole batch."""
-        eqn, name = site.eqn, compat.operation_name(site.eqn)
+        eqn, name = op.eqn, compat.operation_name(op.eqn)
         is_checkpoint, pools = name == "remat2", mapped is None
         # A checkpoint is opened if something in it is shared, so that it runs once for all kinds.
-        has_shared_work = is_checkpoint and (
-            len(set(mapped or ())) > 1 or shared_work.must_not_repeat(site)
+        has_unmapped_work = is_checkpoint and (
+            len(set(mapped or ())) > 1 or unmapped_work.must_not_repeat(op)
         )
-        if mapped is not None and not has_shared_work:
-            return self._step(site, mapped)
+        if mapped is not None and not has_unmapped_work:
+            return self._step(op, mapped)
         if is_checkpoint:
-            return self.jaxpr(next(inner_jaxprs(eqn)), site.inputs, inside)
-        if control_flow.has_shared_predicate(site, open_program):
-            return control_flow.add(self.builder, site, open_program)
-        if pools and name in ("cond", "while") and site.label.user_name not in axis_names(eqn):
+            return self.jaxpr(next(inner_jaxprs(eqn)), op.inputs, inside)
+        if control_flow.has_shared_predicate(op, open_program):
+            return control_flow.add(self.builder, op, open_program)
+        if pools and name in ("cond", "while") and op.label.user_name not in axis_names(eqn):
             raise ValueError(missing_batch.per_example_branch("The mapped function"))
-        return whole_points.add(self.builder, site)
+        return whole_points.add(self.builder, op)
 
-    def _call(self, site: Site, inside: _Scope) -> list[Value] | None:
+    def _call(self, op: Operation, inside: _Scope) -> list[Value] | None:
         """Open a call whose batch this is. Any other stays a call, for an outer vmap to find."""
-        params, (tags, operands) = site.eqn.params, split_at(site.inputs, NUM_TAGS)
+        params, (tags, operands) = op.eqn.params, split_at(op.inputs, NUM_TAGS)
         body = params["body"]
-        label, _ = answer_for_axis(site.label, Tags(*(tag.mapped for tag in tags)), params)
+        label, _ = answer_for_axis(op.label, Tags(*(tag.mapped for tag in tags)), params)
         contents = contents_of(body)
         if label.role is not BATCH and contents.reads_labels:
             return None
@@ -145,49 +147,49 @@ class _Opener:
         owner = leaves if is_shared_layer else inside.owner
         return self.jaxpr(body, operands, _Scope(label, owner, inside.names))
 
-    def _on_batch_axis(self, site: Site) -> list[Value] | None:
+    def _on_batch_axis(self, op: Operation) -> list[Value] | None:
         """What jaxcau's own primitives do on their batch axis."""
-        primitive, params = site.eqn.primitive, site.eqn.params
-        if primitive is pool_p and site.label.user_name not in params["spans"]:
-            return self.reductions.pool(site, **params)
-        if primitive is index_p and not any(site.mapped):
-            return self.indices.index(site)
+        primitive, params = op.eqn.primitive, op.eqn.params
+        if primitive is pool_p and op.label.user_name not in params["spans"]:
+            return self.reductions.pool(op, **params)
+        if primitive is index_p and not any(op.mapped):
+            return self.indices.index(op)
         if primitive is whole_p:
-            return whole_points.add(self.builder, site)
+            return whole_points.add(self.builder, op)
         if primitive is keep_shared_p:
-            dims = [0 if flag else None for flag in site.mapped]
-            return list(batch_keep_shared(site.axis(), site.inputs, dims, **params)[0])
+            dims = [0 if flag else None for flag in op.mapped]
+            return list(batch_keep_shared(op.axis(), op.inputs, dims, **params)[0])
         return None
 
-    def _mapped_outputs(self, site: Site, eqn: core.JaxprEqn) -> list[bool] | None:
+    def _mapped_outputs(self, op: Operation, eqn: core.JaxprEqn) -> list[bool] | None:
         """Which outputs vmap would map, or None if the equation needs other examples."""
-        if site.label.user_name in axis_names(eqn):
+        if op.label.user_name in axis_names(eqn):
             return None
         if not (eqn.primitive.multiple_results or _reads_label(eqn)):
-            return [any(site.mapped)]
-        key = fingerprint.Identity(eqn), site.label, site.mapped
+            return [any(op.mapped)]
+        key = fingerprint.Identity(eqn), op.label, op.mapped
         if key not in self._answers:
             try:
-                self._answers[key] = site.mapped_outputs(on_part=True)
+                self._answers[key] = op.mapped_outputs(on_part=True)
             except PartialBatchError:
                 self._answers[key] = None
         return self._answers[key]
 
-    def _step(self, site: Site, mapped: list[bool]) -> list[Value]:
-        eqn = site.eqn
+    def _step(self, op: Operation, mapped: list[bool]) -> list[Value]:
+        eqn = op.eqn
         outputs = self.builder.step(
             eqn.primitive.name,
             as_function(eqn),
-            site.inputs,
-            site.out_avals,
-            identity=functools.partial(_identity, site),
+            op.inputs,
+            op.out_avals,
+            identity=functools.partial(_identity, op),
             mapped=mapped,
             has_rule=has_custom_derivative(eqn),
             has_effects=has_side_effects(eqn.effects),
-            label=site.label if _reads_label(eqn) else None,
+            label=op.label if _reads_label(eqn) else None,
         )
-        if len(self.builder.batch.groups) > 1 and any(site.mapped) and not all(mapped):
-            return shared_work.with_common_outputs(self.builder, site, outputs)
+        if len(self.builder.batch.groups) > 1 and any(op.mapped) and not all(mapped):
+            return unmapped_work.with_common_outputs(self.builder, op, outputs)
         return outputs
 
     def _detach(self, value: Value) -> Value:
@@ -212,10 +214,10 @@ def _tagged(value: Value) -> tuple[Value, ...]:
     return _tagged(inputs[0]) if value.aval.shape != (0,) else inputs
 
 
-def _identity(site: Site) -> Hashable:
-    if not has_custom_derivative(site.eqn):
-        return fingerprint.of_operation(site.eqn)
-    return meaning_of(as_function(site.eqn), [value.aval for value in site.inputs])
+def _identity(op: Operation) -> Hashable:
+    if not has_custom_derivative(op.eqn):
+        return fingerprint.of_operation(op.eqn)
+    return meaning_of(as_function(op.eqn), [value.aval for value in op.inputs])
 
 
 def _reads_label(eqn: core.JaxprEqn) -> bool:

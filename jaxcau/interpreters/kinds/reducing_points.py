@@ -9,7 +9,7 @@ from jax import lax
 from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
 from jaxcau.interpreters.kinds.graph import Contribution, Pool, Value
 from jaxcau.interpreters.kinds.indices import Indices
-from jaxcau.interpreters.kinds.sites import Site
+from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import Aval, bind_equation
 from jaxcau.primitives.reducing import Axes, Reduction
@@ -23,13 +23,13 @@ class Reductions:
         self._builder = builder
 
     def pool(
-        self, site: Site, *, reduction: Reduction, axes: Axes, spans: tuple[Hashable, ...]
+        self, op: Operation, *, reduction: Reduction, axes: Axes, spans: tuple[Hashable, ...]
     ) -> list[Value]:
-        return self._reduce(site, reduction, site.inputs, axes, site.out_avals, spans)
+        return self._reduce(op, reduction, op.inputs, axes, op.out_avals, spans)
 
     def _reduce(
         self,
-        site: Site,
+        op: Operation,
         reduction: Reduction,
         parts: list[Value],
         axes: Axes,
@@ -44,35 +44,35 @@ class Reductions:
             return node
 
         description = f"a pooled {name} of {describe_types(avals)}"
-        node = self._builder.point(Signature(description, (reduction, spans, site.owner)), make)
+        node = self._builder.point(Signature(description, (reduction, spans, op.owner)), make)
         node.inputs += parts
-        node.contributions.append(Contribution(site.group, parts, axes))
+        node.contributions.append(Contribution(op.group, parts, axes))
         return node.outputs
 
-    def collective(self, site: Site, indices: Indices) -> list[Value] | None:
+    def collective(self, op: Operation, indices: Indices) -> list[Value] | None:
         """A collective over the user's axis name, which is how Flax and Equinox models pool.
 
         None for one that needs the whole batch.
         """
-        name, params = site.eqn.primitive.name, site.eqn.params
-        is_alone = params.get("axis_name") in (site.label.user_name, (site.label.user_name,))
+        name, params = op.eqn.primitive.name, op.eqn.params
+        is_alone = params.get("axis_name") in (op.label.user_name, (op.label.user_name,))
         if params.get("axis_index_groups") is None:
             if name in _REDUCING_COLLECTIVES:
-                return self._all_reduce(site, _REDUCING_COLLECTIVES[name])
+                return self._all_reduce(op, _REDUCING_COLLECTIVES[name])
             if name == "axis_index" and is_alone:
                 return [indices.position()]
             if name == "reduce_scatter" and is_alone:
-                return self._reduce_scatter(site, indices.position())
+                return self._reduce_scatter(op, indices.position())
         return None
 
-    def _all_reduce(self, site: Site, reduction: Reduction) -> list[Value]:
-        eqn, (value,) = site.eqn, site.inputs
+    def _all_reduce(self, op: Operation, reduction: Reduction) -> list[Value]:
+        eqn, (value,) = op.eqn, op.inputs
         parts, avals = [value], [value.aval]
         if reduction != SUM:
             parts.append(self._builder.constant(np.ones((1,) * value.aval.ndim, np.float32)))
             avals.append(value.aval.update(dtype=np.dtype(np.float32)))
-        total = self._reduce(site, reduction, parts, (), avals)[:1]
-        other_axes = tuple(axis for axis in eqn.params["axes"] if axis != site.label.user_name)
+        total = self._reduce(op, reduction, parts, (), avals)[:1]
+        other_axes = tuple(axis for axis in eqn.params["axes"] if axis != op.label.user_name)
         if not other_axes:
             return total
         rest = eqn.replace(params=eqn.params | {"axes": other_axes})
@@ -80,19 +80,21 @@ class Reductions:
             eqn.primitive.name,
             lambda x: bind_equation(rest, [x]),
             total,
-            site.out_avals,
+            op.out_avals,
             identity=lambda: fingerprint.of_operation(rest),
         )
 
-    def _reduce_scatter(self, site: Site, position: Value) -> list[Value]:
+    def _reduce_scatter(self, op: Operation, position: Value) -> list[Value]:
         """A sum, of which each example keeps a slice. It is the transpose of `all_gather`."""
-        dimension, (aval,) = site.eqn.params["scatter_dimension"], site.out_avals
-        width = aval.shape[dimension] if site.eqn.params["tiled"] else 1
+        dimension, (aval,) = op.eqn.params["scatter_dimension"], op.out_avals
+        width = aval.shape[dimension] if op.eqn.params["tiled"] else 1
 
-        def own_slice(total: Any, index: Any) -> list[Any]:
+        def slice_for_example(total: Any, index: Any) -> list[Any]:
             return [
                 lax.dynamic_slice_in_dim(total, index * width, width, dimension).reshape(aval.shape)
             ]
 
-        total = self._reduce(site, SUM, site.inputs, (), [site.inputs[0].aval])
-        return self._builder.step("slice", own_slice, [*total, position], [aval], identity=object)
+        total = self._reduce(op, SUM, op.inputs, (), [op.inputs[0].aval])
+        return self._builder.step(
+            "slice", slice_for_example, [*total, position], [aval], identity=object
+        )

@@ -42,12 +42,12 @@ def _run_once(step: Step, program: Program, operands: list[Any]) -> Sequence[Any
 
 
 def _finish_pool(node: Pool, partials: dict[Contribution, list[Any]], arrays: Arrays) -> list[Any]:
-    def partial(own: Contribution) -> list[Any]:
-        if own in partials:
-            return partials.pop(own)
+    def partial(contribution: Contribution) -> list[Any]:
+        if contribution in partials:
+            return partials.pop(contribution)
         return [
-            jnp.multiply(arrays[part], jnp.asarray(own.group.size).astype(part.aval.dtype))
-            for part in own.parts
+            jnp.multiply(arrays[part], jnp.asarray(contribution.group.size).astype(part.aval.dtype))
+            for part in contribution.parts
         ]
 
     by_group = list(map(partial, node.contributions))

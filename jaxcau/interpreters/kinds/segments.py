@@ -31,11 +31,14 @@ def run_segment(
 ) -> tuple[Arrays, dict[Contribution, list[Any]]]:
     """The arrays of the values that it keeps, and its part of each pool."""
     read = [value for step in segment.steps for value in step.inputs]
-    read += [part for _, own in segment.pooled for part in own.parts]
+    read += [part for _, contribution in segment.pooled for part in contribution.parts]
     known = {v: (arrays[v], 0 if v.mapped else None) for v in read if v in arrays}
     runs = list(_by_label(segment.steps))
     last_run = {value: i for i, (_, steps) in enumerate(runs) for s in steps for value in s.inputs}
-    results = [*segment.kept, *(part for _, own in segment.pooled for part in own.parts)]
+    results = [
+        *segment.kept,
+        *(part for _, contribution in segment.pooled for part in contribution.parts),
+    ]
     last_run |= dict.fromkeys(results, len(runs))
     for i, (label, steps) in enumerate(runs):
         inputs = list(dict.fromkeys(v for step in steps for v in step.inputs if v in known))

@@ -46,9 +46,15 @@ def schedule(program: Program) -> list[Node | Segment]:
             home.update(dict.fromkeys(node.outputs, segment))
         else:
             if isinstance(node, Pool):
-                accumulated = [own for own in node.contributions if _needs_segment(node, own)]
-                for own in accumulated:
-                    reading(number, own.group, own.parts).pooled.append((node, own))
+                accumulated = [
+                    contribution
+                    for contribution in node.contributions
+                    if _needs_segment(node, contribution)
+                ]
+                for contribution in accumulated:
+                    reading(number, contribution.group, contribution.parts).pooled.append(
+                        (node, contribution)
+                    )
                 number += bool(accumulated)
             else:
                 number = max((stage[value] + (value in home) for value in node.inputs), default=0)

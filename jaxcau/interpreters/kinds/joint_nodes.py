@@ -6,33 +6,33 @@ from typing import NamedTuple
 
 from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
 from jaxcau.interpreters.kinds.graph import Value, Whole
-from jaxcau.interpreters.kinds.sites import Site
+from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.lists import reject, select
 
 
-class Member(NamedTuple):
+class GroupEntry(NamedTuple):
     """One group's equation."""
 
-    site: Site
+    op: Operation
     outputs: list[Value]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Meeting(Whole):
-    members: list[Member] = dataclasses.field(default_factory=list)
+class JointNode(Whole):
+    entries: list[GroupEntry] = dataclasses.field(default_factory=list)
 
 
-def meet(
-    builder: Builder, site: Site, name: str, mapped: Sequence[bool], details: Hashable
-) -> Meeting:
+def add_to_joint_node(
+    builder: Builder, op: Operation, name: str, mapped: Sequence[bool], details: Hashable
+) -> JointNode:
     """Join the next pooling point. The groups get the same values for its shared outputs."""
     # Empty outputs may be tags, whose shapes differ between traces. Each group keeps its own.
-    is_own = [flag or not aval.size for aval, flag in zip(site.out_avals, mapped, strict=True)]
-    shared_avals = reject(site.out_avals, is_own)
+    per_group = [flag or not aval.size for aval, flag in zip(op.out_avals, mapped, strict=True)]
+    shared_avals = reject(op.out_avals, per_group)
 
-    def make() -> Meeting:
-        node = Meeting(name=name, inputs=[], apply=lambda *_: {})
+    def make() -> JointNode:
+        node = JointNode(name=name, inputs=[], apply=lambda *_: {})
         node.produce(list(map(Value, shared_avals)))
         return node
 
@@ -40,11 +40,11 @@ def meet(
     node = builder.point(Signature(description, details), make)
     shared = iter(node.outputs)
     outputs = [
-        Value(aval, site.group if flag else None, flag) if own else next(shared)
-        for aval, flag, own in zip(site.out_avals, mapped, is_own, strict=True)
+        Value(aval, op.group if flag else None, flag) if is_separate else next(shared)
+        for aval, flag, is_separate in zip(op.out_avals, mapped, per_group, strict=True)
     ]
-    node.members.append(Member(site, outputs))
-    node.inputs += site.inputs
-    node.has_effects |= has_side_effects(site.eqn.effects)
-    node.produce([*node.outputs, *select(outputs, is_own)])
+    node.entries.append(GroupEntry(op, outputs))
+    node.inputs += op.inputs
+    node.has_effects |= has_side_effects(op.eqn.effects)
+    node.produce([*node.outputs, *select(outputs, per_group)])
     return node

@@ -15,7 +15,7 @@ from jax.interpreters import partial_eval as pe
 from jaxcau.interpreters.kinds.builder import Builder
 from jaxcau.interpreters.kinds.equivalence import meaning_of
 from jaxcau.interpreters.kinds.graph import Value
-from jaxcau.interpreters.kinds.sites import Site
+from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
@@ -24,42 +24,42 @@ from jaxcau.primitives.finding_pools import contents_of_equation
 
 _ONCE_ONLY = ("custom_vjp_call", "io_callback")
 # A prime that is no likely length of anything else, so the mapped values show by their shapes.
-_MARKER = 100_003
+_PROBE_SIZE = 100_003
 
 
-def must_not_repeat(site: Site) -> bool:
-    if not (any(site.mapped) and any(_once_only(site.eqn))):
+def must_not_repeat(op: Operation) -> bool:
+    if not (any(op.mapped) and any(_once_only(op.eqn))):
         return False
-    axis = Axis(site.label, _MARKER)
+    axis = Axis(op.label, _PROBE_SIZE)
 
     def batched(*xs: Any) -> list[Any]:
-        return vmap_flat(lambda *own: bind_equation(site.eqn, own), axis, xs, dims)[0]
+        return vmap_flat(lambda *ys: bind_equation(op.eqn, ys), axis, xs, dims)[0]
 
-    dims = dims_of(site.mapped)
-    avals = [axis.add_to(value.aval) if value.mapped else value.aval for value in site.inputs]
+    dims = dims_of(op.mapped)
+    avals = [axis.add_to(value.aval) if value.mapped else value.aval for value in op.inputs]
     jaxpr, _ = trace(batched, avals, "batching")
     return any(_is_shared(inner) for eqn in jaxpr.eqns for inner in _once_only(eqn))
 
 
-def with_common_outputs(builder: Builder, site: Site, outputs: list[Value]) -> list[Value]:
+def with_common_outputs(builder: Builder, op: Operation, outputs: list[Value]) -> list[Value]:
     """`outputs`, with those that only shared values reach computed apart, once for all kinds."""
-    if site.eqn.effects or contents_of_equation(site.eqn).pools:
+    if op.eqn.effects or contents_of_equation(op.eqn).pools:
         return outputs
-    avals = [value.aval for value in site.inputs]
-    jaxpr, captured = trace(lambda *xs: bind_equation(site.eqn, xs), avals, "shared")
+    avals = [value.aval for value in op.inputs]
+    jaxpr, captured = trace(lambda *xs: bind_equation(op.eqn, xs), avals, "shared")
     is_common = [not value.mapped for value in outputs]
     pruned, used = pe.dce_jaxpr(compat.bare(jaxpr), is_common)
-    inputs = select(site.inputs, used[len(captured) :])
+    inputs = select(op.inputs, used[len(captured) :])
     if any(used[: len(captured)]) or any(value.group for value in inputs):
         return outputs
     apply = functools.partial(run, pruned)
     common = builder.step(
-        site.eqn.primitive.name,
+        op.eqn.primitive.name,
         apply,
         inputs,
-        select(site.out_avals, is_common),
+        select(op.out_avals, is_common),
         identity=lambda: meaning_of(apply, [value.aval for value in inputs]),
-        label=site.label,
+        label=op.label,
     )
     return substitute(outputs, is_common, common)
 
@@ -67,13 +67,13 @@ def with_common_outputs(builder: Builder, site: Site, outputs: list[Value]) -> l
 def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """Those inside `eqn`. A custom derivative overrides the ones in it."""
     # A mapped io_callback has become a loop over the examples.
-    is_loop_over_batch = eqn.primitive.name == "scan" and eqn.params["length"] == _MARKER
+    is_loop_over_batch = eqn.primitive.name == "scan" and eqn.params["length"] == _PROBE_SIZE
     if compat.operation_name(eqn) in fingerprint.CUSTOM_DERIVATIVES or is_loop_over_batch:
         return
-    for inner in (own for jaxpr in inner_jaxprs(eqn) for own in jaxpr.eqns):
+    for inner in (child for jaxpr in inner_jaxprs(eqn) for child in jaxpr.eqns):
         yield from [inner] if compat.operation_name(inner) in _ONCE_ONLY else _once_only(inner)
 
 
 def _is_shared(eqn: core.JaxprEqn) -> bool:
     lengths = (n for atom in eqn.invars for n in getattr(atom.aval, "shape", ()))
-    return not any(length and length % _MARKER == 0 for length in lengths)
+    return not any(length and length % _PROBE_SIZE == 0 for length in lengths)

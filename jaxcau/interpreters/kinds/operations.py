@@ -15,7 +15,7 @@ from jaxcau.primitives.finding_pools import contents_of_equation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class Operation:
     eqn: core.JaxprEqn
     inputs: list[Value]
     label: Label
