@@ -1,19 +1,25 @@
 """Reading `in_axes` and `out_axes`."""
 
 import operator
-from typing import Any
 
 import jax
 
+from jaxcau.pytrees import PyTree
 
-def flat_axes(spec: Any, tree: Any, name: str) -> list[int | None]:
-    """The axis of each leaf of `tree`, from `spec`, a prefix of it. `name` is for errors."""
+
+def flat_axes(spec: PyTree, tree: PyTree, name: str) -> list[int | None]:
+    """Return the axis of each leaf of `tree`, given `spec`, a prefix of it. `name` is for errors.
+
+    >>> flat_axes((0, None), ([1.0, 2.0], 3.0), "in_axes")
+    [0, 0, None]
+    """
     if isinstance(spec, list) and isinstance(tree, tuple):
         spec = tuple(spec)
     entries, structure = jax.tree.flatten(spec, is_leaf=lambda entry: entry is None)
     for entry in entries:
         if entry is not None and (isinstance(entry, bool) or not hasattr(entry, "__index__")):
             raise TypeError(f"{name} must hold only integers and None, but has {entry!r}.")
+    # jax.tree.broadcast would rebuild the user's nodes around integers, which some classes refuse.
     try:
         subtrees = structure.flatten_up_to(tree)
     except ValueError:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxcau.jaxprs.lists import reject, select, substitute
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_data, static_key
 from jaxcau.pytrees.structures import structure_key
 
@@ -15,13 +16,13 @@ from jaxcau.pytrees.structures import structure_key
 class Skeleton:
     """A pytree without its data: the structure, and the static leaves."""
 
-    structure: Any
+    structure: Any  # A PyTreeDef.
     is_data: tuple[bool, ...]
     leaves: tuple[Any, ...]
     """None in place of the data."""
 
     @classmethod
-    def of(cls, tree: Any) -> tuple[list[Any], "Skeleton"]:
+    def of(cls, tree: PyTree) -> tuple[list[Any], "Skeleton"]:
         """The data in `tree`, and the rest."""
         leaves, structure = jax.tree.flatten(tree)
         return cls.from_leaves(structure, leaves, list(map(is_data, leaves)))
@@ -34,9 +35,11 @@ class Skeleton:
         holes = tuple(substitute(leaves, flags, [None] * len(leaves)))
         return select(leaves, flags), cls(structure, tuple(flags), holes)
 
-    def fill(self, data: Sequence[Any]) -> Any:
+    def fill(self, data: Sequence[Any]) -> PyTree:
+        """Return the tree, with `data` in place of the leaves that were taken out."""
         return self.structure.unflatten(substitute(self.leaves, self.is_data, data))
 
     def key(self) -> Hashable:
+        """Return a cache key, which does not keep the functions in the tree alive."""
         statics = tuple(map(static_key, reject(self.leaves, self.is_data)))
         return structure_key(self.structure), self.is_data, statics

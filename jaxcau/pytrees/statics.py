@@ -52,7 +52,7 @@ def static_key(value: Any) -> Any:
 
 
 def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
-    """What `==` overlooks in the numbers in `value`: 1 is not 1.0 or True, and 0.0 is not -0.0.
+    """Return a key that tells apart numbers that `==` confuses: 1, 1.0 and True, or 0.0 and -0.0.
 
     It looks into containers, dataclasses and tree structures, and is None if it finds no number.
     `outer` identifies the objects that `value` is in, since a dataclass may refer back to one.

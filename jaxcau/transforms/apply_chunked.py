@@ -1,4 +1,4 @@
-"""`apply_chunked`: `chunked`, with NetKet's conventions and the user's word for opaque code."""
+"""`apply_chunked`: `chunked` with NetKet's conventions, which also cuts opaque code."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.rowwise import resized
+from jaxcau.pytrees import PyTree
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.chunked import bind_chunked, for_rows
 from jaxcau.transforms.in_place import call_warning_of_changes
@@ -20,7 +21,7 @@ from jaxcau.transforms.options import check_argnums, check_options
 
 def apply_chunked(
     f: Callable[..., Any],
-    in_axes: Any = 0,
+    in_axes: PyTree = 0,
     *,
     chunk_size: int | None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
@@ -82,7 +83,7 @@ def apply_chunked(
 
 
 class _Chunks:
-    """The function, traced for fewer rows."""
+    """Traces the function for a chunk of any number of rows."""
 
     def __init__(
         self,
@@ -90,7 +91,7 @@ class _Chunks:
         rows: Sequence[Any],
         axes: tuple[int, ...],
         chunking: Chunking,
-        in_axes: Any,
+        in_axes: PyTree,
     ) -> None:
         self._function, self._avals, self._axes = function, types_of(rows), axes
         self._chunking, self._in_axes = chunking, in_axes
@@ -111,6 +112,7 @@ class _Chunks:
             raise
 
     def call_on_each(self, *rows: Any) -> Any:
+        """Call the function on each chunk and join the results, as `check_rows=False` asks."""
         sizes = self._chunking.sizes
         # A second size shows which axis of each result has the rows.
         first, second = sizes if len(sizes) > 1 else (sizes[0], 2 * sizes[0])

@@ -13,6 +13,7 @@ from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_number
@@ -69,11 +70,14 @@ class Arguments:
         cls,
         args: tuple[Any, ...],
         kwargs: Any,
-        in_axes: Any,
+        in_axes: PyTree,
         size: Any = None,
         size_name: str = "axis_size",
     ) -> "Arguments":
-        """Keywords are mapped on axis 0, as by `jax.vmap`."""
+        """Flatten the arguments, and check that the mapped axes have one size.
+
+        Keywords are mapped on axis 0, as by `jax.vmap`. `size_name` names `size` in errors.
+        """
         with_paths, structure = jax.tree.flatten_with_path((args, kwargs))
         specs = flat_axes(in_axes, args, "in_axes")
         specs += [0] * (len(with_paths) - len(specs))
@@ -113,7 +117,7 @@ class Arguments:
         pairs = zip(self.mapped, self.mapped_axes, strict=True)
         return [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in pairs]
 
-    def with_mapped(self, values: Sequence[Any]) -> tuple[Any, Any]:
+    def with_mapped(self, values: Sequence[Any]) -> tuple[PyTree, PyTree]:
         """`(args, kwargs)`, with `values` in place of the mapped leaves."""
         return self.structure.unflatten(substitute(self.leaves, self.is_mapped, values))
 
@@ -134,13 +138,17 @@ class Example:
 def trace_example(
     function: Callable[..., Any],
     avals: Sequence[Aval],
-    out_axes: Any,
+    out_axes: PyTree,
     axis_name: Hashable,
     size: int,
     *,
     keeps_statics: bool = False,
 ) -> Example:
-    """Trace `function` with the axis name bound at the whole batch's size."""
+    """Trace `function` for one example, with `axis_name` bound at the whole batch's size.
+
+    With `keeps_statics`, a result such as a string or a bool stays static even where `out_axes`
+    gives it an axis.
+    """
     found: list[Any] = []
 
     def flat_function(*xs: Any) -> list[Any]:
@@ -173,4 +181,5 @@ def trace_example(
 
 
 def example_type(x: Any, axis: int = 0) -> Aval:
+    """Return the type of one example of the batch `x`, which is that of `x` without `axis`."""
     return core.mapped_aval(x.shape[axis], axis, jax.typeof(x))

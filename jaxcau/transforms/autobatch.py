@@ -15,17 +15,18 @@ from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.shards import Shards, shards_in_types
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_data
 from jaxcau.transforms.arguments import check_callable, check_integer
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+Step = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 """`(micro-batch, state) -> (out, state)`."""
 
 
 def autobatch(
-    fn: Callable[..., tuple[Any, Any]], max_batch_size: int | None
-) -> Callable[..., tuple[Any, Any]]:
+    fn: Callable[..., tuple[PyTree, PyTree]], max_batch_size: int | None
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """Split the batch of `fn(params, X, training, state, rng) -> (out, state)` into micro-batches.
 
     Each micro-batch gets the state of the one before, and the same `rng`. The result is the
@@ -40,7 +41,7 @@ def autobatch(
     ([-1.0, 1.0, -2.0, 2.0], 2)
 
     Outside `jit` this is a Python loop that calls `fn` once for each micro-batch, so `fn` need not
-    be traceable. Under `jit` it is a `scan`, from the point at which the state's type has settled.
+    be traceable. Under `jit` it is a `scan`, once the state's type no longer changes.
 
     Args:
         fn: `X` is a pytree of arrays with one leading size, which every output array has too.
@@ -52,14 +53,14 @@ def autobatch(
 
     @functools.wraps(fn, updated=())
     def in_micro_batches(
-        params: Any, X: Any, training: Any, state: Any, rng: Any
-    ) -> tuple[Any, Any]:
+        params: PyTree, X: PyTree, training: Any, state: PyTree, rng: Any
+    ) -> tuple[PyTree, PyTree]:
         if max_batch_size is None or (total := _batch_size(X)) <= max_batch_size:
             return fn(params, X, training, state, rng)
 
         X, spread = _gathered(X)
 
-        def step(micro_batch: Any, state: Any) -> tuple[Any, Any]:
+        def step(micro_batch: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
             result = fn(params, spread(micro_batch), training, state, rng)
             out, state = _checked(result, _batch_size(micro_batch))
             # A NumPy function may write each result into the same buffer.
@@ -89,12 +90,15 @@ def _is_staging() -> bool:
     return is_tracer(lax.neg(np.int32(0)))
 
 
-def _has_tracers(*trees: Any) -> bool:
+def _has_tracers(*trees: PyTree) -> bool:
     return any(map(is_tracer, jax.tree.leaves(trees)))
 
 
-def _gathered(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """`tree` with no explicit sharding of its rows, which JAX cannot slice, and the way back."""
+def _gathered(tree: PyTree) -> tuple[Any, Callable[[Any], Any]]:
+    """Remove any explicit sharding of the rows, since JAX cannot slice such an axis.
+
+    Returns the new tree, and a function that shards the rows of a tree in the old way.
+    """
 
     def rows_over(names: Any, x: Any) -> Any:
         divides = isinstance(x, jax.Array) and len(x) % (shards.count if names else 1) == 0
@@ -108,7 +112,7 @@ def _gathered(tree: Any) -> tuple[Any, Callable[[Any], Any]]:
     return jax.tree.map(functools.partial(rows_over, None), tree), spread
 
 
-def _rows(X: Any, start: int, count: int) -> Any:
+def _rows(X: PyTree, start: int, count: int) -> Any:
     return jax.tree.map(lambda leaf: leaf[start : start + count], X)
 
 
@@ -131,7 +135,7 @@ class _TracedStep:
     keeps_state_type: bool
 
 
-def _trace_step(step: Step, micro_batch: Any, state: Any) -> _TracedStep:
+def _trace_step(step: Step, micro_batch: PyTree, state: PyTree) -> _TracedStep:
     carry, state_in = Skeleton.of(state)
     rows, structure = jax.tree.flatten(micro_batch)
     skeletons: list[Skeleton] = []
@@ -147,14 +151,14 @@ def _trace_step(step: Step, micro_batch: Any, state: Any) -> _TracedStep:
     state_out, out = skeletons
     num_carried = sum(state_out.is_data)
 
-    def call(carry: Sequence[Any], micro_batch: Any) -> list[list[Any]]:
+    def call(carry: Sequence[Any], micro_batch: PyTree) -> list[list[Any]]:
         return split_at(run(jaxpr, *captured, *carry, *jax.tree.leaves(micro_batch)), num_carried)
 
     keeps_type = state_out == state_in and tuple(jaxpr.out_avals[:num_carried]) == types_of(carry)
     return _TracedStep(call, state_out, out, keeps_type)
 
 
-def _scan(step: Step, X: Any, state: Any, count: int) -> tuple[Any, Any, int]:
+def _scan(step: Step, X: PyTree, state: PyTree, count: int) -> tuple[Any, Any, int]:
     """Run all `count` micro-batches of `X`, or only the first if it changes the state's type.
 
     Returns the output, the state and how many ran. Either way `step` is traced once.
@@ -174,7 +178,7 @@ def _scan(step: Step, X: Any, state: Any, count: int) -> tuple[Any, Any, int]:
 # Checks
 
 
-def _batch_size(X: Any) -> int:
+def _batch_size(X: PyTree) -> int:
     leaves = jax.tree.leaves(X)
     if not leaves:
         raise ValueError(f"autobatch needs at least one array in X, but X is {X!r}.")
@@ -194,7 +198,7 @@ def _batch_size(X: Any) -> int:
     return leaves[0].shape[0]
 
 
-def _checked(result: Any, size: int) -> tuple[Any, Any]:
+def _checked(result: Any, size: int) -> tuple[PyTree, PyTree]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
             f"The function of autobatch must return (out, state), but returned "
@@ -211,8 +215,8 @@ def _checked(result: Any, size: int) -> tuple[Any, Any]:
     return out, state
 
 
-def _check_alike(first: Any, out: Any, start: int) -> None:
-    def outline(tree: Any) -> tuple[Any, list[Any]]:
+def _check_alike(first: PyTree, out: PyTree, start: int) -> None:
+    def outline(tree: PyTree) -> tuple[Any, list[Any]]:
         leaves, structure = jax.tree.flatten(tree)
         return structure, [leaf.shape[1:] if is_array(leaf) else leaf for leaf in leaves]
 

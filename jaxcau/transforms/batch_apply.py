@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxcau.layers.leaf_uses import paths_of
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.statics import is_array
 from jaxcau.transforms.arguments import check_callable, check_integer
@@ -33,7 +34,7 @@ class BatchApply:
     """
 
     def __init__(
-        self, f: Callable[..., Any], num_dims: int = 2, *, in_axes: Any = 0, out_axes: Any = 0
+        self, f: Callable[..., Any], num_dims: int = 2, *, in_axes: PyTree = 0, out_axes: PyTree = 0
     ) -> None:
         check_callable("BatchApply", f)
         self.f = f
@@ -45,12 +46,12 @@ class BatchApply:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        marked = _marked(self.in_axes, args, "in_axes")
-        marked += [True] * (len(leaves) - len(marked))
+        merged = _is_merged(self.in_axes, args, "in_axes")
+        merged += [True] * (len(leaves) - len(merged))
         shapes = {
             position: leaf.shape[: self.num_dims]
             for position, leaf in enumerate(leaves)
-            if marked[position] and is_array(leaf) and leaf.ndim >= self.num_dims
+            if merged[position] and is_array(leaf) and leaf.ndim >= self.num_dims
         }
         leading = self._common_shape(shapes, args, kwargs)
         for position in shapes:
@@ -79,12 +80,12 @@ class BatchApply:
                 )
         return shapes[first]
 
-    def _split(self, outputs: Any, leading: tuple[int, ...]) -> Any:
+    def _split(self, outputs: PyTree, leading: tuple[int, ...]) -> Any:
         leaves, structure = jax.tree.flatten(outputs)
         size = math.prod(leading)
-        for position, is_marked in enumerate(_marked(self.out_axes, outputs, "out_axes")):
+        for position, is_merged in enumerate(_is_merged(self.out_axes, outputs, "out_axes")):
             leaf = leaves[position]
-            if not (is_marked and is_array(leaf)):
+            if not (is_merged and is_array(leaf)):
                 continue
             if leaf.shape[:1] != (size,):
                 raise ValueError(
@@ -96,7 +97,8 @@ class BatchApply:
         return structure.unflatten(leaves)
 
 
-def _marked(spec: Any, tree: Any, name: str) -> list[bool]:
+def _is_merged(spec: PyTree, tree: PyTree, name: str) -> list[bool]:
+    """Return for each leaf of `tree` whether `spec` gives it 0 rather than None."""
     axes = flat_axes(spec, tree, f"{name} of BatchApply")
     if any(axis not in (0, None) for axis in axes):
         raise ValueError(

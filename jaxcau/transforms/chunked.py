@@ -15,6 +15,7 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import find_shards
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.in_place import call_watching_arguments
@@ -23,7 +24,7 @@ from jaxcau.transforms.options import check_options
 
 def chunked(
     f: Callable[..., Any],
-    in_axes: Any = 0,
+    in_axes: PyTree = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -76,7 +77,7 @@ def chunked(
     return chunked_f
 
 
-def check_has_rows(name: str, arguments: Arguments, in_axes: Any, count: int) -> None:
+def check_has_rows(name: str, arguments: Arguments, in_axes: PyTree, count: int) -> None:
     if arguments.size is None:
         raise ValueError(
             f"in_axes={in_axes!r} cuts no array among the {count} positional arguments, so {name} "
@@ -113,6 +114,11 @@ def trace_batch(
     out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
     edit: Callable[[Jaxpr], Jaxpr] = lambda body: body,
 ) -> Traced:
+    """Trace `function` on whole batches. Only the results that are tracers become outputs.
+
+    `out_axes_of(result)` gives the axis of the rows in each leaf, where the caller knows it. `edit`
+    rewrites the jaxpr.
+    """
     found: list[Any] = []
 
     def flat_function(*xs: Any) -> list[Any]:
@@ -142,7 +148,11 @@ def bind_chunked(
 
 
 def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, list[Any]]:
-    """`x[np.arange(len(x)), labels]` treats each row by itself, but only an iota shows that."""
+    """Replace each captured `np.arange(rows)` by an iota in the jaxpr.
+
+    `x[np.arange(len(x)), labels]` treats each row by itself, but that can be seen only if the
+    indices are an iota, and not an arbitrary constant.
+    """
 
     def source_of(x: Any) -> Callable[[], Any] | None:
         if isinstance(x, jax.Array) or np.shape(x) != (rows,):

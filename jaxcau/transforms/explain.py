@@ -8,6 +8,7 @@ import jax
 from jax.extend import core
 
 from jaxcau.interpreters.run.lowering import describe_chunked
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer, pruned, trace, types_of
 from jaxcau.primitives.axes import BATCH, Label
@@ -67,7 +68,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return Report("\n".join(lines) or "No layer calls, pooling or chunked maps.")
 
 
-def _outermost_chunked(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+def _outermost_chunked(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is chunked_p:
             yield eqn

@@ -7,13 +7,17 @@ from typing import Any
 import jax
 
 from jaxcau.layers.layer import DroppedUpdateWarning
+from jaxcau.pytrees import PyTree
 
 
 def changed_in_place(
     f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, list[tuple[str, Any]]]:
-    """`f`'s result on copies of the arguments. Also each that it changed and did not return, with
-    the place of the first change."""
+    """Call `f` on copies of the arguments, and return its result and the changes that are lost.
+
+    Those are pairs `(path of the first change, argument)`, one for each argument that `f` changed
+    and did not return.
+    """
     names = [*(f"args[{i}]" for i in range(len(args))), *kwargs]
     copies = [jax.tree.map(lambda leaf: leaf, tree) for tree in (*args, *kwargs.values())]
     before = list(map(_leaves_by_path, copies))
@@ -32,11 +36,11 @@ def changed_in_place(
     return result, changes
 
 
-def _leaves_by_path(tree: Any) -> dict[Any, Any]:
+def _leaves_by_path(tree: PyTree) -> dict[Any, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def _differences(old: dict[Any, Any], tree: Any) -> Iterator[str]:
+def _differences(old: dict[Any, Any], tree: PyTree) -> Iterator[str]:
     try:
         new = _leaves_by_path(tree)
     except ValueError:  # An Equinox `State` refuses to be read once it has handed on its values.
@@ -49,6 +53,7 @@ def _differences(old: dict[Any, Any], tree: Any) -> Iterator[str]:
 def call_watching_arguments(
     f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
+    """Call `f`, and raise if it changes an argument in place."""
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:
         raise ValueError(
@@ -61,7 +66,7 @@ def call_watching_arguments(
 
 
 def call_warning_of_changes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a map, which drops such changes as `jax.vmap` does."""
+    """Call `f`, and warn if it changes an argument in place. `jax.vmap` drops such changes too."""
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:
         if type(argument) not in (dict, list, tuple):  # Those are often used as scratch space.

@@ -97,6 +97,8 @@ def hessian_chunked(
 
 
 class _Mode(NamedTuple):
+    """What differs between forward and reverse mode."""
+
     in_jax: Function
     linearize: Function
     """`(f, *inputs, has_aux=True) -> (outputs, a linear map, aux)`."""
@@ -225,7 +227,7 @@ def _directions_of_leaf(stack: Any, axis: int, positions: Any, size: int) -> Any
     """The directions of one leaf: those whose `positions` are in `range(size)`."""
     if size == len(positions):
         return stack
-    # Each chunk writes its own into the result. A slice would need the whole stack first.
+    # Each chunk scatters its directions into the result. A slice would need the whole stack first.
     shape = *stack.shape[:axis], size, *stack.shape[axis + 1 :]
     target = zeros_of(jax.typeof(stack).update(shape=shape)).at[*[slice(None)] * axis, positions]
     return target.set(stack, mode="drop", unique_indices=True, wrap_negative_indices=False)

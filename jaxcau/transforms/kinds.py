@@ -14,6 +14,7 @@ from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_data, is_key, picklable, static_key
 from jaxcau.pytrees.structures import structure_key
 
@@ -56,7 +57,7 @@ class Kind:
     statics: Statics
 
     @classmethod
-    def of(cls, tree: Any, statics: Statics | None = None) -> tuple["Kind", list[Any]]:
+    def of(cls, tree: PyTree, statics: Statics | None = None) -> tuple["Kind", list[Any]]:
         """The kind and the data of an object, or of one that was built without its `statics`."""
         leaves, structure = jax.tree.flatten(tree, is_leaf=_is_none)
         if statics is None:
@@ -135,7 +136,7 @@ def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
 
 
 def join_equal_kinds(pieces: Sequence[Stacked]) -> list[Stacked]:
-    """Objects of different kinds may give results of one kind."""
+    """Merge the pieces of equal kind. Objects of different kinds may give results of one kind."""
     by_signature: dict[Hashable, list[Stacked]] = {}
     for piece in pieces:
         by_signature.setdefault(piece.signature, []).append(piece)

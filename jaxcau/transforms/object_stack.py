@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxcau.jaxprs.tracing import is_tracer, types_of
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
 from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind
@@ -27,7 +28,7 @@ class _Arrangement:
     kind_numbers: bytes = dataclasses.field(repr=False)
     """Each object's kind, as int32. Bytes are quick to hash and compare, which jit often does."""
     ranks: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)
-    """Those of each kind's arrays when they were stacked, which shows the axes added since."""
+    """The rank of each array when it was stacked. A higher rank now means added axes."""
 
     @functools.cached_property
     def positions(self) -> list[np.ndarray]:
@@ -162,15 +163,15 @@ class ObjectStack(Generic[T]):
         added = dataclasses.replace(stack_by_kind([new])[0], positions=np.array([position]))
         stacked[number] = stacked[number].without(position)
         # Its own kind comes first, since a change of mode may have made two kinds alike.
-        homes = (
+        candidates = (
             i for i in (number, *range(len(stacked))) if stacked[i].signature == added.signature
         )
-        home = next(homes, None)
-        if home is None:
+        target = next(candidates, None)
+        if target is None:
             stacked.append(added)
         else:
-            (stacked[home],) = join_equal_kinds([stacked[home], added])
-        if home == number:
+            (stacked[target],) = join_equal_kinds([stacked[target], added])
+        if target == number:
             return self._updated(stacked)
         kept = [group for group in stacked if len(group.positions)]
         return object.__new__(ObjectStack)._set(sorted(kept, key=lambda group: group.positions[0]))
@@ -195,8 +196,8 @@ class ObjectStack(Generic[T]):
     def vmap(
         self,
         func: Callable[..., Any],
-        in_axes: Any = 0,
-        out_axes: Any = 0,
+        in_axes: PyTree = 0,
+        out_axes: PyTree = 0,
         *,
         axis_name: Hashable | None = None,
         chunk_size: int | None = None,
@@ -216,8 +217,8 @@ class ObjectStack(Generic[T]):
     def map(
         self,
         func: Callable[..., Any],
-        in_axes: Any = 0,
-        out_axes: Any = 0,
+        in_axes: PyTree = 0,
+        out_axes: PyTree = 0,
         *,
         axis_name: Hashable | None = None,
         chunk_size: int | None = None,
@@ -252,8 +253,8 @@ class ObjectStack(Generic[T]):
         self,
         method: str,
         func: Callable[..., Any],
-        in_axes: Any,
-        out_axes: Any,
+        in_axes: PyTree,
+        out_axes: PyTree,
         axis_name: Hashable,
         chunk_size: int | None,
     ) -> Callable[[Any, Any], list[Outcome]]:
@@ -305,6 +306,7 @@ def _check_objects_axis(shape: tuple[int, ...], count: int, rank: int) -> None:
 
 
 def _stack_of(outcomes: Sequence[Outcome], given: ObjectStack[Any]) -> ObjectStack[Any]:
+    """Return the results of mapping over `given` as a new stack."""
     pieces = []
     for outcome in outcomes:
         kind, data = Kind.of(outcome.structure.unflatten(outcome.leaves))

@@ -18,7 +18,7 @@ def check_options(
     axis_0_is_sharded: Any = None,
     progress: Any = False,
 ) -> Chunking:
-    """The options, as yet with no rows."""
+    """Check the options and return them as a `Chunking`, whose rows `for_rows` fills in later."""
     size, limit = check_size("chunk_size", chunk_size), _check_limit(memory_limit)
     check_sharded_flag(axis_0_is_sharded)
     if not (recompute is None or isinstance(recompute, bool)):
@@ -47,7 +47,7 @@ def _check_limit(limit: Any) -> int | None:
 
 
 def _bytes_in(text: str) -> float | None:
-    """ "GB" is refused: some mean 10⁹ bytes by it, and some 2³⁰."""
+    """Parse a size such as "8GiB". "GB" gives None, since it may mean 10⁹ bytes or 2³⁰."""
     match = re.fullmatch(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])I)?B\s*", text.upper())
     if match is None:
         return None

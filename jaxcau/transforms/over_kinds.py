@@ -19,6 +19,7 @@ from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, spelling, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
@@ -54,12 +55,13 @@ def map_over_kinds(
     func: Callable[..., Any],
     kinds: Sequence[Stacked],
     arguments: Arguments,
-    out_axes: Any,
+    out_axes: PyTree,
     axis_name: Hashable,
     chunk_size: int | None,
     *,
     keeps_statics: bool,
 ) -> list[Outcome]:
+    """Trace `func` once for each kind, run the jaxprs together, and return what each kind gave."""
     groups = [Group(len(stacked.positions), stacked.positions) for stacked in kinds]
     batch, rows = Batch(tuple(groups), axis_name), arguments.rows()
     inputs: Arrays = {}
@@ -122,7 +124,7 @@ def map_over_kinds(
 
 
 def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> Arrays:
-    """`chunked` of the map over all kinds. Each kind's objects are rows of their own."""
+    """Run the program under `chunked`, which cuts the objects of each kind separately."""
     mapped, outputs = (
         [value for value in inputs if value.mapped],
         list(dict.fromkeys(program.outputs)),
@@ -185,6 +187,7 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
 
 
 def _with_one_type(path: str, pieces: list[Any]) -> list[Any]:
+    """Cast the kinds' results to one dtype, or raise if that would lose information."""
     avals = list(map(jax.typeof, pieces))
     types = dict.fromkeys(f"{aval.dtype}{list(aval.shape[1:])}" for aval in avals)
     if len(types) == 1:

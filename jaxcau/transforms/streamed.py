@@ -17,6 +17,7 @@ from jaxcau.interpreters.stream.runner import run_stream
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.tracing import is_tracer, types_of
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.chunked import check_has_rows, trace_batch
@@ -29,7 +30,7 @@ _plans: LruCache[StreamPlan] = LruCache(32)
 
 def streamed(
     f: Callable[..., Any],
-    in_axes: Any = 0,
+    in_axes: PyTree = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -101,7 +102,7 @@ def _check_not_traced(values: list[Any]) -> None:
 
 
 def _stand_in(name: str, leaf: Any, axis: int | None) -> Any:
-    """For a source, its shape and the dtype that JAX would give it."""
+    """For an argument that is cut, return its shape and the dtype that JAX would give it."""
     if axis is None or isinstance(leaf, jax.Array):
         return leaf
     if isinstance(leaf, Iterator) or not all(

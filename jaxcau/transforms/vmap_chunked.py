@@ -17,6 +17,7 @@ from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
 from jaxcau.primitives.shards import Shards, shards_in_types
+from jaxcau.pytrees import PyTree
 from jaxcau.transforms.arguments import (
     Arguments,
     Example,
@@ -32,8 +33,8 @@ from jaxcau.transforms.options import check_argnums, check_options
 
 def vmap_chunked(
     f: Callable[..., Any],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -88,10 +89,12 @@ def vmap_chunked(
 def _run(
     f: Callable[..., Any],
     arguments: Arguments,
-    out_axes: Any,
+    out_axes: PyTree,
     axis_name: Hashable,
     chunking: Chunking,
 ) -> Any:
+    """Trace `f` for one example, and bind the vmap of that jaxpr as one chunked call."""
+
     def on_example(*mapped: Any) -> Any:
         args, kwargs = arguments.with_mapped(mapped)
         return f(*args, **kwargs)
@@ -100,7 +103,8 @@ def _run(
     avals = list(map(example_type, arguments.mapped, dims))
     example = trace_example(on_example, avals, out_axes, axis_name, chunking.rows)
     jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.result.is_data)
-    # With every row beside each, a type would need one mesh axis twice. The cutter spreads them.
+    # all_gather gives each row a copy of all the rows, whose type would name one mesh axis twice.
+    # So the rows are traced unsharded, and are sharded again when the jaxpr is cut.
     sees_all_rows = any(eqn.primitive.name == "all_gather" for eqn in all_equations(jaxpr))
     in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
     axis = (in_types or Shards()).axis(axis_name, chunking.rows)

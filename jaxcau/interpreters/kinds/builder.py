@@ -41,11 +41,13 @@ def describe_types(avals: Sequence[Aval]) -> str:
 
 
 class Builder:
+    """Collects nodes for `self.group`, which the caller sets to each group in turn."""
+
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.group: Group = batch.groups[0]
         self.finishers: list[Callable[[], None]] = []
-        """Run once every group is added, for nodes that need to have seen them all."""
+        """Callbacks that run after the last group, for nodes that depend on all the groups."""
         self._points: list[tuple[Node, Signature]] = []
         self._segments: dict[Group, list[list[Node]]] = {group: [[]] for group in batch.groups}
         self._shared: dict[Hashable, Step] = {}
@@ -71,8 +73,8 @@ class Builder:
         key = None
         if group is None and len(self.batch.groups) > 1:
             key = identity(), *inputs
-            # Two equal prints are still two prints, and two uses of a rule each get their
-            # cotangent.
+            # Within a group, equal steps stay apart if they have effects (two prints) or a custom
+            # derivative (each use gets its cotangent). So the key counts the repeats.
             if options.get("has_effects") or has_rule:
                 self._times_seen[self.group, key] += 1
                 key = self._times_seen[self.group, key], key
@@ -95,7 +97,11 @@ class Builder:
         return self.step("constant", lambda: [value], [], [aval], identity=identity)[0]
 
     def point(self, signature: Signature, make: Callable[[], N]) -> N:
-        """The next pooling point of this group: made by the first group, and met by the others."""
+        """Return the node of this group's next pooling point.
+
+        The first group creates it with `make`. Each later group must arrive with an equal
+        `signature`, and gets the same node.
+        """
         segments = self._segments[self.group]
         ordinal = len(segments) - 1
         if self.group is self.batch.groups[0]:

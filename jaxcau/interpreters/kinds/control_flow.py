@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
 from jaxcau.interpreters.kinds.graph import Arrays, Batch, Program, RunProgram, Value
@@ -17,8 +17,10 @@ from jaxcau.interpreters.kinds.joint_nodes import GroupEntry, JointNode, add_to_
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.rows import as_rows
 from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.compiling import run_compiled
 from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.tracing import Aval
 
 OpenProgram = Callable[..., Program]
 Apply = Callable[[Arrays, RunProgram], Arrays]
@@ -42,6 +44,7 @@ def has_shared_predicate(op: Operation, open_program: OpenProgram) -> bool:
 
 
 def add(builder: Builder, op: Operation, open_program: OpenProgram) -> list[Value]:
+    """Add a group's control flow. Once the last group has come, build the joint bodies."""
     name, params = op.eqn.primitive.name, op.eqn.params
     details = (
         params.get("length"),
@@ -63,7 +66,7 @@ def _compiled(node: JointNode, apply: Apply) -> Apply:
     """Eager control flow is traced at every call, and would otherwise be compiled each time."""
 
     def apply_compiled(arrays: Arrays, run: RunProgram) -> Arrays:
-        def flat(*xs: Any) -> list[Any]:
+        def flat(*xs: Array) -> list[Array]:
             results = apply(dict(zip(arrays, xs, strict=True)), run)
             return [results[value] for value in node.outputs]
 
@@ -87,8 +90,12 @@ class _Bodies:
         """From the body's carries to their first and last values."""
 
     def argument(
-        self, links: dict[Value, Any], key: Hashable, aval: Any, like: Value, link: Any
+        self, links: dict[Value, Any], key: Hashable, aval: Aval, like: Value, link: Any
     ) -> Value:
+        """Return the body's input for `key`, and record in `links` what feeds it from outside.
+
+        Groups that pass the same `key` get the same input, so shared values stay shared.
+        """
         inner = self._inner.setdefault(
             (id(links), key), Value(aval, like.group if like.mapped else None, like.mapped)
         )
@@ -106,7 +113,7 @@ class _Bodies:
         ]
 
     def open(
-        self, jaxpr_of: Callable[[Operation], Any], arguments: Sequence[Sequence[Value]]
+        self, jaxpr_of: Callable[[Operation], Jaxpr], arguments: Sequence[Sequence[Value]]
     ) -> Program:
         ops = [entry.op for entry in self.node.entries]
         program = self._open_program(self.batch, list(map(jaxpr_of, ops)), arguments, ops[0].label)
@@ -122,20 +129,22 @@ class _Bodies:
                 raise UnlikeKindsError(f"a shared result of {self.node.name} differs between them")
         return sources
 
-    def conform(self, x: Any, source: Value, target: Value) -> Any:
+    def conform(self, x: Array, source: Value, target: Value) -> Array:
         """The array of `source`, with rows if `target` has them."""
         return as_rows(x, source, target.group) if target.group else x
 
-    def first_carry(self, arrays: Arrays) -> list[Any]:
+    def first_carry(self, arrays: Arrays) -> list[Array]:
         return [self.conform(arrays[first], first, last) for first, last in self.carried.values()]
 
-    def feed(self, arrays: Arrays, carry: Sequence[Any] = ()) -> Arrays:
+    def feed(self, arrays: Arrays, carry: Sequence[Array] = ()) -> Arrays:
+        """Return the arrays for the body's constants and carries."""
         constants = {inner: arrays[outer] for inner, outer in self.passed.items()}
         return constants | dict(zip(self.carried, carry, strict=True))
 
     def read(
         self, results: Arrays, sources: dict[Value, Value], values: Sequence[Value]
-    ) -> list[Any]:
+    ) -> list[Array]:
+        """Return the arrays for the node's outputs `values`, from the body's `results`."""
         return [self.conform(results[sources[value]], sources[value], value) for value in values]
 
     @property
@@ -158,11 +167,11 @@ def _scan(bodies: _Bodies) -> Apply:
     sources, lasts = bodies.sources(body), bodies.last_values
     stacked = [value for value in bodies.node.outputs if value not in lasts]
 
-    def swap_rows_and_steps(x: Any, value: Value) -> Any:
+    def swap_rows_and_steps(x: Array, value: Value) -> Array:
         return jnp.swapaxes(x, 0, 1) if value.mapped else x
 
     def apply(arrays: Arrays, run: RunProgram) -> Arrays:
-        def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
             results = run(
                 body, bodies.feed(arrays, carry) | dict(zip(bodies.sliced, xs, strict=True))
             )
@@ -191,7 +200,7 @@ def _cond(bodies: _Bodies) -> Apply:
     sources = {branch: bodies.sources(branch) for branch in branches}
 
     def apply(arrays: Arrays, run: RunProgram) -> Arrays:
-        def take(branch: Program) -> list[Any]:
+        def take(branch: Program) -> list[Array]:
             return bodies.read(run(branch, bodies.feed(arrays)), sources[branch], node.outputs)
 
         outputs = lax.switch(arrays[index], [functools.partial(take, b) for b in branches])

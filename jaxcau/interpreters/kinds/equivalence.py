@@ -1,9 +1,9 @@
 """Whether two kinds of object do the same thing, so that the code of one can run for both."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
@@ -17,7 +17,7 @@ from jaxcau.rules.zeros import has_tangent
 
 
 def meaning_of(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
-    """Equal only for functions with the same values and the same derivative."""
+    """Return a fingerprint that is equal only for functions with equal values and derivatives."""
     values, has_rules = _describe(function, avals)
     return values, has_rules and _describe_derivative(function, avals)
 
@@ -28,7 +28,7 @@ def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
 
 
 def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, bool]:
-    """A fingerprint, and whether it leaves out any custom derivative."""
+    """Return a fingerprint of the function's jaxpr, and whether that has a custom derivative."""
 
     def spell_out(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         # Operators are new objects in every trace, so each stands here for what it computes.
@@ -45,19 +45,23 @@ def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, 
 
 
 def _describe_derivative(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
+    """Return a fingerprint of the VJP, or else of the JVP, or None if neither can be traced.
+
+    A custom rule is a Python function, so two can be compared only by tracing them.
+    """
     varied = list(map(has_tangent, avals))
 
-    def at(xs: Sequence[Any]) -> FlatFunction:
-        def inexact_outputs(*varied_xs: Any) -> list[Any]:
+    def at(xs: Sequence[Array]) -> FlatFunction:
+        def inexact_outputs(*varied_xs: Array) -> list[Array]:
             ys = function(*substitute(xs, varied, varied_xs))
             return select(ys, list(map(has_tangent, types_of(ys))))
 
         return inexact_outputs
 
-    def forward(*xs: Any) -> list[Any]:
+    def forward(*xs: Array) -> list[Array]:
         return jax.linearize(at(xs), *select(xs, varied))[1](*select(xs, varied))
 
-    def backward(*xs: Any) -> list[Any]:
+    def backward(*xs: Array) -> list[Array]:
         ys, pull_back = jax.vjp(at(xs), *select(xs, varied))
         return pull_back(ys)
 

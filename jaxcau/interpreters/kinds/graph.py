@@ -1,4 +1,4 @@
-"""A function of one example as a flat graph, in which the points where examples meet stand out.
+"""A function of one example as a flat graph, in which the pooling points are nodes.
 
 The batch is one or more *groups*: examples of one kind, which run the same code. A value is either
 shared by the whole batch, or belongs to a group.
@@ -17,6 +17,8 @@ from jaxcau.primitives.reducing import Axes, Reduction
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
+    """The examples of one kind. They share a jaxpr, and run under one vmap."""
+
     size: int
     positions: np.ndarray | None = None
     """Where its examples stand in the batch. None if it is the whole batch."""
@@ -34,6 +36,8 @@ class Batch:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
+    """A variable of the program. With no `group`, all the groups share it."""
+
     aval: Aval
     """For one example."""
     group: Group | None = None
@@ -100,6 +104,8 @@ class Whole(Node):
 
 @dataclasses.dataclass(eq=False)
 class Program:
+    """The code of all the groups, as one list of nodes."""
+
     batch: Batch
     inputs: list[Value]
     nodes: list[Node]

@@ -24,10 +24,17 @@ class _Request:
 
 
 class Indices:
+    """Numbers the examples across the groups.
+
+    If inner vmaps give example i `count[i]` elements, its first has the number `offset[i] =
+    count[0] + ... + count[i - 1]`. The counts may differ by group, so the offsets are filled in
+    after the last group has been added.
+    """
+
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._requests: dict[Group, list[_Request]] = {group: [] for group in builder.batch.groups}
-        builder.finishers.append(self._answer)
+        builder.finishers.append(self._fill_in_offsets)
 
     def position(self) -> Value:
         group = self._builder.group
@@ -61,12 +68,12 @@ class Indices:
         self._builder.add(node)
         return node.produce([value])[0]
 
-    def _answer(self) -> None:
+    def _fill_in_offsets(self) -> None:
         batch = self._builder.batch
-        everyone = [request for of_group in self._requests.values() for request in of_group]
-        for request in everyone:
+        all_requests = [request for of_group in self._requests.values() for request in of_group]
+        for request in all_requests:
             request.total = request.count * batch.size
-        if len(batch.groups) == 1 or len({request.count for request in everyone}) <= 1:
+        if len(batch.groups) == 1 or len({request.count for request in all_requests}) <= 1:
             return
         # Inner vmaps have gathered a different number of examples in each kind, such as tokens.
         if len({len(of_group) for of_group in self._requests.values()}) > 1:

@@ -12,7 +12,7 @@ from jaxcau.jaxprs.lists import reject, select
 
 
 class GroupEntry(NamedTuple):
-    """One group's equation."""
+    """One group's equation in a joint node, and the values that stand for its results."""
 
     op: Operation
     outputs: list[Value]
@@ -20,13 +20,19 @@ class GroupEntry(NamedTuple):
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class JointNode(Whole):
+    """A node that runs the corresponding equations of all the groups as one."""
+
     entries: list[GroupEntry] = dataclasses.field(default_factory=list)
 
 
 def add_to_joint_node(
     builder: Builder, op: Operation, name: str, mapped: Sequence[bool], details: Hashable
 ) -> JointNode:
-    """Join the next pooling point. The groups get the same values for its shared outputs."""
+    """Add `op` to the node of its group's next pooling point, and return that node.
+
+    All the groups get the same values for the outputs that are not `mapped`. `details` must be
+    equal for all the groups.
+    """
     # Empty outputs may be tags, whose shapes differ between traces. Each group keeps its own.
     per_group = [flag or not aval.size for aval, flag in zip(op.out_avals, mapped, strict=True)]
     shared_avals = reject(op.out_avals, per_group)

@@ -1,4 +1,9 @@
-"""From jaxprs for one example to a program: open every call, and find the pooling points."""
+"""Turning the groups' jaxprs into one program.
+
+To *open* a call is to inline its body. An equation that treats each example by itself becomes a
+`Step`. A reduction over the batch becomes a `Pool`. Anything else that reads other examples becomes
+a `Whole` node, which gets the arrays of the whole batch.
+"""
 
 import dataclasses
 import functools
@@ -17,6 +22,7 @@ from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.reducing_points import Reductions
 from jaxcau.interpreters.opaque import trust
 from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names, has_side_effects
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.tracing import as_function, inner_jaxprs
@@ -46,7 +52,7 @@ class _Scope:
 
 def open_program(
     batch: Batch,
-    jaxprs: Sequence[Any],
+    jaxprs: Sequence[Jaxpr],
     arguments: Sequence[Sequence[Value]],
     label: Label | None = None,
 ) -> Program:
@@ -62,13 +68,15 @@ def open_program(
 
 
 class _Opener:
+    """An interpreter that evaluates jaxprs on `Value`s, and adds nodes to the builder."""
+
     def __init__(self, builder: Builder, joins_reducing_rules: bool) -> None:
         self.builder, self.joins_reducing_rules = builder, joins_reducing_rules
         self.indices = Indices(builder)
         self.reductions = Reductions(builder)
-        self._answers: dict[Hashable, list[bool] | None] = {}
+        self._mapped_outputs_cache: dict[Hashable, list[bool] | None] = {}
 
-    def jaxpr(self, jaxpr: Any, arguments: Sequence[Value], scope: _Scope) -> list[Value]:
+    def jaxpr(self, jaxpr: Jaxpr, arguments: Sequence[Value], scope: _Scope) -> list[Value]:
         bare = compat.bare(jaxpr)
         constants = map(self.builder.constant, getattr(jaxpr, "consts", ()))
         values = dict(zip([*bare.constvars, *bare.invars], [*constants, *arguments], strict=True))
@@ -83,6 +91,7 @@ class _Opener:
         return list(map(read, bare.outvars))
 
     def equation(self, eqn: core.JaxprEqn, inputs: list[Value], scope: _Scope) -> list[Value]:
+        """Add the nodes for one equation, and return the values of its results."""
         avals = [value.aval for value in inputs] + [var.aval for var in eqn.outvars]
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             raise NotImplementedError(
@@ -100,7 +109,7 @@ class _Opener:
             return self.jaxpr(next(inner_jaxprs(eqn)), inputs, inside)
         if primitive is layer_cau_p and (opened := self._call(op, inside)) is not None:
             return opened
-        if primitive is detach_p:  # One step for each, or all would wait for the last.
+        if primitive is detach_p:  # One step per operand, so that none waits for the others.
             return [self._detach(value) for value in inputs]
         if label.role is BATCH and (pooled := self._on_batch_axis(op)) is not None:
             return pooled
@@ -115,7 +124,10 @@ class _Opener:
     def _plain_equation(
         self, op: Operation, mapped: list[bool] | None, inside: _Scope
     ) -> list[Value]:
-        """A step, unless something in its jaxprs needs the whole batch."""
+        """Add a step, unless a jaxpr inside the equation needs the whole batch.
+
+        `mapped` says which outputs are mapped, and is None if the equation pools.
+        """
         eqn, name = op.eqn, compat.operation_name(op.eqn)
         is_checkpoint, pools = name == "remat2", mapped is None
         # A checkpoint is opened if something in it is shared, so that it runs once for all kinds.
@@ -168,12 +180,12 @@ class _Opener:
         if not (eqn.primitive.multiple_results or _reads_label(eqn)):
             return [any(op.mapped)]
         key = fingerprint.Identity(eqn), op.label, op.mapped
-        if key not in self._answers:
+        if key not in self._mapped_outputs_cache:
             try:
-                self._answers[key] = op.mapped_outputs(on_part=True)
+                self._mapped_outputs_cache[key] = op.mapped_outputs(on_part=True)
             except PartialBatchError:
-                self._answers[key] = None
-        return self._answers[key]
+                self._mapped_outputs_cache[key] = None
+        return self._mapped_outputs_cache[key]
 
     def _step(self, op: Operation, mapped: list[bool]) -> list[Value]:
         eqn = op.eqn
@@ -215,6 +227,7 @@ def _tagged(value: Value) -> tuple[Value, ...]:
 
 
 def _identity(op: Operation) -> Hashable:
+    """Return a key that is equal for equations that compute the same function."""
     if not has_custom_derivative(op.eqn):
         return fingerprint.of_operation(op.eqn)
     return meaning_of(as_function(op.eqn), [value.aval for value in op.inputs])

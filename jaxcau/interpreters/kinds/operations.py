@@ -1,8 +1,7 @@
-"""An equation where it stands in a group's code, and how vmap treats it there."""
+"""An equation of one group's jaxpr, with the context that decides how vmap treats it."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable
 
 from jax.extend import core
 
@@ -16,6 +15,12 @@ from jaxcau.primitives.finding_pools import contents_of_equation
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
+    """An equation, its operands in the program, and the label of the axis that maps it.
+
+    `owner` identifies the shared layer that it is in, so that the statistics of two layers are
+    never pooled together.
+    """
+
     eqn: core.JaxprEqn
     inputs: list[Value]
     label: Label
@@ -31,7 +36,7 @@ class Operation:
         return [var.aval for var in self.eqn.outvars]
 
     def axis(self) -> Axis:
-        """An axis for a part of the batch, on which pooling raises."""
+        """Return an axis that stands for a part of the batch. Pooling over it raises."""
         return Axis(self.label, 2)
 
     def on_whole_batch(self) -> tuple[FlatFunction, Hashable]:
@@ -43,8 +48,12 @@ class Operation:
         return lambda *operands: bind_equation(eqn, operands), name
 
     def mapped_outputs(self, *, on_part: bool) -> list[bool]:
-        """Ask JAX's batching. Dataflow alone would take a shared `scan` carry for a mapped one."""
-        avals: Sequence[Any] = [value.aval for value in self.inputs]
+        """Find which outputs vmap would map, by tracing the equation's batching rule.
+
+        Dataflow alone would take a shared `scan` carry for a mapped one. With `on_part`, the axis
+        is a part of the batch, so an equation that pools raises `PartialBatchError`.
+        """
+        avals = [value.aval for value in self.inputs]
         if on_part:
             return mapped_outputs(
                 lambda *xs: bind_equation(self.eqn, xs), self.axis(), avals, self.mapped

@@ -1,10 +1,12 @@
-"""The pooling points that can be accumulated piece by piece: reductions, named or not."""
+"""Pooling points that are reductions: `pool_p`, and collectives such as `psum`.
+
+Each group reduces its examples, and the groups' totals are then reduced again.
+"""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
 from jaxcau.interpreters.kinds.graph import Contribution, Pool, Value
@@ -89,7 +91,7 @@ class Reductions:
         dimension, (aval,) = op.eqn.params["scatter_dimension"], op.out_avals
         width = aval.shape[dimension] if op.eqn.params["tiled"] else 1
 
-        def slice_for_example(total: Any, index: Any) -> list[Any]:
+        def slice_for_example(total: Array, index: Array) -> list[Array]:
             return [
                 lax.dynamic_slice_in_dim(total, index * width, width, dimension).reshape(aval.shape)
             ]

@@ -1,4 +1,4 @@
-"""Between arrays for each group and one array in the batch's own order."""
+"""Converting between one array for each group, and one array in the order of the batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +11,7 @@ from jaxcau.jaxprs.mapping import Axis
 
 
 def take_rows(x: Any, positions: np.ndarray | None) -> Any:
+    """Return `x[positions]`, as a slice if they are consecutive. None means all the rows."""
     if positions is None:
         return x
     if len(positions) and np.all(np.diff(positions) == 1):

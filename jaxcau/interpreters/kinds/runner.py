@@ -1,9 +1,9 @@
-"""Running a program: its segments in order, and between them what runs once."""
+"""Running a program: each segment under a vmap, and the nodes between them once."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
+from jax import Array
 
 from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Pool, Program, Step, Whole
 from jaxcau.interpreters.kinds.segments import reduce_here, run_segment
@@ -16,7 +16,7 @@ from jaxcau.primitives.pool import pool
 def run_program(program: Program, inputs: Arrays) -> Arrays:
     """The arrays of the program's outputs, from those of its inputs."""
     arrays = dict(inputs)
-    partials: dict[Contribution, list[Any]] = {}
+    partials: dict[Contribution, list[Array]] = {}
     label = Label(None, program.batch.axis_name, program.batch.size)
     for item in schedule(program):
         if isinstance(item, Segment):
@@ -33,7 +33,7 @@ def run_program(program: Program, inputs: Arrays) -> Arrays:
     return {value: arrays[value] for value in program.outputs}
 
 
-def _run_once(step: Step, program: Program, operands: list[Any]) -> Sequence[Any]:
+def _run_once(step: Step, program: Program, operands: list[Array]) -> Sequence[Array]:
     if step.label is None:
         return step.apply(*operands)
     # Nothing is mapped, but a derivative rule that pools must still meet the axis, and raise.
@@ -41,10 +41,15 @@ def _run_once(step: Step, program: Program, operands: list[Any]) -> Sequence[Any
     return vmap_flat(step.apply, axis, operands, [None] * len(operands))[0]
 
 
-def _finish_pool(node: Pool, partials: dict[Contribution, list[Any]], arrays: Arrays) -> list[Any]:
-    def partial(contribution: Contribution) -> list[Any]:
+def _finish_pool(
+    node: Pool, partials: dict[Contribution, list[Array]], arrays: Arrays
+) -> list[Array]:
+    """Combine the groups' partial results into the total over the whole batch."""
+
+    def partial(contribution: Contribution) -> list[Array]:
         if contribution in partials:
             return partials.pop(contribution)
+        # No segment ran for a sum of shared values: n equal terms add up to n times one.
         return [
             jnp.multiply(arrays[part], jnp.asarray(contribution.group.size).astype(part.aval.dtype))
             for part in contribution.parts

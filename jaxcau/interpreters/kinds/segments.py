@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+
+from jax import Array
 
 from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Step, Value
 from jaxcau.interpreters.kinds.stages import Segment
@@ -19,7 +20,7 @@ from jaxcau.primitives.reductions import SUM
 from jaxcau.rules.batching import align_parts
 
 
-def reduce_here(reduction: Reduction, parts: Parts, axes: Axes) -> list[Any]:
+def reduce_here(reduction: Reduction, parts: Parts, axes: Axes) -> list[Array]:
     """Reduce over `axes` with the reduction's own derivative, and join no further batch axis."""
     if reduction == SUM:
         return reduce_locally(reduction, parts, axes)
@@ -28,8 +29,8 @@ def reduce_here(reduction: Reduction, parts: Parts, axes: Axes) -> list[Any]:
 
 def run_segment(
     segment: Segment, axis: Axis, arrays: Arrays
-) -> tuple[Arrays, dict[Contribution, list[Any]]]:
-    """The arrays of the values that it keeps, and its part of each pool."""
+) -> tuple[Arrays, dict[Contribution, list[Array]]]:
+    """Return the arrays that are read after the segment, and its partial result for each pool."""
     read = [value for step in segment.steps for value in step.inputs]
     read += [part for _, contribution in segment.pooled for part in contribution.parts]
     known = {v: (arrays[v], 0 if v.mapped else None) for v in read if v in arrays}
@@ -40,6 +41,7 @@ def run_segment(
         *(part for _, contribution in segment.pooled for part in contribution.parts),
     ]
     last_run |= dict.fromkeys(results, len(runs))
+    # Each run is one vmap. It returns only the values that something later reads.
     for i, (label, steps) in enumerate(runs):
         inputs = list(dict.fromkeys(v for step in steps for v in step.inputs if v in known))
         outputs = [v for step in steps for v in step.outputs if last_run.get(v, i) > i]
@@ -71,7 +73,9 @@ def _by_label(steps: Sequence[Step]) -> Iterator[tuple[Label | None, list[Step]]
         yield label, run
 
 
-def _run_steps(steps: list[Step], inputs: list[Value], outputs: list[Value], *xs: Any) -> list[Any]:
+def _run_steps(
+    steps: list[Step], inputs: list[Value], outputs: list[Value], *xs: Array
+) -> list[Array]:
     known = dict(zip(inputs, xs, strict=True))
     for step in steps:
         known.update(zip(step.outputs, step.apply(*(known[v] for v in step.inputs)), strict=True))

@@ -21,29 +21,37 @@ class Segment:
 
 
 def _needs_segment(pool: Pool, contribution: Contribution) -> bool:
-    """A sum of shared values is a product."""
+    """Whether the contribution needs a vmap. A sum of shared values is only a product."""
     return pool.reduction != SUM or any(part.group for part in contribution.parts)
 
 
 def schedule(program: Program) -> list[Node | Segment]:
-    """The segments, and between them the nodes that run once."""
+    """Return the segments and the nodes that run once, in the order in which to run them.
+
+    Within a stage, the nodes that run once come before the segments. So, with `s` the largest stage
+    among a node's inputs, the stage of its outputs is:
+
+        s      for a step of a group, which joins that group's segment of stage s
+        s + 1  for a pool, whose contributions the segments of stage s reduce (s if none needs to)
+        the largest of stage[x] + (1 if a segment computes x) over the inputs x, for other nodes
+    """
     stage: dict[Value, int] = collections.defaultdict(int)
     once: dict[int, list[Node]] = collections.defaultdict(list)
     segments: dict[int, dict[Group, Segment]] = collections.defaultdict(dict)
-    home: dict[Value, Segment] = {}
+    segment_of: dict[Value, Segment] = {}
     kept = dict.fromkeys(program.outputs)
 
-    def reading(number: int, group: Group, values: list[Value]) -> Segment:
+    def segment_that_reads(number: int, group: Group, values: list[Value]) -> Segment:
         segment = segments[number].setdefault(group, Segment(group))
-        kept.update({value: None for value in values if home.get(value) is not segment})
+        kept.update({value: None for value in values if segment_of.get(value) is not segment})
         return segment
 
     for node in program.nodes:
         number = max((stage[value] for value in node.inputs), default=0)
         if isinstance(node, Step) and node.group is not None:
-            segment = reading(number, node.group, node.inputs)
+            segment = segment_that_reads(number, node.group, node.inputs)
             segment.steps.append(node)
-            home.update(dict.fromkeys(node.outputs, segment))
+            segment_of.update(dict.fromkeys(node.outputs, segment))
         else:
             if isinstance(node, Pool):
                 accumulated = [
@@ -52,18 +60,20 @@ def schedule(program: Program) -> list[Node | Segment]:
                     if _needs_segment(node, contribution)
                 ]
                 for contribution in accumulated:
-                    reading(number, contribution.group, contribution.parts).pooled.append(
-                        (node, contribution)
-                    )
+                    segment_that_reads(
+                        number, contribution.group, contribution.parts
+                    ).pooled.append((node, contribution))
                 number += bool(accumulated)
             else:
-                number = max((stage[value] + (value in home) for value in node.inputs), default=0)
+                number = max(
+                    (stage[value] + (value in segment_of) for value in node.inputs), default=0
+                )
                 kept.update(dict.fromkeys(node.inputs))
             once[number].append(node)
         stage.update(dict.fromkeys(node.outputs, number))
     for value in kept:
-        if value in home:
-            home[value].kept.append(value)
+        if value in segment_of:
+            segment_of[value].kept.append(value)
     ordered: list[Node | Segment] = []
     for number in sorted({*once, *segments}):
         ordered += [*once[number], *segments[number].values()]

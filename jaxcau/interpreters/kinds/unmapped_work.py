@@ -23,11 +23,12 @@ from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs, run, trace
 from jaxcau.primitives.finding_pools import contents_of_equation
 
 _ONCE_ONLY = ("custom_vjp_call", "io_callback")
-# A prime that is no likely length of anything else, so the mapped values show by their shapes.
+# The batch size for a test trace. It is an unlikely prime, so shapes show which values are mapped.
 _PROBE_SIZE = 100_003
 
 
 def must_not_repeat(op: Operation) -> bool:
+    """Whether `op` holds a `custom_vjp` or an `io_callback` that vmap would leave unmapped."""
     if not (any(op.mapped) and any(_once_only(op.eqn))):
         return False
     axis = Axis(op.label, _PROBE_SIZE)
@@ -65,7 +66,10 @@ def with_common_outputs(builder: Builder, op: Operation, outputs: list[Value]) -
 
 
 def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
-    """Those inside `eqn`. A custom derivative overrides the ones in it."""
+    """Yield the equations inside `eqn` that must not be repeated for each kind.
+
+    It does not look inside a custom derivative, whose rule overrides those within it.
+    """
     # A mapped io_callback has become a loop over the examples.
     is_loop_over_batch = eqn.primitive.name == "scan" and eqn.params["length"] == _PROBE_SIZE
     if compat.operation_name(eqn) in fingerprint.CUSTOM_DERIVATIVES or is_loop_over_batch:
@@ -75,5 +79,6 @@ def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
 
 
 def _is_shared(eqn: core.JaxprEqn) -> bool:
+    """Whether no operand of a batched equation has an axis that came from the batch."""
     lengths = (n for atom in eqn.invars for n in getattr(atom.aval, "shape", ()))
     return not any(length and length % _PROBE_SIZE == 0 for length in lengths)

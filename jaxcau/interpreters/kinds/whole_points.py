@@ -1,4 +1,8 @@
-"""The pooling points that need every example at once."""
+"""Pooling points that need every example at once, such as `all_gather` and `whole_batch`.
+
+The groups' operands are joined in the order of the batch, the first group's equation runs on them,
+and each group takes its rows of the results.
+"""
 
 import functools
 import math
@@ -76,7 +80,11 @@ def _unwrap(op: Operation) -> tuple[BatchFunction, list[Level]] | None:
 
 
 def _run_batch_function(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays:
-    """Inner batch axes, such as the tokens of a sequence, may have another size in each group."""
+    """Run a `whole_batch` function on the examples of all the groups.
+
+    Inner batch axes, such as the tokens of a sequence, may have another size in each group. So they
+    are flattened: object i has `counts[i]` rows, which begin at `starts[i]`.
+    """
     unwrapped: dict[Operation, Any] = {entry.op: _unwrap(entry.op) for entry in node.entries}
     sizes = [[level.axis.size for level in levels] for _, levels in unwrapped.values()]
     counts = np.zeros(batch.size, int)
@@ -137,7 +145,7 @@ def _shared(node: JointNode, column: Sequence[Value], arrays: Arrays) -> Any:
 
 
 def _check_alike(node: JointNode, over_batch: Callable[..., Any], operands: Sequence[Any]) -> None:
-    """The first group's code is about to run for all."""
+    """Raise unless all the groups compute the same, since the first one's code runs for all."""
 
     def meaning(op: Operation) -> Hashable:
         return meaning_of(functools.partial(over_batch, op), types_of(operands))
