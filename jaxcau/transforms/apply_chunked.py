@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxcau.interpreters.opaque.retracing import as_rowwise, row_axis, with_opaque_parts_rowwise
 from jaxcau.jaxprs.compat import Jaxpr
@@ -67,7 +68,7 @@ def apply_chunked(
         if chunking.is_one_chunk:
             return f(*args, **kwargs)
 
-        def on_rows(*rows: Any) -> Any:
+        def on_rows(*rows: Array) -> Any:
             return call_warning_of_changes(f, *arguments.with_mapped(rows)[0], **kwargs)
 
         rows, axes = arguments.mapped, arguments.mapped_axes
@@ -98,7 +99,7 @@ class _Chunks:
         self._structures: dict[int, Any] = {}
 
     def trace_at(self, size: int) -> tuple[Jaxpr, list[Any]]:
-        def flat_function(*chunk: Any) -> list[Any]:
+        def flat_function(*chunk: Array) -> list[Any]:
             leaves, self._structures[size] = jax.tree.flatten(self._function(*chunk))
             return leaves
 
@@ -111,7 +112,7 @@ class _Chunks:
             )
             raise
 
-    def call_on_each(self, *rows: Any) -> Any:
+    def call_on_each(self, *rows: Array) -> Any:
         """Call the function on each chunk and join the results, as `check_rows=False` asks."""
         sizes = self._chunking.sizes
         # A second size shows which axis of each result has the rows.

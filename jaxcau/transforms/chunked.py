@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 import jaxcau.rules  # noqa: F401  (registers them)
 from jaxcau.jaxprs.compat import Jaxpr
@@ -68,7 +68,7 @@ def chunked(
         if options.chunk_size is None and options.memory_limit is None:
             return f(*args, **kwargs)
 
-        def on_rows(*rows: Any) -> Any:
+        def on_rows(*rows: Array) -> Any:
             return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
 
         chunking = for_rows(options, arguments, axis_0_is_sharded)
@@ -121,7 +121,7 @@ def trace_batch(
     """
     found: list[Any] = []
 
-    def flat_function(*xs: Any) -> list[Any]:
+    def flat_function(*xs: Array) -> list[Any]:
         result = function(*xs)
         leaves, structure = jax.tree.flatten(result)
         computed, skeleton = Skeleton.from_leaves(structure, leaves, list(map(is_tracer, leaves)))
@@ -166,7 +166,7 @@ def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, lis
     if not any(sources):
         return body, captured
 
-    def function(*xs: Any) -> list[Any]:
+    def function(*xs: Array) -> list[Any]:
         made = [source() for source in sources if source]
         return run(body, *substitute(captured, sources, made), *xs)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 
 from jaxcau.interpreters.run.lowering import describe_chunked
@@ -40,7 +41,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     data, skeleton = Skeleton.of((args, kwargs))
     traced = list(map(is_array, data))
 
-    def flat_function(*arrays: Any) -> list[Any]:
+    def flat_function(*arrays: Array) -> list[Any]:
         full_args, full_kwargs = skeleton.fill(substitute(data, traced, arrays))
         return list(filter(is_tracer, jax.tree.leaves(f(*full_args, **full_kwargs))))
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs.shardings import weakened, zeros_of
@@ -177,10 +177,10 @@ def _blocks(
     places = list(zip(seeds, starts, strict=True))
     axis = 0 if mode.is_reverse else -1
 
-    def on_directions(numbers: Any) -> tuple[list[list[Any]], Any]:
+    def on_directions(numbers: Array) -> tuple[list[list[Any]], Any]:
         linear, aux = linearized()
 
-        def on_one(number: Any) -> list[Any]:
+        def on_one(number: Array) -> list[Any]:
             results = linear([_unit(seed, number - start) for seed, start in places])
             pairs = zip(results[0] if mode.is_reverse else results, images, strict=True)
             # As in JAX, a block has the dtype of its leaf, even if that is an integer.
@@ -216,14 +216,14 @@ def _blocks(
     ], aux
 
 
-def _unit(aval: Aval, position: Any) -> Any:
+def _unit(aval: Aval, position: Array) -> Any:
     """One at `position` in row-major order, and zero elsewhere."""
     is_hit = lax.iota(position.dtype, aval.size).reshape(aval.shape) == position
     # The zeros bring the sharding and the varying axes.
     return zeros_of(aval) + is_hit.astype(aval.dtype)
 
 
-def _directions_of_leaf(stack: Any, axis: int, positions: Any, size: int) -> Any:
+def _directions_of_leaf(stack: Array, axis: int, positions: Array, size: int) -> Any:
     """The directions of one leaf: those whose `positions` are in `range(size)`."""
     if size == len(positions):
         return stack

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcau.interpreters.kinds.graph import Arrays, Batch, Group, Program, Value
 from jaxcau.interpreters.kinds.opening import open_program
@@ -76,7 +77,7 @@ def map_over_kinds(
     examples, values = [], []
     for stacked, group in zip(kinds, groups, strict=True):
 
-        def on_example(*xs: Any, stacked: Stacked = stacked) -> Any:
+        def on_example(*xs: Array, stacked: Stacked = stacked) -> Any:
             data, mapped = split_at(xs, len(stacked.data))
             args, kwargs = arguments.with_mapped(mapped)
             return func(stacked.kind.build(data), *args, **kwargs)
@@ -133,7 +134,7 @@ def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> 
         "ObjectStack", max(group.size for group in program.batch.groups), chunk_size
     )
 
-    def run(*rows: Any) -> list[Any]:
+    def run(*rows: Array) -> list[Any]:
         results = run_program(program, inputs | dict(zip(mapped, rows, strict=True)))
         return [results[value] for value in outputs]
 

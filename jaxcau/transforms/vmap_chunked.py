@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs.lists import select
@@ -95,7 +96,7 @@ def _run(
 ) -> Any:
     """Trace `f` for one example, and bind the vmap of that jaxpr as one chunked call."""
 
-    def on_example(*mapped: Any) -> Any:
+    def on_example(*mapped: Array) -> Any:
         args, kwargs = arguments.with_mapped(mapped)
         return f(*args, **kwargs)
 
@@ -109,7 +110,7 @@ def _run(
     in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
     axis = (in_types or Shards()).axis(axis_name, chunking.rows)
 
-    def on_batch(*rows: Any) -> list[Any]:
+    def on_batch(*rows: Array) -> list[Any]:
         if sees_all_rows:
             rows = tuple(shard_axis(x, dim, None) for x, dim in zip(rows, dims, strict=True))
         outputs, mapped = vmap_flat(

@@ -6,9 +6,9 @@ shared by the whole batch, or belongs to a group.
 
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jaxcau.jaxprs.tracing import Aval, FlatFunction
 from jaxcau.primitives.axes import Label
@@ -46,7 +46,7 @@ class Value:
     producer: "Node | None" = None
 
 
-Arrays = dict[Value, Any]
+Arrays = dict[Value, Array]
 """For each value its array, with a row for each example of its group if it is mapped."""
 
 

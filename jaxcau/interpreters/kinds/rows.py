@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcau.interpreters.kinds.graph import Group, Value
 from jaxcau.jaxprs.mapping import Axis
@@ -19,7 +20,7 @@ def take_rows(x: Any, positions: np.ndarray | None) -> Any:
     return jnp.asarray(x).at[positions].get(mode="promise_in_bounds", unique_indices=True)
 
 
-def join_rows(pieces: Sequence[Any], positions: Sequence[np.ndarray | None]) -> Any:
+def join_rows(pieces: Sequence[Array], positions: Sequence[np.ndarray | None]) -> Any:
     """The inverse of `take_rows` for each of `positions`."""
     if len(pieces) == 1:
         return pieces[0]

@@ -7,8 +7,8 @@ that the kinds share must be known to be the same for all.
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
+from jax import Array
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
@@ -33,7 +33,7 @@ def must_not_repeat(op: Operation) -> bool:
         return False
     axis = Axis(op.label, _PROBE_SIZE)
 
-    def batched(*xs: Any) -> list[Any]:
+    def batched(*xs: Array) -> list[Array]:
         return vmap_flat(lambda *ys: bind_equation(op.eqn, ys), axis, xs, dims)[0]
 
     dims = dims_of(op.mapped)

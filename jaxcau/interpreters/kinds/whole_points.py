@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from jax import Array
 from jax.extend import core
 
 from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError, describe_types
@@ -50,7 +51,7 @@ def _run_under_vmap(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays:
     ]
     dims = dims_of(ops[0].mapped)
 
-    def over_batch(op: Operation, *xs: Any) -> list[Any]:
+    def over_batch(op: Operation, *xs: Array) -> list[Array]:
         function, name = op.on_whole_batch()
         return vmap_flat(function, Axis(name, batch.size), xs, dims)[0]
 
@@ -106,7 +107,7 @@ def _run_batch_function(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays
         ]
         return _join(node, pieces, positions)
 
-    def over_batch(op: Operation, *xs: Any) -> list[Any]:
+    def over_batch(op: Operation, *xs: Array) -> list[Array]:
         function, levels = unwrapped[op]
         avals = op.out_avals
         for level in levels[1:]:
@@ -132,7 +133,7 @@ def _run_batch_function(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays
     }
 
 
-def _join(node: JointNode, pieces: list[Any], positions: Sequence[Any]) -> Any:
+def _join(node: JointNode, pieces: list[Array], positions: Sequence[np.ndarray | None]) -> Any:
     if len({(piece.shape[1:], piece.dtype) for piece in pieces}) > 1:
         raise UnlikeKindsError(f"{node.name} cannot join {describe_types(pieces)} into one batch")
     return join_rows(pieces, positions)
@@ -144,7 +145,9 @@ def _shared(node: JointNode, column: Sequence[Value], arrays: Arrays) -> Any:
     return arrays[column[0]]
 
 
-def _check_alike(node: JointNode, over_batch: Callable[..., Any], operands: Sequence[Any]) -> None:
+def _check_alike(
+    node: JointNode, over_batch: Callable[..., Any], operands: Sequence[Array]
+) -> None:
     """Raise unless all the groups compute the same, since the first one's code runs for all."""
 
     def meaning(op: Operation) -> Hashable:
