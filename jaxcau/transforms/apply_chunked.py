@@ -1,10 +1,11 @@
-"""`apply_chunked`: `chunked`, with NetKet's conventions and the user's word for opaque code."""
+"""`apply_chunked`: `chunked` with NetKet's conventions, which also cuts opaque code."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import Array
 
 from jaxcau.interpreters.opaque.retracing import as_rowwise, row_axis, with_opaque_parts_rowwise
 from jaxcau.jaxprs.compat import Jaxpr
@@ -12,6 +13,7 @@ from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.rowwise import resized
+from jaxcau.pytrees import PyTree
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.chunked import bind_chunked, for_rows
 from jaxcau.transforms.in_place import call_warning_of_changes
@@ -20,7 +22,7 @@ from jaxcau.transforms.options import check_argnums, check_options
 
 def apply_chunked(
     f: Callable[..., Any],
-    in_axes: Any = 0,
+    in_axes: PyTree = 0,
     *,
     chunk_size: int | None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
@@ -66,7 +68,7 @@ def apply_chunked(
         if chunking.is_one_chunk:
             return f(*args, **kwargs)
 
-        def on_rows(*rows: Any) -> Any:
+        def on_rows(*rows: Array) -> Any:
             return call_warning_of_changes(f, *arguments.with_mapped(rows)[0], **kwargs)
 
         rows, axes = arguments.mapped, arguments.mapped_axes
@@ -82,7 +84,7 @@ def apply_chunked(
 
 
 class _Chunks:
-    """The function, traced for fewer rows."""
+    """Traces the function for a chunk of any number of rows."""
 
     def __init__(
         self,
@@ -90,14 +92,14 @@ class _Chunks:
         rows: Sequence[Any],
         axes: tuple[int, ...],
         chunking: Chunking,
-        in_axes: Any,
+        in_axes: PyTree,
     ) -> None:
         self._function, self._avals, self._axes = function, types_of(rows), axes
         self._chunking, self._in_axes = chunking, in_axes
         self._structures: dict[int, Any] = {}
 
     def trace_at(self, size: int) -> tuple[Jaxpr, list[Any]]:
-        def flat_function(*chunk: Any) -> list[Any]:
+        def flat_function(*chunk: Array) -> list[Any]:
             leaves, self._structures[size] = jax.tree.flatten(self._function(*chunk))
             return leaves
 
@@ -110,7 +112,8 @@ class _Chunks:
             )
             raise
 
-    def call_on_each(self, *rows: Any) -> Any:
+    def call_on_each(self, *rows: Array) -> Any:
+        """Call the function on each chunk and join the results, as `check_rows=False` asks."""
         sizes = self._chunking.sizes
         # A second size shows which axis of each result has the rows.
         first, second = sizes if len(sizes) > 1 else (sizes[0], 2 * sizes[0])

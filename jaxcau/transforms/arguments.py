@@ -13,21 +13,34 @@ from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
+from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_number
 from jaxcau.rules import missing_batch
 
 
-def check_size(name: str, value: Any, *, least: int = 1) -> int | None:
-    """`value` as an integer, or None."""
+def check_integer(
+    value: object, requirement: str, *, least: int = 1, wrong_type: type[Exception] = TypeError
+) -> int:
+    """Return `value` as an `int`, or raise an error that begins with `requirement`.
+
+    The error is a `wrong_type` if it is no integer, and a `ValueError` if it is below `least`.
+    """
+    message = f"{requirement}, but is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(message)
+    if int(value) < least:
+        raise ValueError(message)
+    return int(value)
+
+
+def check_size(name: str, value: object, *, least: int = 1) -> int | None:
+    """Check an optional size, such as `chunk_size`. Any bad value is a `ValueError`."""
     if value is None:
         return None
-    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if not is_integer or int(value) < least:
-        raise ValueError(
-            f"{name} must be None or an integer of at least {least}, but is {value!r}."
-        )
-    return int(value)
+    requirement = f"{name} must be None or an integer of at least {least}"
+    return check_integer(value, requirement, least=least, wrong_type=ValueError)
 
 
 def check_callable(caller: str, f: Any) -> None:
@@ -57,11 +70,14 @@ class Arguments:
         cls,
         args: tuple[Any, ...],
         kwargs: Any,
-        in_axes: Any,
+        in_axes: PyTree,
         size: Any = None,
         size_name: str = "axis_size",
     ) -> "Arguments":
-        """Keywords are mapped on axis 0, as by `jax.vmap`."""
+        """Flatten the arguments, and check that the mapped axes have one size.
+
+        Keywords are mapped on axis 0, as by `jax.vmap`. `size_name` names `size` in errors.
+        """
         with_paths, structure = jax.tree.flatten_with_path((args, kwargs))
         specs = flat_axes(in_axes, args, "in_axes")
         specs += [0] * (len(with_paths) - len(specs))
@@ -101,7 +117,7 @@ class Arguments:
         pairs = zip(self.mapped, self.mapped_axes, strict=True)
         return [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in pairs]
 
-    def with_mapped(self, values: Sequence[Any]) -> tuple[Any, Any]:
+    def with_mapped(self, values: Sequence[Any]) -> tuple[PyTree, PyTree]:
         """`(args, kwargs)`, with `values` in place of the mapped leaves."""
         return self.structure.unflatten(substitute(self.leaves, self.is_mapped, values))
 
@@ -113,27 +129,26 @@ class Example:
     jaxpr: Jaxpr
     """`(*captured, *mapped leaves) -> the traced leaves of the result`."""
     captured: list[Any]
-    structure: Any
-    leaves: list[Any]
-    """The result's leaves, with None in place of those that the jaxpr returns."""
+    result: Skeleton
+    """The result, without the leaves that the jaxpr returns."""
     axes: list[int | None]
     """From `out_axes`, for each leaf."""
-
-    @property
-    def is_traced(self) -> list[bool]:
-        return [leaf is None for leaf in self.leaves]
 
 
 def trace_example(
     function: Callable[..., Any],
     avals: Sequence[Aval],
-    out_axes: Any,
+    out_axes: PyTree,
     axis_name: Hashable,
     size: int,
     *,
     keeps_statics: bool = False,
 ) -> Example:
-    """Trace `function` with the axis name bound at the whole batch's size."""
+    """Trace `function` for one example, with `axis_name` bound at the whole batch's size.
+
+    With `keeps_statics`, a result such as a string or a bool stays static even where `out_axes`
+    gives it an axis.
+    """
     found: list[Any] = []
 
     def flat_function(*xs: Any) -> list[Any]:
@@ -155,8 +170,9 @@ def trace_example(
                     f"{jnp.shape(leaf)}."
                 )
             traced.append(isinstance(leaf, jax.core.Tracer) or (is_value and axis is not None))
-        found[:] = structure, substitute(leaves, traced, [None] * len(leaves)), axes
-        return select(leaves, traced)
+        outputs, skeleton = Skeleton.from_leaves(structure, leaves, traced)
+        found[:] = skeleton, axes
+        return outputs
 
     axis_env = [] if axis_name is None else [(axis_name, size)]
     closed = jax.make_jaxpr(flat_function, axis_env=axis_env)(*avals)
@@ -165,4 +181,5 @@ def trace_example(
 
 
 def example_type(x: Any, axis: int = 0) -> Aval:
+    """Return the type of one example of the batch `x`, which is that of `x` without `axis`."""
     return core.mapped_aval(x.shape[axis], axis, jax.typeof(x))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 import jaxcau.rules  # noqa: F401  (registers them)
 from jaxcau.jaxprs.compat import Jaxpr
@@ -15,6 +15,8 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import find_shards
+from jaxcau.pytrees import PyTree
+from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.in_place import call_watching_arguments
 from jaxcau.transforms.options import check_options
@@ -22,7 +24,7 @@ from jaxcau.transforms.options import check_options
 
 def chunked(
     f: Callable[..., Any],
-    in_axes: Any = 0,
+    in_axes: PyTree = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -66,7 +68,7 @@ def chunked(
         if options.chunk_size is None and options.memory_limit is None:
             return f(*args, **kwargs)
 
-        def on_rows(*rows: Any) -> Any:
+        def on_rows(*rows: Array) -> Any:
             return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
 
         chunking = for_rows(options, arguments, axis_0_is_sharded)
@@ -75,7 +77,7 @@ def chunked(
     return chunked_f
 
 
-def check_has_rows(name: str, arguments: Arguments, in_axes: Any, count: int) -> None:
+def check_has_rows(name: str, arguments: Arguments, in_axes: PyTree, count: int) -> None:
     if arguments.size is None:
         raise ValueError(
             f"in_axes={in_axes!r} cuts no array among the {count} positional arguments, so {name} "
@@ -112,23 +114,24 @@ def trace_batch(
     out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
     edit: Callable[[Jaxpr], Jaxpr] = lambda body: body,
 ) -> Traced:
+    """Trace `function` on whole batches. Only the results that are tracers become outputs.
+
+    `out_axes_of(result)` gives the axis of the rows in each leaf, where the caller knows it. `edit`
+    rewrites the jaxpr.
+    """
     found: list[Any] = []
 
-    def flat_function(*xs: Any) -> list[Any]:
+    def flat_function(*xs: Array) -> list[Any]:
         result = function(*xs)
         leaves, structure = jax.tree.flatten(result)
-        is_computed = list(map(is_tracer, leaves))
+        computed, skeleton = Skeleton.from_leaves(structure, leaves, list(map(is_tracer, leaves)))
         out_axes = out_axes_of(result) if out_axes_of else [None] * len(leaves)
-        found[:] = structure, is_computed, substitute(leaves, is_computed, is_computed), out_axes
-        return select(leaves, is_computed)
+        found[:] = skeleton, select(out_axes, skeleton.is_data)
+        return computed
 
     body, captured = trace(flat_function, avals, chunking.name)
-    structure, is_computed, leaves, out_axes = found
-    return Traced(
-        *_with_iotas(edit(body), captured, chunking.rows),
-        select(out_axes, is_computed),
-        lambda outputs: structure.unflatten(substitute(leaves, is_computed, outputs)),
-    )
+    skeleton, out_axes = found
+    return Traced(*_with_iotas(edit(body), captured, chunking.rows), out_axes, skeleton.fill)
 
 
 def bind_chunked(
@@ -145,7 +148,11 @@ def bind_chunked(
 
 
 def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, list[Any]]:
-    """`x[np.arange(len(x)), labels]` treats each row by itself, but only an iota shows that."""
+    """Replace each captured `np.arange(rows)` by an iota in the jaxpr.
+
+    `x[np.arange(len(x)), labels]` treats each row by itself, but that can be seen only if the
+    indices are an iota, and not an arbitrary constant.
+    """
 
     def source_of(x: Any) -> Callable[[], Any] | None:
         if isinstance(x, jax.Array) or np.shape(x) != (rows,):
@@ -159,7 +166,7 @@ def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, lis
     if not any(sources):
         return body, captured
 
-    def function(*xs: Any) -> list[Any]:
+    def function(*xs: Array) -> list[Any]:
         made = [source() for source in sources if source]
         return run(body, *substitute(captured, sources, made), *xs)
 

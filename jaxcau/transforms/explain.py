@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 
 from jaxcau.interpreters.run.lowering import describe_chunked
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer, pruned, trace, types_of
 from jaxcau.primitives.axes import BATCH, Label
@@ -39,9 +41,9 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     data, skeleton = Skeleton.of((args, kwargs))
     traced = list(map(is_array, data))
 
-    def flat_function(*arrays: Any) -> list[Any]:
-        own_args, own_kwargs = skeleton.fill(substitute(data, traced, arrays))
-        return list(filter(is_tracer, jax.tree.leaves(f(*own_args, **own_kwargs))))
+    def flat_function(*arrays: Array) -> list[Any]:
+        full_args, full_kwargs = skeleton.fill(substitute(data, traced, arrays))
+        return list(filter(is_tracer, jax.tree.leaves(f(*full_args, **full_kwargs))))
 
     with call_path(()):
         jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
@@ -67,12 +69,13 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return Report("\n".join(lines) or "No layer calls, pooling or chunked maps.")
 
 
-def _outermost_chunked(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+def _outermost_chunked(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
     for eqn in jaxpr.eqns:
         if eqn.primitive is chunked_p:
             yield eqn
         else:
-            yield from (own for inner in inner_jaxprs(eqn) for own in _outermost_chunked(inner))
+            for inner in inner_jaxprs(eqn):
+                yield from _outermost_chunked(inner)
 
 
 def _describe(name: str, pools: bool, axes: tuple[tuple[Label, Any], ...]) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs.shardings import weakened, zeros_of
@@ -97,6 +97,8 @@ def hessian_chunked(
 
 
 class _Mode(NamedTuple):
+    """What differs between forward and reverse mode."""
+
     in_jax: Function
     linearize: Function
     """`(f, *inputs, has_aux=True) -> (outputs, a linear map, aux)`."""
@@ -121,10 +123,10 @@ def _jacobian(
         out_structures = []
 
         def f(leaves: Sequence[Any]) -> tuple[list[Any], Any]:
-            own = list(args)
+            new_args = list(args)
             for position, value in zip(positions, in_structure.unflatten(leaves), strict=True):
-                own[position] = value
-            result = fun(*own, **kwargs)
+                new_args[position] = value
+            result = fun(*new_args, **kwargs)
             output, aux = _as_pair(options.name, result) if has_aux else (result, None)
             out_structures.append(jax.tree.structure(output))
             return jax.tree.leaves(output), aux
@@ -175,10 +177,10 @@ def _blocks(
     places = list(zip(seeds, starts, strict=True))
     axis = 0 if mode.is_reverse else -1
 
-    def on_directions(numbers: Any) -> tuple[list[list[Any]], Any]:
+    def on_directions(numbers: Array) -> tuple[list[list[Any]], Any]:
         linear, aux = linearized()
 
-        def on_one(number: Any) -> list[Any]:
+        def on_one(number: Array) -> list[Any]:
             results = linear([_unit(seed, number - start) for seed, start in places])
             pairs = zip(results[0] if mode.is_reverse else results, images, strict=True)
             # As in JAX, a block has the dtype of its leaf, even if that is an integer.
@@ -189,18 +191,23 @@ def _blocks(
         mapped = functools.partial(run, mark_opaque(jaxpr), *captured)
         stacks = jax.vmap(mapped, out_axes=axis, axis_name=INDEPENDENT)(numbers)
         return [
-            [_share(stack, axis % stack.ndim, numbers - start, seed.size) for seed, start in places]
+            [
+                _directions_of_leaf(stack, axis % stack.ndim, numbers - start, seed.size)
+                for seed, start in places
+            ]
             for stack in stacks
         ], aux
 
     numbers = jnp.arange(count)
     chunking = for_rows(options, Arguments.of((numbers,), {}, 0), False)
-    shares, aux = bind_chunked(on_directions, [numbers], [0], chunking, edit=without_marks)
+    flat_blocks, aux = bind_chunked(on_directions, [numbers], [0], chunking, edit=without_marks)
 
     def block(image: int, seed: int) -> Any:
         # Inside the call, this reshape would round a chunk up to whole rows of the leaf.
         first, second = seeds[seed].shape, images[image].shape
-        shaped = shares[image][seed].reshape(first + second if mode.is_reverse else second + first)
+        shaped = flat_blocks[image][seed].reshape(
+            first + second if mode.is_reverse else second + first
+        )
         return weakened(shaped) if images[image].weak_type else shaped
 
     return [
@@ -209,18 +216,18 @@ def _blocks(
     ], aux
 
 
-def _unit(aval: Aval, position: Any) -> Any:
+def _unit(aval: Aval, position: Array) -> Any:
     """One at `position` in row-major order, and zero elsewhere."""
     is_hit = lax.iota(position.dtype, aval.size).reshape(aval.shape) == position
     # The zeros bring the sharding and the varying axes.
     return zeros_of(aval) + is_hit.astype(aval.dtype)
 
 
-def _share(stack: Any, axis: int, positions: Any, size: int) -> Any:
+def _directions_of_leaf(stack: Array, axis: int, positions: Array, size: int) -> Any:
     """The directions of one leaf: those whose `positions` are in `range(size)`."""
     if size == len(positions):
         return stack
-    # Each chunk writes its own into the result. A slice would need the whole stack first.
+    # Each chunk scatters its directions into the result. A slice would need the whole stack first.
     shape = *stack.shape[:axis], size, *stack.shape[axis + 1 :]
     target = zeros_of(jax.typeof(stack).update(shape=shape)).at[*[slice(None)] * axis, positions]
     return target.set(stack, mode="drop", unique_indices=True, wrap_negative_indices=False)

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxcau.jaxprs.tracing import is_tracer, types_of
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
 from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind
@@ -27,7 +28,7 @@ class _Arrangement:
     kind_numbers: bytes = dataclasses.field(repr=False)
     """Each object's kind, as int32. Bytes are quick to hash and compare, which jit often does."""
     ranks: tuple[tuple[int, ...], ...] = dataclasses.field(default=(), repr=False)
-    """Those of each kind's arrays when they were stacked, which shows the axes added since."""
+    """The rank of each array when it was stacked. A higher rank now means added axes."""
 
     @functools.cached_property
     def positions(self) -> list[np.ndarray]:
@@ -54,21 +55,21 @@ class ObjectStack(Generic[T]):
         self._set(stack_by_kind(objects))
 
     def _set(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
-        numbers = np.zeros(sum(len(own.positions) for own in stacked), np.int32)
-        for number, own in enumerate(stacked):
-            numbers[own.positions] = number
+        numbers = np.zeros(sum(len(group.positions) for group in stacked), np.int32)
+        for number, group in enumerate(stacked):
+            numbers[group.positions] = number
         self._arrangement = _Arrangement(
-            tuple(own.kind.statics for own in stacked), numbers.tobytes(), _ranks(stacked)
+            tuple(group.kind.statics for group in stacked), numbers.tobytes(), _ranks(stacked)
         )
-        self.kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
+        self.kinds = tuple(group.kind.build(group.data, with_statics=False) for group in stacked)
         """For each kind, its stacked arrays, with None in place of its static leaves."""
         return self
 
     def _stacked(self) -> list[Stacked]:
         stacked = []
-        own = self._arrangement
+        arrangement = self._arrangement
         for statics, tree, positions, ranks in zip(
-            own.statics, self.kinds, own.positions, own.ranks, strict=True
+            arrangement.statics, self.kinds, arrangement.positions, arrangement.ranks, strict=True
         ):
             kind, data = Kind.of(tree, statics)
             for x, rank in zip(data, ranks, strict=True):
@@ -79,16 +80,16 @@ class ObjectStack(Generic[T]):
 
     def _updated(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
         """A stack with the same structure, and other arrays of the same types."""
-        kinds = tuple(own.kind.build(own.data, with_statics=False) for own in stacked)
+        kinds = tuple(group.kind.build(group.data, with_statics=False) for group in stacked)
         return self.tree_unflatten(self._arrangement, [kinds])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        own = self._arrangement
-        if not own.ranks:  # Pickles of version 0.1 have none.
-            rows = zip(self.kinds, own.statics, own.positions, strict=True)
+        arrangement = self._arrangement
+        if not arrangement.ranks:  # Pickles of version 0.1 have none.
+            rows = zip(self.kinds, arrangement.statics, arrangement.positions, strict=True)
             stacked = [Stacked(*Kind.of(tree, statics), at) for tree, statics, at in rows]
-            self._arrangement = dataclasses.replace(own, ranks=_ranks(stacked))
+            self._arrangement = dataclasses.replace(arrangement, ranks=_ranks(stacked))
 
     # As a pytree
 
@@ -110,12 +111,12 @@ class ObjectStack(Generic[T]):
     def objects(self) -> tuple[T, ...]:
         """The objects in their original order, with arrays in place of Python numbers."""
         objects: list[Any] = [None] * len(self)
-        for own in self._stacked():
+        for group in self._stacked():
             columns = [
-                list(x) if hasattr(x, "shape") else [x] * len(own.positions) for x in own.data
+                list(x) if hasattr(x, "shape") else [x] * len(group.positions) for x in group.data
             ]
-            for row, position in enumerate(own.positions):
-                objects[position] = own.kind.build(column[row] for column in columns)
+            for row, position in enumerate(group.positions):
+                objects[position] = group.kind.build(column[row] for column in columns)
         return tuple(objects)
 
     @property
@@ -138,9 +139,9 @@ class ObjectStack(Generic[T]):
         if isinstance(index, slice):
             return ObjectStack(*self.objects[index])
         position, number = self._locate(index)
-        own = self._stacked()[number]
-        row = int(np.searchsorted(own.positions, position))
-        return own.kind.build(x[row] if hasattr(x, "shape") else x for x in own.data)
+        group = self._stacked()[number]
+        row = int(np.searchsorted(group.positions, position))
+        return group.kind.build(x[row] if hasattr(x, "shape") else x for x in group.data)
 
     def replace(self, index: int, new: T) -> "ObjectStack[T]":
         """A copy with `new` in place of the object at `index`. It may be of any kind.
@@ -154,7 +155,7 @@ class ObjectStack(Generic[T]):
         """
         position, number = self._locate(index)
         stacked = self._stacked()
-        if not all(hasattr(x, "shape") for own in stacked for x in own.data):
+        if not all(hasattr(x, "shape") for group in stacked for x in group.data):
             raise ValueError(
                 "This ObjectStack holds None or labels in place of arrays, as a half from "
                 "jaxcau.split does. Replace the object in the whole stack, and then split it."
@@ -162,18 +163,18 @@ class ObjectStack(Generic[T]):
         added = dataclasses.replace(stack_by_kind([new])[0], positions=np.array([position]))
         stacked[number] = stacked[number].without(position)
         # Its own kind comes first, since a change of mode may have made two kinds alike.
-        homes = (
+        candidates = (
             i for i in (number, *range(len(stacked))) if stacked[i].signature == added.signature
         )
-        home = next(homes, None)
-        if home is None:
+        target = next(candidates, None)
+        if target is None:
             stacked.append(added)
         else:
-            (stacked[home],) = join_equal_kinds([stacked[home], added])
-        if home == number:
+            (stacked[target],) = join_equal_kinds([stacked[target], added])
+        if target == number:
             return self._updated(stacked)
-        kept = [own for own in stacked if len(own.positions)]
-        return object.__new__(ObjectStack)._set(sorted(kept, key=lambda own: own.positions[0]))
+        kept = [group for group in stacked if len(group.positions)]
+        return object.__new__(ObjectStack)._set(sorted(kept, key=lambda group: group.positions[0]))
 
     def _locate(self, index: int) -> tuple[int, int]:
         """The position from 0 of an object, and the number of its kind."""
@@ -195,8 +196,8 @@ class ObjectStack(Generic[T]):
     def vmap(
         self,
         func: Callable[..., Any],
-        in_axes: Any = 0,
-        out_axes: Any = 0,
+        in_axes: PyTree = 0,
+        out_axes: PyTree = 0,
         *,
         axis_name: Hashable | None = None,
         chunk_size: int | None = None,
@@ -216,8 +217,8 @@ class ObjectStack(Generic[T]):
     def map(
         self,
         func: Callable[..., Any],
-        in_axes: Any = 0,
-        out_axes: Any = 0,
+        in_axes: PyTree = 0,
+        out_axes: PyTree = 0,
         *,
         axis_name: Hashable | None = None,
         chunk_size: int | None = None,
@@ -252,8 +253,8 @@ class ObjectStack(Generic[T]):
         self,
         method: str,
         func: Callable[..., Any],
-        in_axes: Any,
-        out_axes: Any,
+        in_axes: PyTree,
+        out_axes: PyTree,
         axis_name: Hashable,
         chunk_size: int | None,
     ) -> Callable[[Any, Any], list[Outcome]]:
@@ -282,7 +283,7 @@ class ObjectStack(Generic[T]):
 
 
 def _ranks(stacked: Sequence[Stacked]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(getattr(x, "ndim", 1) for x in own.data) for own in stacked)
+    return tuple(tuple(getattr(x, "ndim", 1) for x in group.data) for group in stacked)
 
 
 def _check_objects_axis(shape: tuple[int, ...], count: int, rank: int) -> None:
@@ -305,6 +306,7 @@ def _check_objects_axis(shape: tuple[int, ...], count: int, rank: int) -> None:
 
 
 def _stack_of(outcomes: Sequence[Outcome], given: ObjectStack[Any]) -> ObjectStack[Any]:
+    """Return the results of mapping over `given` as a new stack."""
     pieces = []
     for outcome in outcomes:
         kind, data = Kind.of(outcome.structure.unflatten(outcome.leaves))

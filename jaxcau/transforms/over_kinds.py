@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcau.interpreters.kinds.graph import Arrays, Batch, Group, Program, Value
 from jaxcau.interpreters.kinds.opening import open_program
@@ -19,6 +20,7 @@ from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, spelling, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
@@ -41,7 +43,9 @@ class Outcome:
         """For a result that is a list, the outcome for each item."""
         structures = self.structure.children()
         counts = [structure.num_leaves for structure in structures]
-        columns = (split_at(own, *counts) for own in (self.axes, self.leaves, self.identities))
+        columns = (
+            split_at(column, *counts) for column in (self.axes, self.leaves, self.identities)
+        )
         return [
             Outcome(structure, self.positions, axes, leaves, identities)
             for structure, axes, leaves, identities in zip(structures, *columns, strict=False)
@@ -52,13 +56,14 @@ def map_over_kinds(
     func: Callable[..., Any],
     kinds: Sequence[Stacked],
     arguments: Arguments,
-    out_axes: Any,
+    out_axes: PyTree,
     axis_name: Hashable,
     chunk_size: int | None,
     *,
     keeps_statics: bool,
 ) -> list[Outcome]:
-    groups = [Group(len(own.positions), own.positions) for own in kinds]
+    """Trace `func` once for each kind, run the jaxprs together, and return what each kind gave."""
+    groups = [Group(len(stacked.positions), stacked.positions) for stacked in kinds]
     batch, rows = Batch(tuple(groups), axis_name), arguments.rows()
     inputs: Arrays = {}
     shared: dict[Hashable, Value] = {}
@@ -70,14 +75,14 @@ def map_over_kinds(
         return value
 
     examples, values = [], []
-    for own, group in zip(kinds, groups, strict=True):
+    for stacked, group in zip(kinds, groups, strict=True):
 
-        def on_example(*xs: Any, own: Stacked = own) -> Any:
-            data, mapped = split_at(xs, len(own.data))
+        def on_example(*xs: Array, stacked: Stacked = stacked) -> Any:
+            data, mapped = split_at(xs, len(stacked.data))
             args, kwargs = arguments.with_mapped(mapped)
-            return func(own.kind.build(data), *args, **kwargs)
+            return func(stacked.kind.build(data), *args, **kwargs)
 
-        arrays = [*own.data, *(take_rows(x, own.positions) for x in rows)]
+        arrays = [*stacked.data, *(take_rows(x, stacked.positions) for x in rows)]
         mapped = {Value(example_type(x), group, mapped=True): x for x in arrays}
         avals = [value.aval for value in mapped]
         example = trace_example(
@@ -88,7 +93,7 @@ def map_over_kinds(
         inputs |= mapped
 
     is_chunked = chunk_size is not None and chunk_size < max(group.size for group in groups)
-    jaxprs = [mark_opaque(own.jaxpr) if is_chunked else own.jaxpr for own in examples]
+    jaxprs = [mark_opaque(example.jaxpr) if is_chunked else example.jaxpr for example in examples]
     program = open_program(batch, jaxprs, values)
     report_kinds(program)
     results = (
@@ -98,7 +103,10 @@ def map_over_kinds(
     def outcome(example: Example, group: Group, outputs: list[Value]) -> Outcome:
         leaves, identities = [], []
         for leaf, value, axis in zip(
-            example.leaves, scatter(example.is_traced, outputs), example.axes, strict=True
+            example.result.leaves,
+            scatter(example.result.is_data, outputs),
+            example.axes,
+            strict=True,
         ):
             if value is None:
                 leaves.append(leaf)
@@ -109,15 +117,15 @@ def map_over_kinds(
                 )
                 identities.append(None if value.mapped else value)
         return Outcome(
-            example.structure, np.asarray(group.positions), example.axes, leaves, identities
+            example.result.structure, np.asarray(group.positions), example.axes, leaves, identities
         )
 
-    by_group = split_at(program.outputs, *(sum(example.is_traced) for example in examples))
+    by_group = split_at(program.outputs, *(sum(example.result.is_data) for example in examples))
     return list(map(outcome, examples, groups, by_group))
 
 
 def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> Arrays:
-    """`chunked` of the map over all kinds. Each kind's objects are rows of their own."""
+    """Run the program under `chunked`, which cuts the objects of each kind separately."""
     mapped, outputs = (
         [value for value in inputs if value.mapped],
         list(dict.fromkeys(program.outputs)),
@@ -126,7 +134,7 @@ def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> 
         "ObjectStack", max(group.size for group in program.batch.groups), chunk_size
     )
 
-    def run(*rows: Any) -> list[Any]:
+    def run(*rows: Array) -> list[Any]:
         results = run_program(program, inputs | dict(zip(mapped, rows, strict=True)))
         return [results[value] for value in outputs]
 
@@ -180,6 +188,7 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
 
 
 def _with_one_type(path: str, pieces: list[Any]) -> list[Any]:
+    """Cast the kinds' results to one dtype, or raise if that would lose information."""
     avals = list(map(jax.typeof, pieces))
     types = dict.fromkeys(f"{aval.dtype}{list(aval.shape[1:])}" for aval in avals)
     if len(types) == 1:

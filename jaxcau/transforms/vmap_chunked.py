@@ -2,23 +2,26 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
-from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.mapping import dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import shard_axis
 from jaxcau.jaxprs.tracing import all_equations, run
-from jaxcau.layers.leaf_uses import paths_of
+from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
 from jaxcau.primitives.shards import Shards, shards_in_types
+from jaxcau.pytrees import PyTree
 from jaxcau.transforms.arguments import (
     Arguments,
+    Example,
     check_callable,
     check_size,
     example_type,
@@ -31,8 +34,8 @@ from jaxcau.transforms.options import check_argnums, check_options
 
 def vmap_chunked(
     f: Callable[..., Any],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -87,37 +90,33 @@ def vmap_chunked(
 def _run(
     f: Callable[..., Any],
     arguments: Arguments,
-    out_axes: Any,
+    out_axes: PyTree,
     axis_name: Hashable,
     chunking: Chunking,
 ) -> Any:
-    def on_example(*mapped: Any) -> Any:
+    """Trace `f` for one example, and bind the vmap of that jaxpr as one chunked call."""
+
+    def on_example(*mapped: Array) -> Any:
         args, kwargs = arguments.with_mapped(mapped)
         return f(*args, **kwargs)
 
     dims, shards = arguments.mapped_axes, chunking.shards
     avals = list(map(example_type, arguments.mapped, dims))
     example = trace_example(on_example, avals, out_axes, axis_name, chunking.rows)
-    jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.is_traced)
-    # With every row beside each, a type would need one mesh axis twice. The cutter spreads them.
+    jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.result.is_data)
+    # all_gather gives each row a copy of all the rows, whose type would name one mesh axis twice.
+    # So the rows are traced unsharded, and are sharded again when the jaxpr is cut.
     sees_all_rows = any(eqn.primitive.name == "all_gather" for eqn in all_equations(jaxpr))
     in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
     axis = (in_types or Shards()).axis(axis_name, chunking.rows)
 
-    def on_batch(*rows: Any) -> list[Any]:
+    def on_batch(*rows: Array) -> list[Any]:
         if sees_all_rows:
             rows = tuple(shard_axis(x, dim, None) for x, dim in zip(rows, dims, strict=True))
         outputs, mapped = vmap_flat(
             functools.partial(run, jaxpr, *example.captured), axis, rows, dims
         )
-        for number, (is_mapped, position) in enumerate(zip(mapped, positions, strict=True)):
-            if is_mapped and position is None:
-                result = example.structure.unflatten(range(len(example.leaves)))
-                raise ValueError(
-                    "out_axes is None for "
-                    f"result{select(paths_of(result), example.is_traced)[number]}, which differs "
-                    "between the examples. Pool it, or give it an axis."
-                )
+        _check_unmapped_results(example, mapped)
         return [
             y
             if position is None
@@ -126,9 +125,25 @@ def _run(
         ]
 
     def row_axes(outputs: list[Any]) -> list[int | None]:
-        return [own and own % y.ndim for y, own in zip(outputs, positions, strict=True)]
+        return [
+            None if position is None else position % y.ndim
+            for y, position in zip(outputs, positions, strict=True)
+        ]
 
     outputs = bind_chunked(
         on_batch, arguments.mapped, dims, chunking, out_axes_of=row_axes, edit=without_marks
     )
-    return example.structure.unflatten(substitute(example.leaves, example.is_traced, outputs))
+    return example.result.fill(outputs)
+
+
+def _check_unmapped_results(example: Example, mapped: Sequence[bool]) -> None:
+    """Raise if `out_axes` is None for one of the jaxpr's outputs that vmap has mapped."""
+    skeleton = example.result
+    leaf_numbers = range(len(skeleton.leaves))
+    for number, is_mapped in zip(select(leaf_numbers, skeleton.is_data), mapped, strict=True):
+        if is_mapped and example.axes[number] is None:
+            result = skeleton.structure.unflatten(leaf_numbers)
+            raise ValueError(
+                f"out_axes is None for result{paths_of(result)[number]}, which differs between "
+                "the examples. Pool it, or give it an axis." + advice_on_state(result, number)
+            )
