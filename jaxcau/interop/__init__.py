@@ -1,6 +1,13 @@
 """Equinox and Flax modules as layers, and layers as their modules.
 
-Each library is imported when one of its wrappers is first named.
+A `From...` class takes a module and gives a layer, which is called with one example. A `To...`
+class takes a layer and gives a module:
+
+    layer = FromNNX(nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
+    ys, layer = jax.vmap(layer.call_and_update, out_axes=(0, None))(xs)
+
+Read `wrapper` first, then `from_linen`. Each library is imported when one of its wrappers is first
+named.
 """
 
 import importlib

@@ -24,10 +24,11 @@ def nnx_chunked(f: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Call
         args, kwargs = nnx.from_tree((pure_args, pure_kwargs), ctxtag=_TAG, is_inner=True)
         # Other containers are copies, in which a change would be lost.
         objects = list(filter(_is_object, jax.tree.leaves((args, kwargs), is_leaf=_is_object)))
-        before = _others((args, kwargs))
+        before = _other_leaves((args, kwargs))
         result = f(*args, **kwargs)
         returned = jax.tree.leaves(result, is_leaf=lambda part: any(part is x for x in args))
-        after = _others((args, kwargs))
+        after = _other_leaves((args, kwargs))
+        # A path starts with 0 for `args` or 1 for `kwargs`, and then names the argument.
         for path in before.keys() | after.keys():
             is_returned = path[0].idx == 0 and any(part is args[path[1].idx] for part in returned)
             if before.get(path) is not after.get(path) and not is_returned:
@@ -54,5 +55,6 @@ def _is_object(part: Any) -> bool:
     )
 
 
-def _others(tree: Any) -> dict[Any, Any]:
+def _other_leaves(tree: Any) -> dict[Any, Any]:
+    """The leaves by their paths, with each NNX object as one leaf."""
     return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_object))

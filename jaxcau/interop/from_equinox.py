@@ -1,7 +1,7 @@
 """An Equinox module as a layer."""
 
 import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Self
 
 import equinox as eqx
@@ -67,7 +67,9 @@ class FromEquinox(Wrapper):
         module = module if self.training else eqx.nn.inference_mode(module)
         return module, state_blueprint.fill(self.state)
 
-    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], rng: jax.Array | None
+    ) -> tuple[Any, Self]:
         module, state = self.unwrap()
         method = getattr(module, self._options.method)
         if self.training and self._mode_keywords(method):
@@ -92,23 +94,23 @@ class FromEquinox(Wrapper):
         return output, self.replace(state=pack(state)[0])
 
 
-def _wants_key(method: Any, rng: jax.Array | None) -> bool:
+def _wants_key(method: Callable[..., Any], rng: jax.Array | None) -> bool:
     parameters = inspect.signature(method).parameters.values()
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     return takes(method, "key") or (takes_any and rng is not None)
 
 
-def _find(module: Any, cls: type) -> list[Any]:
+def _find(module: eqx.Module, cls: type) -> list[Any]:
     parts = jax.tree.leaves(module, is_leaf=lambda part: isinstance(part, cls))
     return [part for part in parts if isinstance(part, cls)]
 
 
-def _inference_flags(module: Any) -> list[bool]:
+def _inference_flags(module: eqx.Module) -> list[bool]:
     paths = jax.tree.leaves_with_path(module)
     return [leaf for path, leaf in paths if getattr(path[-1], "name", None) == "inference"]
 
 
-def _parts_in_evaluation(module: Any) -> Iterator[eqx.Module]:
+def _parts_in_evaluation(module: eqx.Module) -> Iterator[eqx.Module]:
     """The modules below this one that have an `inference` flag, and nothing in them that trains."""
     for part in jax.tree.leaves(module, lambda x: x is not module and isinstance(x, eqx.Module)):
         if isinstance(part, eqx.Module):
@@ -117,7 +119,7 @@ def _parts_in_evaluation(module: Any) -> Iterator[eqx.Module]:
                 yield part
 
 
-def _batch_norm_axis(module: Any) -> Hashable | None:
+def _batch_norm_axis(module: eqx.Module) -> Hashable | None:
     names: set[Hashable] = set()
     for norm in _find(module, eqx.nn.BatchNorm):
         is_several = isinstance(norm.axis_name, tuple | list)

@@ -12,7 +12,7 @@ from flax import linen
 import jaxcau
 from jaxcau.interop.linen_streams import find_streams, keys_for
 from jaxcau.interop.modes import MODE_FLAGS, is_partly_training
-from jaxcau.interop.packing import numbers_as_arrays
+from jaxcau.interop.packing import is_number, numbers_as_arrays
 from jaxcau.interop.wrapper import Options, Wrapper
 
 
@@ -67,11 +67,21 @@ class FromLinen(Wrapper):
         params = {"params": self.params} if self.params else {}
         return module, flax.core.unfreeze(params | self.state)
 
+    def _upgraded(self) -> Self:
+        """Old pickles hold parameters that are Python numbers as they were given."""
+        if not any(map(is_number, jax.tree.leaves(self.params))):
+            return self
+        return self.replace(params=numbers_as_arrays(self.params))
+
     def _runner(self) -> Callable[..., tuple[Any, Self]]:
         return functools.partial(type(self)._run, found=[])
 
     def _run(
-        self, args: Any, kwargs: Any, rng: jax.Array | None, found: list[Any] | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        rng: jax.Array | None,
+        found: list[frozenset[str]] | None = None,
     ) -> tuple[Any, Self]:
         """`found` keeps the names of the module's streams, from the first trace to the next."""
         module, variables = self.unwrap()
@@ -81,7 +91,7 @@ class FromLinen(Wrapper):
             kwargs.pop(name, None)  # Linen refuses a flag that it is given twice.
         mutable = list(self.state) if self.training else []
 
-        def apply(rngs: Any) -> Any:
+        def apply(rngs: dict[str, jax.Array] | None) -> Any:
             return module.apply(
                 variables, *args, **kwargs, rngs=rngs, mutable=mutable, method=method
             )
@@ -92,7 +102,7 @@ class FromLinen(Wrapper):
                 found.append(find_streams(apply, rng))
             output, updates = apply(None if rng is None else keys_for(found[0], rng))
         except flax.errors.InvalidRngError as error:
-            if rng is not None:  # One of its own transformations keeps the stream out.
+            if rng is not None:  # A lifted transformation in the module did not pass it on.
                 raise
             raise ValueError(
                 f"{self.source.label} draws random numbers. Pass rng=key to the call, or switch "

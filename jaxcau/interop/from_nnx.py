@@ -9,8 +9,8 @@ from flax import nnx
 
 import jaxcau
 from jaxcau.interop.modes import MODE_FLAGS, hold_in_evaluation, is_partly_training
-from jaxcau.interop.packing import numbers_as_arrays, pack
-from jaxcau.interop.wrapper import Options, Wrapper, takes
+from jaxcau.interop.packing import Blueprint, Opaque, is_number, numbers_as_arrays, pack
+from jaxcau.interop.wrapper import Options, Source, Wrapper, takes
 
 
 class FromNNX(Wrapper):
@@ -39,20 +39,36 @@ class FromNNX(Wrapper):
 
     def unwrap(self) -> Any:
         """A new module, with the layer's values and in its mode."""
-        graph, blueprints = self._parts
-        arrays = self.params, self.stream_keys, self.stream_counts, self.state
-        pairs = zip(blueprints, arrays, strict=True)
-        module = nnx.merge(graph, *(blueprint.fill(values) for blueprint, values in pairs))
+        graph, _ = self._parts
+        module = nnx.merge(graph, *self._variable_groups())
         if not self.training:
             module.eval()
         return module
 
-    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+    def _variable_groups(self) -> list[nnx.State]:
+        """The module's variables, in the four groups that `_take_apart` makes."""
+        _, blueprints = self._parts
+        arrays = self.params, self.stream_keys, self.stream_counts, self.state
+        pairs = zip(blueprints, arrays, strict=True)
+        return [blueprint.fill(values) for blueprint, values in pairs]
+
+    def _upgraded(self) -> Self:
+        """Old pickles hold variables that are Python numbers in the blueprints, as static."""
+        graph, blueprints = self._parts
+        if not any(is_number(value) for blueprint in blueprints for _, value in blueprint.others):
+            return self
+        (params, _, _, state), blueprints = _pack_groups(self._variable_groups())
+        source = Opaque(Source(self._options, (graph, blueprints)), self.source.label)
+        return self.replace(params=params, state=state, source=source)
+
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], rng: jax.Array | None
+    ) -> tuple[Any, Self]:
         module = self._seeded(rng, (args, kwargs)).unwrap()
         method = getattr(module, self._options.method)
         if self.training and self._mode_keywords(method):
             for _, part in nnx.iter_modules(module):
-                if _own_flags(part) and all(_evaluation_flags(part)):
+                if _direct_flags(part) and all(_evaluation_flags(part)):
                     hold_in_evaluation(part)
         kwargs = self._keywords(method, kwargs)
         if rng is not None and takes(method, "rngs") and "rngs" not in kwargs:
@@ -96,15 +112,25 @@ class FromNNX(Wrapper):
         return self.replace(stream_keys=keys)
 
 
-def _take_apart(module: nnx.Module) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+def _take_apart(
+    module: nnx.Module,
+) -> tuple[nnx.GraphDef, tuple[dict[str, jax.Array], ...], tuple[Blueprint, ...]]:
+    """The graph, and the arrays and blueprints of the parameters, keys, counts and state."""
     graph, *groups = nnx.split(module, nnx.Param, nnx.RngKey, nnx.RngCount, ...)
+    return graph, *_pack_groups(groups)
+
+
+def _pack_groups(
+    groups: list[nnx.State],
+) -> tuple[tuple[dict[str, jax.Array], ...], tuple[Blueprint, ...]]:
     # State is not weakly typed, or the first update would change its type.
     groups = [numbers_as_arrays(group, weak=group is groups[0]) for group in groups]
     arrays, blueprints = zip(*(pack(group, suffix=".value") for group in groups), strict=True)
-    return graph, arrays, blueprints
+    return arrays, blueprints
 
 
 def _keys_like(old: jax.Array, key: jax.Array) -> jax.Array:
+    """Typed keys derived from `key`, in the shape of `old`."""
     is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     key = key if is_typed else jax.random.wrap_key_data(key)
     return jax.random.split(key, old.shape) if old.shape else key
@@ -122,10 +148,11 @@ def _python_values(module: nnx.Module) -> dict[Any, str]:
     return values
 
 
-def _own_flags(part: nnx.Module) -> list[bool]:
+def _direct_flags(part: nnx.Module) -> list[bool]:
+    """The mode flags of `part` itself, without those of its children. True means evaluation."""
     flags = [getattr(part, name, None) for name in ("deterministic", "use_running_average")]
     return [flag for flag in flags if isinstance(flag, bool)]
 
 
 def _evaluation_flags(module: nnx.Module) -> list[bool]:
-    return [flag for _, part in nnx.iter_modules(module) for flag in _own_flags(part)]
+    return [flag for _, part in nnx.iter_modules(module) for flag in _direct_flags(part)]

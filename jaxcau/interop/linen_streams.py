@@ -2,7 +2,7 @@
 
 Linen draws from "params" for a stream that it was not given. That is not enough: `linen.scan` and
 `linen.vmap` split streams by name, and `has_rng` asks by name. A module does not list its streams,
-so a trial trace finds them.
+so they are found by tracing it abstractly, again and again until it asks for no new one.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import jax
 
 _lock = threading.RLock()
 # Part of JAX's cache keys. With a new value, `linen.jit` runs its Python code again.
-_trial = jax.make_user_context(None)
+_trace_id = jax.make_user_context(None)
 
 
 def keys_for(streams: frozenset[str], rng: jax.Array) -> dict[str, jax.Array]:
@@ -29,14 +29,14 @@ def find_streams(apply: Callable[[dict[str, jax.Array]], Any], rng: jax.Array) -
     """The names of the streams that `apply(rngs)` asks for."""
     known: frozenset[str] = frozenset()
 
-    def trial() -> None:
+    def attempt() -> None:
         # A stream that is missing now is given in the next round.
         with contextlib.suppress(flax.errors.InvalidRngError):
             apply(keys_for(known, rng))
 
     while True:
-        with _trial(object()), _recording() as asked:
-            jax.eval_shape(trial)
+        with _trace_id(object()), _recording() as asked:
+            jax.eval_shape(attempt)
         if asked <= known | {"dropout", "params"}:
             return known | asked
         # With its own stream, the module may no longer fall back on "params".

@@ -22,7 +22,7 @@ _PART_FLAGS = MODE_FLAGS | {"update_stats": True}  # That of NNX's SpectralNorm.
 
 
 def is_partly_training(flags: list[bool]) -> bool:
-    """Some parts of a module were switched to evaluation on purpose, and should stay there."""
+    """Whether the parts' modes differ. Those in evaluation were then put there on purpose."""
     return any(flags) and not all(flags)
 
 
@@ -34,7 +34,7 @@ def has_training_part(layer: jaxcau.Layer) -> bool:
 
 
 def in_mode(layer: jaxcau.Layer, training: bool) -> Any:
-    """`layer` in its module's mode. One that trains in part stays as it is in training."""
+    """`layer` in the given mode. For training, one that already trains in part is left alone."""
     is_switched = has_training_part(layer) != training
     return jaxcau.set_training(layer, training) if is_switched else layer
 
@@ -50,6 +50,7 @@ def hold_in_evaluation(part: Any) -> None:
 
 @functools.cache
 def _held_class(cls: Any) -> Any:
+    """A subclass whose `__call__` replaces each mode argument by its value for evaluation."""
     signature = inspect.signature(cls.__call__)
     if _PART_FLAGS.keys().isdisjoint(signature.parameters):
         return cls

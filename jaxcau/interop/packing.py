@@ -4,11 +4,13 @@ import dataclasses
 import inspect
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+PyTree: TypeAlias = Any
 
 
 def is_array(value: Any) -> bool:
@@ -20,8 +22,8 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float, complex)
 
 
-def numbers_as_arrays(tree: Any, *, weak: bool = True) -> Any:
-    """Flax's variables may be Python numbers, which it trains and updates like any others."""
+def numbers_as_arrays(tree: PyTree, *, weak: bool = True) -> Any:
+    """Turn Python numbers into arrays. Flax trains and updates variables that hold them."""
 
     def convert(x: Any) -> Any:
         return jnp.asarray(x, None if weak else jnp.result_type(x)) if is_number(x) else x
@@ -33,7 +35,7 @@ def numbers_as_arrays(tree: Any, *, weak: bool = True) -> Any:
 class Opaque:
     """Makes any value static. It is compared with `==`, and need not be hashable.
 
-    As a dataclass, it lets a layer look inside, and tell a 2 there from a 2.0.
+    It is a dataclass because layers compare those field by field, and so tell a 2 from a 2.0.
     """
 
     value: Any
@@ -79,18 +81,21 @@ class Blueprint:
 
 
 def _global_name(value: Any) -> str | None:
-    """pickle cannot find a jitted function or a lambda by itself. An MLP has one of each."""
+    """The `module:name` of a function, if it has one.
+
+    pickle cannot find a jitted function or a lambda by itself, and `eqx.nn.MLP` holds one of each.
+    """
     name, home = getattr(value, "__name__", ""), inspect.getmodule(value)
     if name == "<lambda>" and home and home.__name__.startswith("equinox."):
         # Only a library's constant can be trusted to be the same function when it is loaded.
-        name = next((key for key, own in vars(home).items() if own is value), name)
+        name = next((key for key, member in vars(home).items() if member is value), name)
     for module in jax.nn, jax.numpy, jax.lax, home:
         if callable(value) and module and getattr(module, name, None) is value:
             return f"{module.__name__}:{name}"
     return None
 
 
-def _restore_blueprint(tree: Any, names: Any, others: list[Any]) -> Blueprint:
+def _restore_blueprint(tree: PyTree, names: tuple[str | None, ...], others: list[Any]) -> Blueprint:
     def restore(other: Any) -> tuple[type, Any]:
         value = pkgutil.resolve_name(other) if isinstance(other, str) else other[1]
         return type(value), value
@@ -98,8 +103,8 @@ def _restore_blueprint(tree: Any, names: Any, others: list[Any]) -> Blueprint:
     return Blueprint(jax.tree.structure(tree), names, tuple(map(restore, others)))
 
 
-def leaf_names(tree: Any, suffix: str = "") -> list[str]:
-    """A name of its own for each leaf, such as `layers.0.weight`, with `suffix` cut off."""
+def leaf_names(tree: PyTree, suffix: str = "") -> list[str]:
+    """A distinct name for each leaf, such as `layers.0.weight`, with `suffix` cut off."""
     paths = [path for path, _ in jax.tree.leaves_with_path(tree)]
     names = [
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(suffix)
@@ -108,8 +113,11 @@ def leaf_names(tree: Any, suffix: str = "") -> list[str]:
     return names if len(set(names)) == len(names) else list(map(jax.tree_util.keystr, paths))
 
 
-def pack(tree: Any, suffix: str = "") -> tuple[dict[str, Any], Blueprint]:
-    """The arrays of `tree` by name, and the rest."""
+def pack(tree: PyTree, suffix: str = "") -> tuple[dict[str, Any], Blueprint]:
+    """The arrays of `tree` by name, and a blueprint whose `fill` rebuilds it from them.
+
+    `{"w": array, "act": "relu"}` gives `{"w": array}`, and the blueprint keeps `"relu"`.
+    """
     leaves, structure = jax.tree.flatten(tree)
     pairs = list(zip(leaf_names(tree, suffix), leaves, strict=True))
     names = tuple(name if is_array(leaf) else None for name, leaf in pairs)

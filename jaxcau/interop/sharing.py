@@ -8,7 +8,7 @@ from jaxcau import Layer
 
 
 class Shared(Layer):
-    """Holds one. As a field it counts as a parameter, so a vmap over it is not the batch."""
+    """Wraps a shared argument. In a layer it is a parameter, so a vmap over it is not the batch."""
 
     value: Any
 
@@ -26,12 +26,12 @@ def all_spellings(shared: Any, method: Callable[..., Any]) -> tuple[int | str, .
     for entry in shared:
         if isinstance(entry, int):
             spellings += by_position[entry : entry + 1]
-            is_taken = entry < len(by_position) or inspect.Parameter.VAR_POSITIONAL in kinds
-            is_taken &= entry >= 0
+            is_accepted = entry < len(by_position) or inspect.Parameter.VAR_POSITIONAL in kinds
+            is_accepted &= entry >= 0
         else:
             spellings += [i for i, name in enumerate(by_position) if name == entry]
-            is_taken = entry in parameters or inspect.Parameter.VAR_KEYWORD in kinds
-        if not is_taken:
+            is_accepted = entry in parameters or inspect.Parameter.VAR_KEYWORD in kinds
+        if not is_accepted:
             raise ValueError(
                 f"shared names {entry!r}, but the module takes ({', '.join(parameters)}). Give one "
                 "of those names, or its position from 0."
@@ -39,7 +39,11 @@ def all_spellings(shared: Any, method: Callable[..., Any]) -> tuple[int | str, .
     return tuple(spellings)
 
 
-def mark(shared: tuple[int | str, ...], args: Any, kwargs: Any) -> tuple[Any, Any]:
+def mark(
+    shared: tuple[int | str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Wrap each argument whose position or keyword is in `shared`."""
+
     def marked(key: int | str, value: Any) -> Any:
         return Shared(value) if key in shared and not isinstance(value, Shared) else value
 
@@ -49,7 +53,9 @@ def mark(shared: tuple[int | str, ...], args: Any, kwargs: Any) -> tuple[Any, An
     )
 
 
-def unmark(args: Any, kwargs: Any) -> tuple[Any, Any]:
+def unmark(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The inverse of `mark`."""
+
     def plain(value: Any) -> Any:
         return value.value if isinstance(value, Shared) else value
 

@@ -1,4 +1,9 @@
-"""What the layers that wrap another library's module have in common: how it meets the batch."""
+"""The base class of `FromLinen`, `FromNNX` and `FromEquinox`.
+
+A subclass says how to call its module, in `_run`. This class decides what the module is called on.
+A module that needs the other examples runs inside `whole_batch`. Any other runs on one example,
+which gets a leading axis of size 1 if the module expects a batch.
+"""
 
 import abc
 import dataclasses
@@ -11,7 +16,7 @@ import jax
 from jaxcau import Layer, static, whole_batch
 from jaxcau.interop import sharing
 from jaxcau.interop.modes import MODE_FLAGS
-from jaxcau.interop.packing import Opaque, is_array, leaf_names, pack
+from jaxcau.interop.packing import Opaque, PyTree, is_array, leaf_names, pack
 
 Pools = Literal["always", "training", "never"]
 
@@ -67,11 +72,13 @@ class Wrapper(Layer):
         return self.source.value.parts
 
     @abc.abstractmethod
-    def _run(self, args: Any, kwargs: Any, rng: jax.Array | None) -> tuple[Any, Self]:
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], rng: jax.Array | None
+    ) -> tuple[Any, Self]:
         """Call the module as its own library would."""
 
     def _runner(self) -> Callable[..., tuple[Any, Self]]:
-        """`_run`, for the several traces that one call needs. They may share what they find."""
+        """The `_run` for one call. A subclass may give it a cache for that call's traces."""
         return type(self)._run
 
     def _mode_keywords(self, method: Callable[..., Any]) -> dict[str, Any]:
@@ -84,13 +91,13 @@ class Wrapper(Layer):
 
     def _keywords(self, method: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The keywords of a call, with those for the mode."""
-        own = self._mode_keywords(method)
-        for name in own.keys() & kwargs.keys():
+        mode_keywords = self._mode_keywords(method)
+        for name in mode_keywords.keys() & kwargs.keys():
             raise TypeError(
                 f"{type(self).__name__} sets {name}= from its own mode. Leave it out of the call, "
                 "and use train() or eval()."
             )
-        return own | dict(kwargs)
+        return mode_keywords | dict(kwargs)
 
     def call_and_update(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
         args, kwargs = sharing.mark(self._options.shared, args, kwargs)
@@ -110,10 +117,12 @@ class Wrapper(Layer):
         # The module's arrays go in flat, so that whole_batch leaves its strings and flags alone.
         inputs, blueprint = pack((args, kwargs))
         leaves, structure = jax.tree.flatten(self)
-        common = leaves, {name: inputs.pop(name) for name in self._shared_names(args, kwargs)}
+        unmapped = leaves, {name: inputs.pop(name) for name in self._shared_names(args, kwargs)}
 
-        def run(common: Any, inputs: Any, rng: Any) -> tuple[Any, dict[int, Any]]:
-            leaves, shared = common
+        def run(
+            unmapped: PyTree, inputs: dict[str, jax.Array], rng: jax.Array | None
+        ) -> tuple[Any, dict[int, Any]]:
+            leaves, shared = unmapped
             arguments = sharing.unmark(*blueprint.fill(inputs | shared))
             output, updated = run_module(structure.unflatten(leaves), *arguments, rng)
             new_leaves = jax.tree.leaves(updated)
@@ -125,35 +134,42 @@ class Wrapper(Layer):
             pairs = enumerate(zip(leaves, new_leaves, strict=True))
             return output, {position: new for position, (old, new) in pairs if new is not old}
 
-        def on_batch(common: Any, inputs: Any, keys: Any) -> tuple[Any, dict[int, Any]]:
+        def on_batch(
+            unmapped: PyTree, inputs: dict[str, jax.Array], keys: jax.Array | None
+        ) -> tuple[Any, dict[int, Any]]:
             if options.batched:
                 # The module draws for all rows at once, so any one key gives each its own noise.
-                return run(common, inputs, None if keys is None else keys[0])
+                return run(unmapped, inputs, None if keys is None else keys[0])
             mapped = jax.vmap(run, (None, 0, 0), (0, None), axis_name=options.axis_name)
-            return mapped(common, inputs, keys)
+            return mapped(unmapped, inputs, keys)
 
         on_batch.__name__ = self.source.label
         if not options.batched and options.axis_name is None:
-            output, changes = run(common, inputs, rng)
+            output, changes = run(unmapped, inputs, rng)
         elif self._sees_batch:
-            output, changes = whole_batch(on_batch, (None, 0, 0), (0, None))(common, inputs, rng)
+            output, changes = whole_batch(on_batch, (None, 0, 0), (0, None))(unmapped, inputs, rng)
         elif options.batched:
-            output, changes = run(common, jax.tree.map(lambda x: x[None], inputs), rng)
+            output, changes = run(unmapped, jax.tree.map(lambda x: x[None], inputs), rng)
             output = jax.tree.map(self._only_row, output)
         else:
             # The axis is not bound here, so a module that does use it raises.
-            output, changes = run(common, inputs, rng)
-        return output, structure.unflatten([changes.get(*pair) for pair in enumerate(leaves)])
+            output, changes = run(unmapped, inputs, rng)
+        return output, structure.unflatten([changes.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    def _shared_names(self, args: Any, kwargs: Any) -> list[str]:
+    def _shared_names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
         """The names that `pack` gives to the arrays in the shared arguments."""
-        paths = jax.tree.leaves_with_path((args, kwargs))
-        keys = [getattr(path[1], "idx", getattr(path[1], "key", None)) for path, _ in paths]
-        rows = zip(leaf_names((args, kwargs)), keys, paths, strict=True)
-        return [name for name, key, (_, x) in rows if key in self._options.shared and is_array(x)]
+        tree, names = (args, kwargs), []
+        for name, (path, leaf) in zip(
+            leaf_names(tree), jax.tree.leaves_with_path(tree), strict=True
+        ):
+            position_or_keyword = getattr(path[1], "idx", getattr(path[1], "key", None))
+            if position_or_keyword in self._options.shared and is_array(leaf):
+                names.append(name)
+        return names
 
     @property
     def _sees_batch(self) -> bool:
+        """Whether the module needs the other examples in the present mode."""
         pools = self._options.pools
         return pools == "always" or (pools == "training" and self.training)
 

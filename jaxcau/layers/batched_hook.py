@@ -1,4 +1,10 @@
-"""`_call_and_update_batched`, as a function of the whole batch."""
+"""Running `_call_and_update_batched` as a function of the whole batch.
+
+The batch size is not known while a layer is traced for one example, but the types of the call's
+results must be. So the hook is traced ahead of time: for one example to get those types, and for a
+batch of two to see which leaves it changes. The Python function is then bound as a primitive, and
+is traced again once the batch is known.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxcau.jaxprs.lists import select, split_at
-from jaxcau.jaxprs.tracing import run, types_of
+from jaxcau.jaxprs.tracing import Aval, run, types_of
 from jaxcau.layers.leaf_uses import SHARED, Use, paths_of, uses_of
 from jaxcau.layers.updates import Changes
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
@@ -17,6 +23,7 @@ HOOK = "_call_and_update"
 BATCHED_HOOK = "_call_and_update_batched"
 
 Invoke = Callable[..., tuple[Any, Changes]]
+"""`(name of a hook, layer, args, keywords, keys) -> (output, changes)`."""
 
 
 class _FlatHook:
@@ -27,7 +34,7 @@ class _FlatHook:
         self.result: Skeleton
         self.changed: set[int] = set()
 
-    def __call__(self, *operands: Any) -> list[Any]:
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         tree = self.arguments.fill(operands)
         output, changes = self.invoke(self.hook, *tree)
         outputs, self.result = Skeleton.of(output)
@@ -49,30 +56,30 @@ def run_batched_hook(
     batched = [use not in SHARED for use in select(uses_of(tree), arguments.is_data)]
 
     # One example's types come from the plain hook, or else from a batch of one.
-    first = _FlatHook(invoke, HOOK if has_plain_hook else BATCHED_HOOK, arguments)
+    on_one = _FlatHook(invoke, HOOK if has_plain_hook else BATCHED_HOOK, arguments)
     first_batched = [flag and not has_plain_hook for flag in batched]
-    jaxpr, captured = trace_at_size(name, first, avals, first_batched, 1)
-    num_outputs = sum(first.result.is_data)
+    jaxpr, captured = trace_at_size(name, on_one, avals, first_batched, 1)
+    num_outputs = sum(on_one.result.is_data)
     per_example = [True] * num_outputs + [use is Use.CARRY for use in uses]
     out_avals = [
         output_type_of_one(name, aval, 1, flag and not has_plain_hook)
         for aval, flag in zip(jaxpr.out_avals, per_example, strict=True)
     ]
 
-    second = _FlatHook(invoke, BATCHED_HOOK, arguments)
-    trial = _try_batch_of_two(name, second, avals, batched)
-    changed = first.changed | second.changed
-    if trial is None:
+    on_two = _FlatHook(invoke, BATCHED_HOOK, arguments)
+    trial = _try_batch_of_two(name, on_two, avals, batched)
+    changed = on_one.changed | on_two.changed
+    if trial is None:  # Without that trace, assume that all state and carries change.
         changed |= {i for i, use in enumerate(uses) if use in (Use.STATE, Use.CARRY)}
     returned = [True] * num_outputs + [i in changed for i in range(len(uses))]
 
-    def on_batch(*batch: Any) -> list[Any]:
+    def on_batch(*batch: jax.Array) -> list[jax.Array]:
         hook = _FlatHook(invoke, BATCHED_HOOK, arguments)
         results = hook(*batch)
-        if hook.result != first.result:
+        if hook.result != on_one.result:
             raise ValueError(
                 f"{name} returned {hook.result.structure}, but for one example the layer returns "
-                f"{first.result.structure}. The outputs must differ only in their leading axis."
+                f"{on_one.result.structure}. The outputs must differ only in their leading axis."
             )
         for position in hook.changed - changed:
             raise ValueError(
@@ -96,11 +103,11 @@ def run_batched_hook(
         else None,
     )
     outputs, leaves = split_at(results, num_outputs)
-    return first.result.fill(outputs), dict(zip(sorted(changed), leaves, strict=True))
+    return on_one.result.fill(outputs), dict(zip(sorted(changed), leaves, strict=True))
 
 
 def _try_batch_of_two(
-    name: str, hook: _FlatHook, avals: Sequence[Any], batched: Sequence[bool]
+    name: str, hook: _FlatHook, avals: Sequence[Aval], batched: Sequence[bool]
 ) -> Trial | None:
     """A trace that shows which leaves the hook changes. It need not work at this size."""
     try:

@@ -14,11 +14,17 @@ from jaxcau.layers.leaf_uses import SHARED, Use, uses_of
 from jaxcau.layers.updates import Changes
 from jaxcau.pooling.keys import check_key
 from jaxcau.primitives.index import key_for_example
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_key
 
 
-def call_layer(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Changes, bool]:
-    """The output, the changed leaves, and whether any of those is state or carry."""
+def call_layer(
+    layer: pytree.Node, args: tuple[PyTree, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Changes, bool]:
+    """Bind one `layer_cau_p` equation whose body runs the layer's hook.
+
+    Returns the output, the changed leaves, and whether any of those is state or carry.
+    """
     cls = type(layer)
     hooks = tuple(getattr(cls, name) for name in (HOOK, BATCHED_HOOK) if defines(cls, name))
     if not hooks:
@@ -40,7 +46,8 @@ def call_layer(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Chan
     (output, stateful, changes), origins = calls.call_with_origins(
         cls.__name__, _run_hooks, tree, _tagging, identity=hooks, is_innermost=holds_no_layers
     )
-    # The changes are the last leaves of the result, as the layer's are the first of `tree`.
+    # An origin is the position of the input that an output merely repeats. The layer's leaves come
+    # first in `tree`, so a leaf whose origin is its own position has not changed after all.
     pairs = zip(sorted(changes), origins[len(origins) - len(changes) :], strict=True)
     changes = {position: changes[position] for position, origin in pairs if origin != position}
     return output, changes, not stateful.isdisjoint(changes)
@@ -61,6 +68,10 @@ def takes(hook: Callable[..., Any], keyword: str) -> bool:
 
 
 def _tagging(tree: tuple[Any, ...]) -> calls.Tagging:
+    """Which leaves count as inputs, and which as the layer, when a vmap is tested for the batch.
+
+    Arguments and carries are inputs, unless they are keys. `rng=` counts as neither.
+    """
     *data, keys = tree
     pairs = zip(jax.tree.leaves(data), uses_of(data), strict=True)
     flags = [(use not in SHARED and not is_key(leaf), use in SHARED) for leaf, use in pairs]
@@ -83,7 +94,14 @@ def _run_hooks(*tree: Any) -> tuple[Any, frozenset[int], Changes]:
     return output, stateful, updates.guard(layer, changes)
 
 
-def _invoke(name: str, layer: Any, args: Any, keywords: Any, keys: Any) -> tuple[Any, Changes]:
+def _invoke(
+    name: str,
+    layer: pytree.Node,
+    args: tuple[PyTree, ...],
+    keywords: tuple[tuple[str, PyTree], ...],
+    keys: dict[str, jax.Array | None],
+) -> tuple[Any, Changes]:
+    """Call the hook `name` as plain Python, and check what it returns."""
     hook = getattr(type(layer), name)
     kwargs = dict(keywords) | (keys if takes(hook, "rng") else {})
     try:

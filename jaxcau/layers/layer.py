@@ -15,6 +15,7 @@ from jaxcau.layers import fields, hooks, pytree, trees, updates
 from jaxcau.layers.fields import FieldKind
 from jaxcau.layers.printing import describe
 from jaxcau.layers.pytree import FieldLayout, Layout
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_number
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -25,6 +26,7 @@ class DroppedUpdateWarning(UserWarning):
 
 
 def _placeholder(hook: F) -> F:
+    """Mark a hook of the base class, so that `hooks.defines` can tell it from an override."""
     hook.is_placeholder = True  # type: ignore[attr-defined]
     return hook
 
@@ -59,7 +61,7 @@ class Layer(pytree.Node, metaclass=_LayerType):
     ([-1.0, 1.0], 2.0)
     """
 
-    _has_own_init: ClassVar[bool] = False
+    _has_custom_init: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -71,10 +73,10 @@ class Layer(pytree.Node, metaclass=_LayerType):
                 )
             if is_array(default := cls.__dict__.get(name)):
                 setattr(cls, name, fields.declare(FieldKind.PARAMETER, default=default))
-        cls._has_own_init = cls._has_own_init or "__init__" in cls.__dict__
+        cls._has_custom_init = cls._has_custom_init or "__init__" in cls.__dict__
         # With an __init__ of its own, a class may declare its fields in any order.
-        own = cls._has_own_init
-        dataclasses.dataclass(cls, init=not own, kw_only=own, repr=False, eq=False)
+        has_init = cls._has_custom_init
+        dataclasses.dataclass(cls, init=not has_init, kw_only=has_init, repr=False, eq=False)
         pytree.register(cls)
 
     # Hooks
@@ -131,7 +133,9 @@ class Layer(pytree.Node, metaclass=_LayerType):
         new = list(old.fields)
         for position, field in enumerate(old.fields):
             if field.name in changes:
-                new[position], values[field.name] = _resettle(self, field, changes[field.name])
+                new[position], values[field.name] = _lay_out_replacement(
+                    self, field, changes[field.name]
+                )
         is_same = all(map(FieldLayout.is_same, new, old.fields))
         copy = object.__new__(cls)
         copy.__dict__.update(values)
@@ -170,7 +174,7 @@ class Layer(pytree.Node, metaclass=_LayerType):
     _join_in_chain: ClassVar[Callable[[Any, Any], Any]]
 
     def __rshift__(self, other: Callable[..., Any]) -> Any:
-        """`nn.Sequential(self, other)`. A chain on either side gives its members."""
+        """`nn.Sequential(self, other)`. A `Sequential` on either side is spliced in."""
         return Layer._join_in_chain(self, other)
 
     def __rrshift__(self, other: Callable[..., Any]) -> Any:
@@ -194,12 +198,12 @@ class Layer(pytree.Node, metaclass=_LayerType):
 
     @functools.cached_property
     def _description(self) -> str:
-        # Kept, because `jax.vmap(layer)` asks for it at every call.
+        # Cached, because `jax.vmap(layer)` asks for it at every call.
         return describe(self)
 
 
-def _seal(layer: Any) -> None:
-    """Check and settle the fields that `__init__` assigned."""
+def _seal(layer: Layer) -> None:
+    """Check the fields that `__init__` assigned, and set the layout, which ends assignment."""
     owner, assigned = type(layer).__name__, layer.__dict__
     declared = dataclasses.fields(layer) if dataclasses.is_dataclass(layer) else ()
     for name in assigned.keys() - {field.name for field in declared}:
@@ -207,14 +211,14 @@ def _seal(layer: Any) -> None:
             f"{owner}.__init__ assigned {name!r}, which is not a field. Declare it in the class "
             f"body with a type: `{name}: ...`."
         )
-    settled = []
+    field_layouts = []
     for field in declared:
         value = assigned[field.name] if field.name in assigned else _default(owner, field)
-        field_layout, assigned[field.name] = pytree.settle(
+        field_layout, assigned[field.name] = pytree.lay_out_field(
             owner, field.name, fields.kind_of(field), value
         )
-        settled.append(field_layout)
-    assigned["_layout"] = Layout(settled, training=True, frozen=False)
+        field_layouts.append(field_layout)
+    assigned["_layout"] = Layout(field_layouts, training=True, frozen=False)
 
 
 def _default(owner: str, field: dataclasses.Field[Any]) -> Any:
@@ -227,16 +231,16 @@ def _default(owner: str, field: dataclasses.Field[Any]) -> Any:
     )
 
 
-def _resettle(layer: Layer, field: FieldLayout, value: Any) -> tuple[FieldLayout, Any]:
+def _lay_out_replacement(layer: Layer, field: FieldLayout, value: Any) -> tuple[FieldLayout, Any]:
     """The layout and the stored value of a field that `replace` sets."""
     old = getattr(layer, field.name)
-    if field.had_leaves and _is_label(old) and _is_label(value):
+    if field.had_leaves and _holds_only_labels(old) and _holds_only_labels(value):
         # A tree of axes or a mask, in which integers and bools stand for the arrays.
         return field, value
     if field.kind in (FieldKind.STATE, FieldKind.CARRY) and is_number(value) and is_array(old):
         value = jnp.asarray(value, jnp.result_type(old.dtype, value))
-    return pytree.settle(type(layer).__name__, field.name, field.kind, value)
+    return pytree.lay_out_field(type(layer).__name__, field.name, field.kind, value)
 
 
-def _is_label(tree: Any) -> bool:
+def _holds_only_labels(tree: PyTree) -> bool:
     return all(isinstance(leaf, int | str) for leaf in jax.tree.leaves(tree))

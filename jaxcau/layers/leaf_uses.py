@@ -7,6 +7,7 @@ import jax
 
 from jaxcau.layers import pytree
 from jaxcau.layers.fields import FieldKind
+from jaxcau.pytrees import PyTree
 
 
 class Use(enum.Enum):
@@ -20,9 +21,10 @@ class Use(enum.Enum):
 
 
 SHARED = frozenset({Use.TRAINED, Use.FIXED, Use.STATE})
+"""The uses for which the whole batch has one value."""
 
 
-def uses_of(tree: Any) -> list[Use]:
+def uses_of(tree: PyTree) -> list[Use]:
     """The use of each leaf of `tree`, in the order of `jax.tree.leaves`."""
     uses: list[Use] = []
     for part in jax.tree.leaves(tree, is_leaf=pytree.is_node):
@@ -31,30 +33,31 @@ def uses_of(tree: Any) -> list[Use]:
 
 
 def _collect(part: Any, use: Use, uses: list[Use]) -> None:
+    """Append the uses of the leaves of `part`, a layer or a leaf in a field with this `use`."""
     if not pytree.is_node(part):
         uses.append(use)
         return
-    children, own = pytree.flatten(part)
-    for field, child in zip(own.children, children, strict=True):
-        # A layer in a state or carry field is state or carry as a whole, except for its own carry.
+    children, layout = pytree.flatten(part)
+    for field, child in zip(layout.children, children, strict=True):
+        # All below a carry field is carry. All below a state field is state, unless it is carry.
         if use is Use.CARRY or field.kind is FieldKind.CARRY:
             field_use = Use.CARRY
         elif use is Use.STATE or field.kind is FieldKind.STATE:
             field_use = Use.STATE
         else:
-            field_use = Use.FIXED if own.frozen else Use.TRAINED
+            field_use = Use.FIXED if layout.frozen else Use.TRAINED
         for path, inner in jax.tree.leaves_with_path(child, is_leaf=pytree.is_node):
             is_float = field.floats and jax.tree_util.keystr(path) in field.floats
             _collect(inner, Use.FIXED if is_float and field_use is Use.TRAINED else field_use, uses)
 
 
-def paths_of(tree: Any) -> list[str]:
+def paths_of(tree: PyTree) -> list[str]:
     """The path of each leaf, such as `.layers[1].mean`."""
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def advice_on_state(tree: Any, position: int) -> str:
-    """For the error that a leaf of `tree` is not shared: why not, if it is a layer's state."""
+def advice_on_state(tree: PyTree, position: int) -> str:
+    """Advice to add to the error that a leaf has become mapped. Empty unless the leaf is state."""
     if uses_of(tree)[position] is not Use.STATE:
         return ""
     parts = jax.tree.leaves(tree, is_leaf=pytree.is_node)

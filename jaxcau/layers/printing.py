@@ -17,14 +17,15 @@ _MOST_ITEMS = 24
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
-def describe(layer: Any) -> str:
+def describe(layer: pytree.Node) -> str:
+    """For example, `Scale(weight=f32[3])  # 3 trainable parameters`."""
     pairs = zip(jax.tree.leaves(layer), uses_of(layer), strict=True)
     count = sum(math.prod(x.shape) for x, use in pairs if use is Use.TRAINED and is_array(x))
     return f"{_format(layer, '', '')}  # {count:,} trainable parameter{'s' * (count != 1)}"
 
 
 def _format(value: Any, indent: str, mode: str) -> str:
-    """`mode` is that of the enclosing layer, which the layers in it do not repeat."""
+    """`mode` is the enclosing layer's. A layer inside shows its mode only if that differs."""
     inner = indent + "  "
     if pytree.is_node(value):
         return _format_layer(value, indent, mode)
@@ -64,7 +65,7 @@ def _format_layer(layer: Any, indent: str, outer_mode: str) -> str:
 
 
 def _is_unremarkable(value: Any, argument: inspect.Parameter | None) -> bool:
-    """Nothing is there, or a setting has the value that the constructor gives it by default."""
+    """Whether to leave a field out: it is empty, or has the constructor's default value."""
     if argument is not None and argument.default is not argument.empty:
         return type(value) is type(argument.default) and value == argument.default
     return value is None or (isinstance(value, dict) and not value)

@@ -1,19 +1,20 @@
 """A layer as a pytree: which parts of its fields are leaves, and which are structure.
 
-That is settled when a field is set, and kept in a `Layout`. So a tree with the layer's structure
+That is decided when a field is set, and kept in a `Layout`. So a tree with the layer's structure
 can hold anything at its leaves: axes, masks, None.
 """
 
 import dataclasses
 import operator
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.layers.fields import FieldKind
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_number, picklable, spelling, static_key
 from jaxcau.pytrees.structures import HashedKey, KeyedAux
 
@@ -25,7 +26,11 @@ class Node:
 
     def __reduce__(self) -> Any:
         children, layout = flatten(self)
-        return Layout.build, (layout, type(self), children)
+        return Layout.unflatten, (layout, type(self), children)
+
+    def _upgraded(self) -> Self:
+        """This node, which came from a pickle of the first format, as it would be built now."""
+        return self
 
 
 def is_node(value: Any) -> bool:
@@ -34,6 +39,12 @@ def is_node(value: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FieldLayout:
+    """Which parts of one field are static.
+
+    For the value `(weight, "relu")`, `is_static` is `(False, True)` and `statics` is `("relu",)`.
+    The pytree's child is then `(weight, None)`. Pickles hold these attributes by position.
+    """
+
     name: str
     kind: FieldKind
     structure: Any = None
@@ -44,6 +55,7 @@ class FieldLayout:
     """The paths that held Python floats. They are not trained, even once jit made them arrays."""
 
     had_leaves: bool = False
+    """Whether the field held arrays or floats, and nothing static, when it was set."""
 
     @property
     def is_constant(self) -> bool:
@@ -57,34 +69,38 @@ class FieldLayout:
         return self.name, self.kind, structure, self.is_static, statics, self.floats
 
     def is_same(self, other: "FieldLayout") -> bool:
-        """Whether `other` can stand for this layout. Flattening finds statics by identity."""
+        """Whether `other` can replace this layout.
+
+        Equal static values are not enough, because flattening finds them by identity.
+        """
         is_identical = not self.is_static or all(map(operator.is_, self.statics, other.statics))
         return self is other or (is_identical and self.key() == other.key())
 
     def __reduce__(self) -> Any:
         named = dataclasses.replace(self, statics=tuple(map(picklable, self.statics)))
-        return FieldLayout, tuple(getattr(named, own.name) for own in dataclasses.fields(self))
+        return FieldLayout, tuple(getattr(named, field.name) for field in dataclasses.fields(self))
 
-    def without_statics(self, value: Any) -> Any:
+    def without_statics(self, value: PyTree) -> Any:
         return self._swap(value, self.statics, [None] * len(self.statics))
 
-    def with_statics(self, value: Any) -> Any:
+    def with_statics(self, value: PyTree) -> Any:
         return self._swap(value, [None] * len(self.statics), self.statics)
 
-    def _swap(self, value: Any, olds: Sequence[Any], news: Sequence[Any]) -> Any:
-        # Anything else in a static place was put there by a map that takes None for a leaf.
+    def _swap(self, value: PyTree, olds: Sequence[Any], news: Sequence[Any]) -> Any:
+        """`value`, with each of `olds` replaced by its partner in `news` in the static places."""
+        # Any other value there came from a `jax.tree.map` that treats None as a leaf, and is kept.
         parts = self.structure.flatten_up_to(value)
         rows = zip(select(parts, self.is_static), olds, news, strict=True)
         swapped = [new if part is old else part for part, old, new in rows]
         return self.structure.unflatten(substitute(parts, self.is_static, swapped))
 
 
-def settle(owner: str, name: str, kind: FieldKind, value: Any) -> tuple[FieldLayout, Any]:
+def lay_out_field(owner: str, name: str, kind: FieldKind, value: Any) -> tuple[FieldLayout, Any]:
     """Decide the layout of a field. Returns it, and the value to store."""
     if kind in (FieldKind.STATE, FieldKind.CARRY):
         value = jax.tree.map(_number_to_array, value, is_leaf=is_node)
-    is_whole = (lambda _: True) if kind is FieldKind.STATIC else is_node
-    with_paths, structure = jax.tree.flatten_with_path(value, is_leaf=is_whole)
+    is_leaf = (lambda _: True) if kind is FieldKind.STATIC else is_node
+    with_paths, structure = jax.tree.flatten_with_path(value, is_leaf=is_leaf)
     parts = [part for _, part in with_paths]
     is_static = tuple(kind is FieldKind.STATIC or not _stays_dynamic(part) for part in parts)
     floats = frozenset(
@@ -127,10 +143,12 @@ class Layout(KeyedAux):
         self.children = [field for field in fields if not field.is_constant]
         self._names = [field.name for field in self.children]
         self._keys = list(map(jax.tree_util.GetAttrKey, self._names))
-        self._mixed = [(i, field) for i, field in enumerate(self.children) if field.is_static]
+        self._partly_static = [
+            (i, field) for i, field in enumerate(self.children) if field.is_static
+        ]
         self._constants = {field.name: field.statics[0] for field in fields if field.is_constant}
         self._constants["_layout"] = self
-        # With two spare names, the getter always returns a tuple.
+        # attrgetter returns a tuple only for two or more names. `flatten` drops the two extra ones.
         self._read = operator.attrgetter(*self._names, "_layout", "_layout")
         self._modes: dict[tuple[bool, bool], Layout] = {(training, frozen): self}
 
@@ -162,23 +180,28 @@ class Layout(KeyedAux):
             self._modes[training, frozen] = other
         return self._modes[training, frozen]
 
-    def build(self, cls: type, children: Iterable[Any]) -> Any:
+    def build(self, cls: type, children: Iterable[PyTree]) -> Node:
+        """Load a pickle of the first format, which names this method. Nothing else calls it."""
+        return self.unflatten(cls, children)._upgraded()
+
+    def unflatten(self, cls: type, children: Iterable[PyTree]) -> Any:
+        """An instance of `cls` with these children. It does not run `__init__`."""
         node: Any = object.__new__(cls)
         attributes = node.__dict__
         attributes.update(self._constants)
         attributes.update(zip(self._names, children))  # noqa: B905  (a hot path)
-        for _, field in self._mixed:
+        for _, field in self._partly_static:
             attributes[field.name] = field.with_statics(attributes[field.name])
         return node
 
 
-def flatten(node: Node) -> tuple[Sequence[Any], Layout]:
+def flatten(node: Node) -> tuple[Sequence[PyTree], Layout]:
     """The children of `node`, with None in place of the static parts, and its layout."""
     layout = node._layout
     children: Any = layout._read(node)[:-2]
-    if layout._mixed:
+    if layout._partly_static:
         children = list(children)
-        for i, field in layout._mixed:
+        for i, field in layout._partly_static:
             try:
                 children[i] = field.without_statics(children[i])
             except ValueError as error:
@@ -191,10 +214,12 @@ def flatten(node: Node) -> tuple[Sequence[Any], Layout]:
 
 
 def register(cls: type[Node]) -> None:
+    """Make `cls` a pytree node, whose auxiliary data is its `Layout`."""
+
     def flatten_with_keys(node: Node) -> tuple[list[Any], Layout]:
         children, layout = flatten(node)
         return list(zip(layout._keys, children, strict=True)), layout
 
     jax.tree_util.register_pytree_with_keys(
-        cls, flatten_with_keys, lambda layout, children: layout.build(cls, children), flatten
+        cls, flatten_with_keys, lambda layout, children: layout.unflatten(cls, children), flatten
     )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxcau.layers import pytree
 from jaxcau.layers.leaf_uses import Use, uses_of
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def set_mode(tree: T, *, training: bool | None = None, frozen: bool | None = Non
         new = old.with_mode(
             old.training if training is None else training, old.frozen if frozen is None else frozen
         )
-        return new.build(type(part), jax.tree.map(visit, children, is_leaf=pytree.is_node))
+        return new.unflatten(type(part), jax.tree.map(visit, children, is_leaf=pytree.is_node))
 
     return jax.tree.map(visit, tree, is_leaf=pytree.is_node)
 
@@ -69,20 +70,22 @@ def merge(params: T, rest: T) -> T:
     return structure.unflatten([other if param is None else param for other, param in pairs])
 
 
-def axes(layer: Any) -> Any:
+def axes(layer: PyTree) -> PyTree:
     """The tree for `in_axes` and `out_axes`: 0 on the carry fields and None elsewhere."""
     specs = [0 if use is Use.CARRY else None for use in uses_of(layer)]
     return jax.tree.structure(layer).unflatten(specs)
 
 
-def map_carry(f: Callable[..., Any], layer: T, *others: Any) -> T:
+def map_carry(f: Callable[..., Any], layer: T, *others: PyTree) -> T:
     """`jax.tree.map` over the carry fields alone. All other leaves are those of `layer`."""
     rows = zip(_zip_leaves("map_carry", layer, *others), uses_of(layer), strict=True)
     leaves = [f(*row) if use is Use.CARRY else row[0] for row, use in rows]
     return jax.tree.structure(layer).unflatten(leaves)
 
 
-def _zip_leaves(caller: str, *trees: Any, is_leaf: Any = None) -> list[tuple[Any, ...]]:
+def _zip_leaves(
+    caller: str, *trees: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> list[tuple[Any, ...]]:
     """The matching leaves of trees that may differ in their modes and in nothing else."""
     flat = [jax.tree.flatten(_without_modes(tree), is_leaf=is_leaf) for tree in trees]
     for _, structure in flat[1:]:

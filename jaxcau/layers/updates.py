@@ -11,13 +11,14 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.layers import pytree
 from jaxcau.layers.leaf_uses import Use, paths_of, uses_of
 from jaxcau.primitives.guards import detach, keep_shared
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_data, is_number, static_key
 
 Changes = dict[int, Any]
 """New leaves of a layer, by their position in `jax.tree.leaves`."""
 
 
-def unpack(layer: Any, hook: str, result: Any) -> tuple[Any, Changes]:
+def unpack(layer: pytree.Node, hook: str, result: Any) -> tuple[Any, Changes]:
     """The output in a hook's `result`, and the changes in the layer beside it."""
     name = type(layer).__name__
     if not (isinstance(result, tuple) and len(result) == 2 and type(result[1]) is type(layer)):
@@ -40,8 +41,8 @@ def unpack(layer: Any, hook: str, result: Any) -> tuple[Any, Changes]:
     return output, {position: new for position, (old, new) in pairs if new is not old}
 
 
-def _difference(old: Any, new: Any, path: str) -> str | None:
-    """Where two trees first differ in structure. A Python float is as good as an array."""
+def _difference(old: PyTree, new: PyTree, path: str) -> str | None:
+    """Where two trees first differ in structure. A Python float may become an array."""
     if pytree.is_node(old) and type(new) is type(old):
         if (old._layout.training, old._layout.frozen) != (new._layout.training, new._layout.frozen):
             return f"{path} (its mode)"
@@ -67,8 +68,8 @@ def _difference(old: Any, new: Any, path: str) -> str | None:
     return next(filter(None, (_difference(*pair) for pair in pairs)), None)
 
 
-def keep_types(layer: Any, hook: str, changes: Changes) -> Changes:
-    """`changes`, each with the type of the leaf that it replaces."""
+def keep_types(layer: pytree.Node, hook: str, changes: Changes) -> Changes:
+    """Check that each change keeps its leaf's shape and dtype, casting weakly typed values."""
     leaves = jax.tree.leaves(layer)
     kept = {}
     for position, new in changes.items():
@@ -89,8 +90,8 @@ def keep_types(layer: Any, hook: str, changes: Changes) -> Changes:
     return kept
 
 
-def guard(layer: Any, changes: Changes) -> Changes:
-    """`changes`, with state cut off from gradients, and all but carries required to stay shared."""
+def guard(layer: pytree.Node, changes: Changes) -> Changes:
+    """Stop the gradients of new state, and make a batch axis raise if it maps a shared leaf."""
     if not changes:
         return changes
     name, leaves, uses = type(layer).__name__, jax.tree.leaves(layer), uses_of(layer)
@@ -111,11 +112,13 @@ def guard(layer: Any, changes: Changes) -> Changes:
 
 
 def detach_state(leaves: Sequence[Any], uses: Sequence[Use]) -> list[Any]:
+    """`leaves`, with no derivative through those that are state."""
     flags = [use is Use.STATE and is_data(leaf) for leaf, use in zip(leaves, uses, strict=True)]
     return substitute(leaves, flags, detach(select(leaves, flags)))
 
 
-def apply(layer: Any, changes: Changes) -> Any:
+def apply(layer: pytree.Node, changes: Changes) -> Any:
+    """`layer` with the changed leaves put in."""
     if not changes:
         return layer
     leaves, structure = jax.tree.flatten(layer)

@@ -1,7 +1,8 @@
 """Finding the updates of child layers that a hook drops.
 
-Every layer is replaced by a stand-in, which puts a name on each leaf that a call changes. A name
-that disappears when dead code is removed marks an update that went nowhere.
+Every layer is replaced by a stand-in, an instance of a subclass that applies `checkpoint_name` to
+each leaf that a call changes. The outer call is then traced, and its dead code removed. A name that
+disappears marks an update that went nowhere.
 """
 
 import dataclasses
@@ -71,10 +72,12 @@ class _Update:
 
 
 class _Watcher:
+    """Makes the stand-ins, and collects in `dropped` the updates that went nowhere."""
+
     def __init__(self) -> None:
         self.dropped: list[_Update] = []
         self._updates: dict[str, _Update] = {}
-        # One class for each, so that two layers of one structure still have one structure.
+        # Cached, so that layers with equal pytree structures have stand-ins with equal ones.
         self._class_for = functools.cache(self._watching_class)
 
     def stand_in(self, layer: Layer) -> Layer:
@@ -98,7 +101,7 @@ class _Watcher:
             traced, (outputs, kept) = jax.make_jaxpr(arrays, return_shape=True)(*args)
         jaxpr = traced.jaxpr
         reaching, used = (
-            set(_names_in(pe.dce_jaxpr(jaxpr, [flag] * len(outputs) + [True] * len(kept))[0]))
+            set(_names_in(jaxpr, [flag] * len(outputs) + [True] * len(kept)))
             for flag in (False, True)
         )
         for name in _names_in(jaxpr):
@@ -143,17 +146,42 @@ class _Watcher:
 
 
 def _calling_hook() -> str | None:
+    """The name and the current line of the innermost hook on the Python stack."""
     for frame, line in traceback.walk_stack(None):
         if (code := frame.f_code).co_name in _HOOKS:
             return f"{code.co_qualname} ({code.co_filename}, line {line})"
     return None
 
 
-def _names_in(jaxpr: Any) -> Iterator[str]:
+def _names_in(jaxpr: core.Jaxpr, used_outputs: list[bool] | None = None) -> Iterator[str]:
+    """The names in `jaxpr`, at any depth. With `used_outputs`, only those that these depend on."""
+    if used_outputs is None:
+        yield from _walk(jaxpr, is_pruned=False)
+    else:
+        yield from _walk(pe.dce_jaxpr(jaxpr, used_outputs)[0], is_pruned=True)
+
+
+def _walk(jaxpr: core.Jaxpr, is_pruned: bool) -> Iterator[str]:
+    read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
     for eqn in jaxpr.eqns:
+        operation = eqn.params.get("_prim")
         if eqn.primitive.name == "name":
             yield eqn.params["name"]
-        elif type(operation := eqn.params.get("_prim")).__name__ == "CheckpointName":
+        elif operation is not None and type(operation).__name__ == "CheckpointName":
             yield operation.name  # With jax_remat3.
+        elif operation is not None:
+            # JAX does not remove dead code inside a hijax operation, so that is done here.
+            bodies = _bodies_of(operation.params)
+            for body in bodies:
+                used = [id(var) in read for var in eqn.outvars]
+                if len(bodies) > 1 or len(used) != len(body.outvars):
+                    used = [True] * len(body.outvars)  # Its outputs are not the operation's.
+                yield from _names_in(body, used if is_pruned else None)
         for inner in core.jaxprs_in_params(eqn.params):
-            yield from _names_in(inner)
+            yield from _walk(inner, is_pruned)
+
+
+def _bodies_of(params: dict[str, Any]) -> list[core.Jaxpr]:
+    """A hijax operation holds its code as jaxprs, or as results of `jit(f).trace`."""
+    opened = {k: p.jaxpr if isinstance(p, jax.stages.Traced) else p for k, p in params.items()}
+    return list(core.jaxprs_in_params(opened))

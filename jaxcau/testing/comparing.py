@@ -19,7 +19,7 @@ class NotApplicable(Exception):
 
 
 def to_numpy(array: Any) -> np.ndarray:
-    """With floats widened, so that arithmetic on them adds no rounding."""
+    """A NumPy array with floats widened, so that arithmetic on them adds no rounding."""
     if is_key(array):
         return np.asarray(jax.random.key_data(array))
     if not is_inexact(array):
@@ -32,7 +32,7 @@ def groups_of(result: Result) -> list[Arrays]:
     gradients = {f"the gradient for {name}": x for name, x in result.gradients.items()}
     return [
         {name: to_numpy(x) for name, x in group.items()}
-        for group in (result.own | result.shared, gradients)
+        for group in (result.per_example | result.shared, gradients)
     ]
 
 
@@ -41,6 +41,7 @@ def entry(name: str, index: Any) -> str:
 
 
 def compare(result: Result, expected: Result, tolerance: float, how: str, reference: str) -> None:
+    """Raise at the first entry that differs. `how` and `reference` describe the two results."""
     for found, wanted in zip(groups_of(result), groups_of(expected), strict=True):
         # An array that is zero in theory, such as the gradient of a bias before a BatchNorm, holds
         # the rounding errors of the others.

@@ -11,7 +11,7 @@ from jaxcau.testing import samples
 from jaxcau.testing.comparing import NotApplicable, Violation, to_numpy
 from jaxcau.testing.subject import Arrays, Subject, differentiable, evaluate, over_batch, updated
 
-# Rounding spoils the short steps and kinks the long ones, so one that agrees is enough.
+# Rounding spoils short steps, and a kink spoils long ones. So one step that agrees is enough.
 STEPS = 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1
 TOLERANCE = 0.01
 
@@ -52,9 +52,16 @@ def _compare_here_or_nearby(run: Callable[..., Any], params: Arrays, *others: Ar
 def _compare_slopes(
     run: Callable[..., Any], params: Arrays, state: Arrays, batch: Arrays, weights: Arrays
 ) -> None:
+    """For each array x and a random direction d, compare <grad, d> with a central difference:
+
+    (loss(x + h d) - loss(x - h d)) / 2h. The losses are subtracted term by term, to round less.
+    """
+
     def terms_at(changes: Arrays) -> np.ndarray:
-        own = run(updated(params, changes), state, updated(batch, changes), weights).own
-        terms = [_finite(own[name]) * to_numpy(w) for name, w in weights.items()]
+        per_example = run(
+            updated(params, changes), state, updated(batch, changes), weights
+        ).per_example
+        terms = [_finite(per_example[name]) * to_numpy(w) for name, w in weights.items()]
         return np.concatenate([term.real.ravel() for term in terms])
 
     random = np.random.default_rng(2)
@@ -75,8 +82,8 @@ def _compare_slopes(
             )
             estimates.append((ahead - behind).sum() / (2 * step))
             # A short step that changes nothing may have been rounded away.
-            is_telling = step == STEPS[-1] or (ahead != behind).any()
-            if is_telling and abs(estimates[-1] - slope) <= allowed:
+            is_informative = step == STEPS[-1] or (ahead != behind).any()
+            if is_informative and abs(estimates[-1] - slope) <= allowed:
                 break
         else:
             raise Violation(

@@ -43,8 +43,10 @@ def check_nested(subject: Subject) -> None:
     def nested(params: Arrays, state: Arrays, batch: Arrays) -> tuple[Arrays, Arrays]:
         grid = {name: x.reshape(*shape, *x.shape[1:]) for name, x in batch.items()}
         call = over_batch(over_batch(subject.call), axis_name=jaxcau.BATCH)
-        own, shared = call(params, state, grid)
-        return {name: y.reshape(subject.size, *y.shape[2:]) for name, y in own.items()}, shared
+        per_example, shared = call(params, state, grid)
+        return {
+            name: y.reshape(subject.size, *y.shape[2:]) for name, y in per_example.items()
+        }, shared
 
     _compare_with_flat(subject, nested, f"as a batch of shape {shape}")
 

@@ -28,7 +28,7 @@ def noise(random: np.random.Generator, like: Any) -> np.ndarray:
 
 
 def shrunk(random: np.random.Generator, array: Any, least: float) -> Any:
-    """Each float times a factor of its own. Signs, bounds and NaN padding stay valid."""
+    """Scale each float by a random factor in [least, 1), which keeps signs and NaN padding."""
     if not is_inexact(array):
         return array
     return np.asarray(np.asarray(array) * random.uniform(least, 1, array.shape), array.dtype)

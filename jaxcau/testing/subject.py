@@ -16,21 +16,24 @@ Arrays = dict[str, Any]
 """Arrays by the names that a report gives them."""
 
 Call = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
-"""`(parameters, state, inputs) -> (what each example has, what the batch shares)`."""
+"""`(parameters, state, inputs) -> (per-example results, shared results)`."""
 
 BATCH_SIZE = 6
 
 
 class Result(NamedTuple):
-    own: Arrays
+    """What one way to batch gives. The checks compare two of these."""
+
+    per_example: Arrays
     """The outputs and the updated carries."""
     shared: Arrays
     """The rest of the updated layer."""
     gradients: Arrays
-    """Of the loss, for the parameters and for the inexact inputs."""
+    """The gradients of the loss with respect to the parameters and the inexact inputs."""
 
 
 def named_leaves(prefix: str, tree: Any) -> Arrays:
+    """The leaves of `tree`, by names such as `layer.norm.mean` for the prefix `layer`."""
     pairs = jax.tree.leaves_with_path(tree)
     leaves = {prefix + jax.tree_util.keystr(path): leaf for path, leaf in pairs}
     if len(leaves) < len(pairs):
@@ -39,6 +42,7 @@ def named_leaves(prefix: str, tree: Any) -> Arrays:
 
 
 def carry_names(prefix: str, layer: jaxcau.Layer) -> set[str]:
+    # `axes` has None, which is not a leaf, everywhere but on the carries.
     return set(named_leaves(prefix, jaxcau.axes(layer)))
 
 
@@ -66,7 +70,7 @@ class Subject:
     ) -> None:
         self.layer, self.rng = layer, kwargs.pop("rng") if "rng" in kwargs else jax.random.key(0)
         self._keywords = list(kwargs)
-        # By their prefixes in a report, which a keyword must not share with anything else.
+        # Keyed by their names in a report. A keyword called "args" or "layer" gets an "=" added.
         self._arguments = {"args": args} | {
             f"{name}=" if name in ("args", "layer") else name: tree for name, tree in kwargs.items()
         }
@@ -90,16 +94,18 @@ class Subject:
             )
 
         try:
-            own, _ = jax.eval_shape(self.call, self.params, self.state, self.example_types())
+            per_example, _ = jax.eval_shape(
+                self.call, self.params, self.state, self.example_types()
+            )
         except Exception as error:
             error.add_note("check_layer could not call the layer on one example.")
             raise
         self.weights = {
             name: samples.noise(random, jax.ShapeDtypeStruct((self.size, *y.shape), y.dtype))
-            for name, y in own.items()
+            for name, y in per_example.items()
             if is_inexact(y)
         }
-        floats = filter(is_inexact, jax.tree.leaves((arrays, self.batch, own)))
+        floats = filter(is_inexact, jax.tree.leaves((arrays, self.batch, per_example)))
         precision = max((float(jnp.finfo(x.dtype).eps) for x in floats), default=0.0)
         self.tolerance = precision**0.5 if tolerance is None else tolerance
 
@@ -124,19 +130,19 @@ class Subject:
         values = params | state | inputs
 
         def fill(prefix: str, tree: Any) -> Any:
-            leaves = [values.get(*item) for item in named_leaves(prefix, tree).items()]
+            leaves = [values.get(name, leaf) for name, leaf in named_leaves(prefix, tree).items()]
             return jax.tree.structure(tree).unflatten(leaves)
 
         args, *trees = (fill(*item) for item in self._arguments.items())
         kwargs = dict(zip(self._keywords, trees, strict=True))
         filled = fill("layer", self.layer if layer is None else layer)
         output, updated = filled.call_and_update(*args, **kwargs, rng=self.rng)
-        own = {name: y for name, y in named_leaves("output", output).items() if is_array(y)}
+        per_example = {name: y for name, y in named_leaves("output", output).items() if is_array(y)}
         shared: Arrays = {}
         for name, leaf in named_leaves("layer", updated).items():
             if name in values:
-                (own if name in inputs else shared)[f"updated {name}"] = leaf
-        return own, shared
+                (per_example if name in inputs else shared)[f"updated {name}"] = leaf
+        return per_example, shared
 
     @functools.cached_property
     def flat(self) -> Callable[..., Result]:
@@ -148,19 +154,24 @@ class Subject:
         return self.flat(self.params, self.state, self.batch, self.weights)
 
 
-def loss_of(own: Arrays, weights: Arrays) -> jax.Array:
-    """Infinite outputs, such as masked logits, do not count."""
-    terms = (jnp.where(jnp.isinf(own[name]), 0, own[name]) * w for name, w in weights.items())
+def loss_of(per_example: Arrays, weights: Arrays) -> jax.Array:
+    """The weighted sum of the results. Infinite ones, such as masked logits, do not count."""
+    terms = (
+        jnp.where(jnp.isinf(per_example[name]), 0, per_example[name]) * w
+        for name, w in weights.items()
+    )
     return sum((jnp.sum(term.real) for term in terms), jnp.asarray(0.0))
 
 
 def evaluate(call: Call, params: Arrays, state: Arrays, inputs: Arrays, weights: Arrays) -> Result:
-    def loss(varied: Arrays) -> tuple[jax.Array, tuple[Arrays, Arrays]]:
-        own, shared = call(updated(params, varied), state, updated(inputs, varied))
-        return loss_of(own, weights), (own, shared)
+    """Run `call`, and differentiate the loss that `weights` define."""
 
-    gradients, (own, shared) = jax.grad(loss, has_aux=True)(differentiable(params, inputs))
-    return Result(own, shared, gradients)
+    def loss(varied: Arrays) -> tuple[jax.Array, tuple[Arrays, Arrays]]:
+        per_example, shared = call(updated(params, varied), state, updated(inputs, varied))
+        return loss_of(per_example, weights), (per_example, shared)
+
+    gradients, (per_example, shared) = jax.grad(loss, has_aux=True)(differentiable(params, inputs))
+    return Result(per_example, shared, gradients)
 
 
 def differentiable(params: Arrays, inputs: Arrays) -> Arrays:
