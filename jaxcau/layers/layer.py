@@ -202,7 +202,7 @@ class Layer(pytree.Node, metaclass=_LayerType):
         return describe(self)
 
 
-def _seal(layer: Layer) -> None:
+def _seal(layer: Any) -> None:
     """Check the fields that `__init__` assigned, and set the layout, which ends assignment."""
     owner, assigned = type(layer).__name__, layer.__dict__
     declared = dataclasses.fields(layer) if dataclasses.is_dataclass(layer) else ()
