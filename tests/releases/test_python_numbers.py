@@ -17,7 +17,11 @@ def assert_are_as_new(models):
     assert jax.tree.structure(models) == jax.tree.structure(new)
     for found, expected in zip(jax.tree.leaves(models), jax.tree.leaves(new), strict=True):
         assert isinstance(found, jax.Array)
-        assert jax.typeof(found) == jax.typeof(expected) and (found == expected).all()
+        # As text, since the dtype of a key that another JAX version pickled equals no new one.
+        assert str(jax.typeof(found)) == str(jax.typeof(expected))
+        if jax.dtypes.issubdtype(found.dtype, jax.dtypes.prng_key):
+            found, expected = jax.random.key_data(found), jax.random.key_data(expected)
+        np.testing.assert_array_equal(found, expected)
     for model in models.values():
         np.testing.assert_array_equal(model.call(np.ones(2, np.float32)), [13, 13])
 
