@@ -161,7 +161,7 @@ def _bind(name: str, traced: _Traced, operands: list[Array]) -> list[Array]:
         *operands,
         body=traced.body,
         name=name,
-        declined=False,
+        met_ambiguous_axis=False,
         strict=strict,
     )
 

@@ -130,8 +130,8 @@ MUTATIONS = {
     ),
     "a stored value is freed by its first reader": Mutation(
         "interpreters/plan/schedule.py",
-        "last_recall[var, source[var]] = own",
-        "last_recall.setdefault((var, source[var]), own)",
+        "last_recall[var, source[var]] = pass_",
+        "last_recall.setdefault((var, source[var]), pass_)",
         WHOLE_BATCH,
         "any_chunk_size",
     ),

@@ -7,6 +7,9 @@ from typing import Any
 
 import jax
 
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.tracing import all_equations
+
 # Every setting that JAX exports, so that those of a later version are kept too.
 _SWITCHES = [value for value in vars(jax).values() if isinstance(value, type(jax.enable_x64))]
 
@@ -28,3 +31,14 @@ class Settings:
                 if switch.value != value:
                     stack.enter_context(switch(value))
             yield
+
+
+def with_64_bits_if_used(jaxpr: Jaxpr) -> contextlib.AbstractContextManager[Any]:
+    """A context for rewriting `jaxpr`, a part of which may have been traced under `enable_x64`.
+
+    Without it, `jax.numpy` would round the totals and slices of that part to 32 bits.
+    """
+    avals = (var.aval for eqn in all_equations(jaxpr) for var in eqn.outvars)
+    dtypes = {aval.dtype for aval in avals if isinstance(aval, jax.core.ShapedArray)}
+    is_wide = any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()

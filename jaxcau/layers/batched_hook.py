@@ -16,7 +16,7 @@ from jaxcau.jaxprs.tracing import Aval, run, types_of
 from jaxcau.layers.leaf_uses import SHARED, Use, paths_of, uses_of
 from jaxcau.layers.updates import Changes
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
-from jaxcau.pooling.early_traces import ClosureError, Trial, trace_at_size
+from jaxcau.pooling.early_traces import ClosureError, EarlyTrace, trace_at_size
 from jaxcau.pytrees.skeleton import Skeleton
 
 HOOK = "_call_and_update"
@@ -67,9 +67,9 @@ def run_batched_hook(
     ]
 
     on_two = _FlatHook(invoke, BATCHED_HOOK, arguments)
-    trial = _try_batch_of_two(name, on_two, avals, batched)
+    early_trace = _try_batch_of_two(name, on_two, avals, batched)
     changed = on_one.changed | on_two.changed
-    if trial is None:  # Without that trace, assume that all state and carries change.
+    if early_trace is None:  # Without that trace, assume that all state and carries change.
         changed |= {i for i, use in enumerate(uses) if use in (Use.STATE, Use.CARRY)}
     returned = [True] * num_outputs + [i in changed for i in range(len(uses))]
 
@@ -95,8 +95,8 @@ def run_batched_hook(
         per_example_in=batched,
         per_example_out=select(per_example, returned),
         out_avals=select(out_avals, returned),
-        effects=jaxpr.effects | (set() if trial is None else trial.jaxpr.effects),
-        trial=trial,
+        effects=jaxpr.effects | (set() if early_trace is None else early_trace.jaxpr.effects),
+        early_trace=early_trace,
         advice="Each output must have the batch size, and then the shape of one example's output.",
         unbatched=(lambda *xs: select(run(jaxpr, *captured, *xs), returned))
         if has_plain_hook
@@ -108,10 +108,10 @@ def run_batched_hook(
 
 def _try_batch_of_two(
     name: str, hook: _FlatHook, avals: Sequence[Aval], batched: Sequence[bool]
-) -> Trial | None:
+) -> EarlyTrace | None:
     """A trace that shows which leaves the hook changes. It need not work at this size."""
     try:
-        return Trial.of(name, hook, avals, batched, 2)
+        return EarlyTrace.of(name, hook, avals, batched, 2)
     except ClosureError:
         raise
     except Exception:  # A real fault shows again when the hook runs on its batch.

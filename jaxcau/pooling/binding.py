@@ -12,7 +12,7 @@ from jaxcau.jaxprs.compat import Effects
 from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, types_of
-from jaxcau.pooling.early_traces import Trial
+from jaxcau.pooling.early_traces import EarlyTrace
 from jaxcau.primitives.operators import BatchFunction
 from jaxcau.primitives.whole import whole_p
 
@@ -40,18 +40,18 @@ def bind_batch_function(
     out_avals: Sequence[Aval],
     effects: Effects,
     advice: str,
-    trial: Trial | None,
+    early_trace: EarlyTrace | None,
     unbatched: FlatFunction | None = None,
 ) -> list[Array]:
     """Bind `whole_p`, so that `function` is applied to the whole batch once that is known.
 
     `out_avals` are the output types for one example. When the function runs, its outputs are
-    checked against them, and `advice` ends the error message. `trial` is a trace of it from the
-    time of the call, if there is one, which shows whether it has changed in the meantime.
+    checked against them, and `advice` ends the error message. `early_trace` is a trace of it from
+    the time of the call, if there is one, which shows whether it has changed in the meantime.
     """
 
     def checked(size: Size, batch: Sequence[Array]) -> Sequence[Array]:
-        if trial is not None and not trial.is_repeatable():
+        if early_trace is not None and not early_trace.is_repeatable():
             raise ValueError(
                 f"{name} reads a variable that has changed since it was called. It runs once "
                 "the batch is known, which under jit is later. Pass the value as an argument."

@@ -38,7 +38,7 @@ def trace_at_size(
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class EarlyTrace:
     """An early trace of a function, to compare with a second one made just before it runs.
 
     If they differ, a Python variable that the function reads has changed since the call.
@@ -56,7 +56,7 @@ class Trial:
         avals: Sequence[Aval],
         batched: Sequence[bool],
         size: int,
-    ) -> "Trial":
+    ) -> "EarlyTrace":
         def attempt() -> tuple[Jaxpr, Hashable]:
             jaxpr, captured = trace_at_size(name, function, avals, batched, size)
             # Probes, and the parameters of calls and tags, can differ between equal traces.

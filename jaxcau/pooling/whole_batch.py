@@ -15,7 +15,7 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.shardings import varying_axes
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
-from jaxcau.pooling.early_traces import ClosureError, Trial
+from jaxcau.pooling.early_traces import ClosureError, EarlyTrace
 from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
@@ -123,9 +123,9 @@ def _bind(
         return outputs
 
     avals = types_of(operands)
-    trial = None
+    early_trace = None
     try:
-        trial = Trial.of(name, flat_function, avals, batched, 1)
+        early_trace = EarlyTrace.of(name, flat_function, avals, batched, 1)
     except Exception as error:
         if isinstance(error, ClosureError):
             raise
@@ -135,8 +135,8 @@ def _bind(
 
     structure = structures[0]
     per_example_out = _flags(out_axes, structure.unflatten([0] * structure.num_leaves), "out_axes")
-    if trial is not None and out_shape is None:
-        pairs = zip(trial.jaxpr.out_avals, per_example_out, strict=True)
+    if early_trace is not None and out_shape is None:
+        pairs = zip(early_trace.jaxpr.out_avals, per_example_out, strict=True)
         out_avals = [output_type_of_one(name, aval, 1, is_batched) for aval, is_batched in pairs]
     else:
         out_avals = [_declared_type(shape, avals) for shape in jax.tree.leaves(out_shape)]
@@ -147,8 +147,8 @@ def _bind(
         per_example_in=batched,
         per_example_out=per_example_out,
         out_avals=out_avals,
-        effects=() if trial is None else trial.jaxpr.effects,
-        trial=trial,
+        effects=() if early_trace is None else early_trace.jaxpr.effects,
+        early_trace=early_trace,
         advice="If one example's result depends on the batch size, give its shape as out_shape.",
     )
     return structure.unflatten(outputs)

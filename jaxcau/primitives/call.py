@@ -1,15 +1,15 @@
 """`layer_cau_p`: a call of a layer, written for one example, that has not yet met its batch.
 
-    outputs = layer_cau_p.bind(*tags, *operands, body=, name=, declined=, strict=)
+    outputs = layer_cau_p.bind(*tags, *operands, body=, name=, met_ambiguous_axis=, strict=)
 
 means `body(*operands)`. The primitive exists for its batching rule, which decides from the tags
 whether an axis is the batch. On that axis the call dissolves into the operations of its body.
 
 - `body`: a jaxpr without constants.
 - `name`: the layer's class, or the pooling function, for errors.
-- `declined`: a vmap with neither `BATCH` nor `INDEPENDENT` as its name mapped both the inputs and
-  the layer, so the call did not take it for the batch. If the call pools and no later vmap is its
-  batch, the user probably meant that one, so running the call raises an error.
+- `met_ambiguous_axis`: a vmap with neither `BATCH` nor `INDEPENDENT` as its name mapped both the
+  inputs and the layer, so the call did not take it for the batch. If the call pools and no later
+  vmap is its batch, the user probably meant that one, so running the call raises an error.
 - `strict`: it pools, and was made inside `jaxcau.strict()`.
 """
 
@@ -91,7 +91,9 @@ def run_body(body: Jaxpr, operands: Sequence[Array]) -> list[Array]:
 
 def _can_inline(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` is a call that may be inlined, because it cannot raise an error later."""
-    return eqn.primitive is layer_cau_p and not (eqn.params["declined"] or eqn.params["strict"])
+    return eqn.primitive is layer_cau_p and not (
+        eqn.params["met_ambiguous_axis"] or eqn.params["strict"]
+    )
 
 
 def _run_equations(body: AnyJaxpr, operands: Sequence[Array]) -> list[Array]:

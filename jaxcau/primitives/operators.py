@@ -6,8 +6,8 @@
     jvp                             PushForward(inner)
     transpose                       PullBack(inner)
 
-When the outermost operator runs, each `Pooled` adds its batch axis (a `Level`) to the list that is
-passed inwards. So `BatchFunction` receives all batch axes, and can merge them into one.
+When the outermost operator runs, each `Pooled` adds its batch axis (a `BatchAxis`) to the list that
+is passed inwards. So `BatchFunction` receives all batch axes, and can merge them into one.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
 from jaxcau.jaxprs.tracing import FlatFunction, run, trace, types_of
 from jaxcau.primitives.axes import INDEPENDENT, Label
-from jaxcau.primitives.whole import Level, Operator, broadcast_levels, levels_of
+from jaxcau.primitives.whole import BatchAxis, Operator, batch_axes_of, broadcast_batch_axes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,35 +55,37 @@ class BatchFunction(Operator):
         pairs = zip(mapped, self.per_example_in, strict=True)
         return [is_mapped and not per_example for is_mapped, per_example in pairs]
 
-    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
+    def run(self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis]) -> list[Array]:
         with self.settings.restored():
-            if not levels and self.unbatched:
+            if not batch_axes and self.unbatched:
                 return list(self.unbatched(*operands))
             merged = [
-                merge_levels(x, levels, levels_of(i, levels)) if self.per_example_in[i] else x
+                merge_batch_axes(x, batch_axes, batch_axes_of(i, batch_axes))
+                if self.per_example_in[i]
+                else x
                 for i, x in enumerate(operands)
             ]
-            return self._run_copies(merged, levels, 0)
+            return self._run_copies(merged, batch_axes, 0)
 
     def _run_copies(
-        self, operands: Sequence[Array], levels: Sequence[Level], depth: int
+        self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis], depth: int
     ) -> list[Array]:
-        """Run the function once for each copy on the batch axes from `levels[depth]` inwards.
+        """Run the function once for each copy on the batch axes from `batch_axes[depth]` inwards.
 
         Of the run with copy `i`, only row `i` of each per-example output is kept.
         """
-        sizes = tuple(level.axis.size for level in levels)
-        if depth == len(levels):
+        sizes = tuple(batch_axis.axis.size for batch_axis in batch_axes)
+        if depth == len(batch_axes):
             outputs = self.function(math.prod(sizes), operands)
             rows = select(outputs, self.per_example_out)
             split = [shard_axis(y, 0, None).reshape(sizes + y.shape[1:]) for y in rows]
             return substitute(outputs, self.per_example_out, split)
-        copies = self.copies(levels[depth].mapped)
+        copies = self.copies(batch_axes[depth].mapped)
         if not any(copies):
-            return self._run_copies(operands, levels, depth + 1)
+            return self._run_copies(operands, batch_axes, depth + 1)
 
         def with_one_copy(index: Array, *one_copy: Array) -> list[Array]:
-            outputs = self._run_copies(one_copy, levels, depth + 1)
+            outputs = self._run_copies(one_copy, batch_axes, depth + 1)
             rows = select(outputs, self.per_example_out)
             kept = [lax.dynamic_index_in_dim(y, index, depth, keepdims=False) for y in rows]
             return substitute(outputs, self.per_example_out, kept)
@@ -95,13 +97,13 @@ class BatchFunction(Operator):
         )
 
 
-def merge_levels(x: Array, levels: Sequence[Level], has: Sequence[bool]) -> Array:
+def merge_batch_axes(x: Array, batch_axes: Sequence[BatchAxis], has: Sequence[bool]) -> Array:
     """Broadcast `x`, which `has` some of the batch axes, to all, and merge those into one axis."""
-    x = jnp.asarray(broadcast_levels(x, levels, has, [True] * len(levels)))
-    for position in range(len(levels)):
+    x = jnp.asarray(broadcast_batch_axes(x, batch_axes, has, [True] * len(batch_axes)))
+    for position in range(len(batch_axes)):
         # The function may sort or contract the batch, which explicit sharding would refuse.
         x = shard_axis(x, position, None)
-    return x.reshape(math.prod(x.shape[: len(levels)]), *x.shape[len(levels) :])
+    return x.reshape(math.prod(x.shape[: len(batch_axes)]), *x.shape[len(batch_axes) :])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -110,13 +112,13 @@ class Pooled(Operator):
 
     name: str
     inner: Operator
-    level: Level
+    batch_axis: BatchAxis
 
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return self.inner.mapped_outputs(mapped)
 
-    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
-        return self.inner.run(operands, [*levels, self.level])
+    def run(self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis]) -> list[Array]:
+        return self.inner.run(operands, [*batch_axes, self.batch_axis])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -128,30 +130,32 @@ class Repeated(Operator):
 
     name: str
     inner: Operator
-    level: Level
+    batch_axis: BatchAxis
     mapped_out: tuple[bool, ...]
 
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return self.inner.mapped_outputs(mapped)
 
-    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
-        def behind(flags: Sequence[bool], outer: Sequence[Level]) -> list[int | None]:
+    def run(self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis]) -> list[Array]:
+        def behind(flags: Sequence[bool], outer: Sequence[BatchAxis]) -> list[int | None]:
             """The position of this axis in each flagged value: after the batch axes it has."""
-            return [sum(levels_of(i, outer)) if flag else None for i, flag in enumerate(flags)]
+            return [sum(batch_axes_of(i, outer)) if flag else None for i, flag in enumerate(flags)]
 
-        in_axes = behind(self.level.mapped, levels)
+        in_axes = behind(self.batch_axis.mapped, batch_axes)
         operands = [
             x if dim is None else shard_axis(x, dim, None)
             for x, dim in zip(operands, in_axes, strict=True)
         ]
-        out_axes = behind(self.mapped_out, _output_levels(self.inner, levels))
-        name, size = self.level.axis.name, self.level.axis.size
+        out_axes = behind(self.mapped_out, _output_batch_axes(self.inner, batch_axes))
+        name, size = self.batch_axis.axis.name, self.batch_axis.axis.size
         label = Label(INDEPENDENT, name)
 
         def one_entry(*xs: Array) -> list[Array]:
             if name is None:
-                return self.inner.run(xs, levels)
-            jaxpr, captured = trace(lambda *xs: self.inner.run(xs, levels), types_of(xs), self.name)
+                return self.inner.run(xs, batch_axes)
+            jaxpr, captured = trace(
+                lambda *xs: self.inner.run(xs, batch_axes), types_of(xs), self.name
+            )
             return run(rename_axis(jaxpr, name, label, size), *captured, *xs)
 
         def all_entries() -> list[Array]:
@@ -161,9 +165,12 @@ class Repeated(Operator):
         return all_entries() if name is None else jax.vmap(all_entries, (), None, name, size)()
 
 
-def _output_levels(operator: Operator, levels: Sequence[Level]) -> list[Level]:
+def _output_batch_axes(operator: Operator, batch_axes: Sequence[BatchAxis]) -> list[BatchAxis]:
     """The same batch axes, with which outputs are mapped on each instead of which operands."""
-    return [Level(level.axis, tuple(operator.mapped_outputs(level.mapped))) for level in levels]
+    return [
+        BatchAxis(batch_axis.axis, tuple(operator.mapped_outputs(batch_axis.mapped)))
+        for batch_axis in batch_axes
+    ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -178,15 +185,20 @@ class _Derivative(Operator):
     """The outputs of `inner` that have one."""
 
     def _differentiable(
-        self, primals: Sequence[Array], levels: Sequence[Level], inner_levels: Sequence[Level]
+        self,
+        primals: Sequence[Array],
+        batch_axes: Sequence[BatchAxis],
+        inner_batch_axes: Sequence[BatchAxis],
     ) -> tuple[FlatFunction, list[Array]]:
         """`inner` as a function from `varied` to `observed`, and the point to evaluate it at."""
         primals = [
-            broadcast_levels(x, levels, levels_of(i, levels), levels_of(i, inner_levels))
+            broadcast_batch_axes(
+                x, batch_axes, batch_axes_of(i, batch_axes), batch_axes_of(i, inner_batch_axes)
+            )
             for i, x in enumerate(primals)
         ]
         jaxpr, captured = trace(
-            lambda *xs: select(self.inner.run(xs, inner_levels), self.observed),
+            lambda *xs: select(self.inner.run(xs, inner_batch_axes), self.observed),
             types_of(primals),
             self.name,
         )
@@ -211,12 +223,19 @@ class PushForward(_Derivative):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return select(self.inner.mapped_outputs(self._joined(mapped)), self.observed)
 
-    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
+    def run(self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis]) -> list[Array]:
         count = len(self.varied)
-        joined = [Level(level.axis, self._joined(level.mapped)) for level in levels]
-        function, point = self._differentiable(operands[:count], levels, joined)
+        joined = [
+            BatchAxis(batch_axis.axis, self._joined(batch_axis.mapped)) for batch_axis in batch_axes
+        ]
+        function, point = self._differentiable(operands[:count], batch_axes, joined)
         tangents = [
-            broadcast_levels(operands[slot], levels, levels_of(slot, levels), levels_of(i, joined))
+            broadcast_batch_axes(
+                operands[slot],
+                batch_axes,
+                batch_axes_of(slot, batch_axes),
+                batch_axes_of(i, joined),
+            )
             for slot, i in enumerate(select(range(count), self.varied), start=count)
         ]
         return list(jax.jvp(function, point, list(map(cast_like, tangents, types_of(point))))[1])
@@ -233,26 +252,31 @@ class PullBack(_Derivative):
     def mapped_outputs(self, mapped: Sequence[bool]) -> list[bool]:
         return [True] * sum(self.varied)
 
-    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
+    def run(self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis]) -> list[Array]:
         count = len(self.varied)
-        everywhere = [True] * len(levels)
+        everywhere = [True] * len(batch_axes)
         copied = [
-            Level(level.axis, tuple(substitute(level.mapped[:count], self.varied, [True] * count)))
-            for level in levels
+            BatchAxis(
+                batch_axis.axis,
+                tuple(substitute(batch_axis.mapped[:count], self.varied, [True] * count)),
+            )
+            for batch_axis in batch_axes
         ]
-        function, point = self._differentiable(operands[:count], levels, copied)
-        out_levels = _output_levels(self.inner, copied)
+        function, point = self._differentiable(operands[:count], batch_axes, copied)
+        out_batch_axes = _output_batch_axes(self.inner, copied)
         observed = select(range(len(self.observed)), self.observed)
 
         def for_every_example(*varied: Array) -> list[Array]:
             return [
-                broadcast_levels(y, levels, levels_of(i, out_levels), everywhere)
+                broadcast_batch_axes(y, batch_axes, batch_axes_of(i, out_batch_axes), everywhere)
                 for i, y in zip(observed, function(*varied), strict=True)
             ]
 
         outputs, pull_back = jax.vjp(for_every_example, *point)
         cotangents = [
-            broadcast_levels(operands[slot], levels, levels_of(slot, levels), everywhere)
+            broadcast_batch_axes(
+                operands[slot], batch_axes, batch_axes_of(slot, batch_axes), everywhere
+            )
             for slot in range(count, len(operands))
         ]
         return list(pull_back(list(map(cast_like, cotangents, types_of(outputs)))))

@@ -31,7 +31,7 @@ def _whole_type(
 
 
 @dataclasses.dataclass(frozen=True)
-class Level:
+class BatchAxis:
     """One of the nested vmaps that make up the batch, and which operands are mapped on it.
 
     Under `vmap(vmap(f), axis_name=BATCH)` there are two, and the batch is their product.
@@ -47,10 +47,10 @@ class Operator(abc.ABC):
     name: str
 
     @abc.abstractmethod
-    def run(self, operands: Sequence[Array], levels: Sequence[Level]) -> list[Array]:
-        """Apply it over the batch axes `levels`, outermost first.
+    def run(self, operands: Sequence[Array], batch_axes: Sequence[BatchAxis]) -> list[Array]:
+        """Apply it over `batch_axes`, outermost first.
 
-        Each operand and output has a leading axis for each level that it is mapped on.
+        Each operand and output has a leading axis for each of those that it is mapped on.
         """
 
     @abc.abstractmethod
@@ -65,18 +65,18 @@ class Operator(abc.ABC):
         return self.name
 
 
-def broadcast_levels(
-    x: Array, levels: Sequence[Level], has: Sequence[bool], needs: Sequence[bool]
+def broadcast_batch_axes(
+    x: Array, batch_axes: Sequence[BatchAxis], has: Sequence[bool], needs: Sequence[bool]
 ) -> Array:
     """Broadcast `x`, which `has` some of the batch axes, to all those that it `needs`."""
     position = 0
-    for level, present, needed in zip(levels, has, needs, strict=True):
+    for batch_axis, present, needed in zip(batch_axes, has, needs, strict=True):
         if needed and not present:
-            x = level.axis.broadcast(x, position)
+            x = batch_axis.axis.broadcast(x, position)
         position += needed
     return x
 
 
-def levels_of(index: int, levels: Sequence[Level]) -> list[bool]:
+def batch_axes_of(index: int, batch_axes: Sequence[BatchAxis]) -> list[bool]:
     """For each batch axis, whether operand `index` is mapped on it."""
-    return [level.mapped[index] for level in levels]
+    return [batch_axis.mapped[index] for batch_axis in batch_axes]

@@ -47,7 +47,7 @@ from jaxcau.primitives.pool import pool, pool_p
 from jaxcau.primitives.probe import probe_p
 from jaxcau.primitives.reducing import Axes, Names, Reduction
 from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
-from jaxcau.primitives.whole import Level, Operator, whole_p
+from jaxcau.primitives.whole import BatchAxis, Operator, whole_p
 from jaxcau.rules import missing_batch
 
 Values = Sequence[Array]
@@ -72,8 +72,9 @@ def _mapped_to_front(axis: Axis, values: Values, dims: Dims) -> list[Array]:
 def answer_for_axis(label: Label, mapped: Tags, params: dict[str, Any]) -> tuple[Label, bool]:
     """Decide the role of an axis for a call, given which of its tags are `mapped` on it.
 
-    Returns the label with that role, and the call's new `declined` parameter. That is set once an
-    axis without a role has mapped both the inputs and the layer, so that it is not the batch.
+    Returns the label with that role, and the call's new `met_ambiguous_axis` parameter. That is set
+    once an axis without a role has mapped both the inputs and the layer, so that it is not the
+    batch.
     """
     name, body = params["name"], params["body"]
     if mapped.branch and label.role is not INDEPENDENT and contents_of(body).pools:
@@ -81,7 +82,7 @@ def answer_for_axis(label: Label, mapped: Tags, params: dict[str, Any]) -> tuple
     answer = decide(label, inputs_mapped=mapped.inputs, layer_mapped=mapped.layer)
     missing_batch.check_strict(name, body, answer, params["strict"])
     is_ambiguous = label.role is None and mapped.inputs and mapped.layer
-    return answer, params["declined"] or is_ambiguous
+    return answer, params["met_ambiguous_axis"] or is_ambiguous
 
 
 def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched:
@@ -89,7 +90,9 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
     body, name = params["body"], params["name"]
     tags, operands = split_at(values, NUM_TAGS)
     tag_dims, operand_dims = split_at(dims, NUM_TAGS)
-    label, declined = answer_for_axis(label_of(axis.name), Tags(*_is_mapped(tag_dims)), params)
+    label, met_ambiguous_axis = answer_for_axis(
+        label_of(axis.name), Tags(*_is_mapped(tag_dims)), params
+    )
 
     if label.role is BATCH:
         missing_batch.guard_outer_branch(name, body)
@@ -104,7 +107,7 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
             body, name, axis, label, types_of(operands), tuple(operand_dims)
         )
         operands = [*captured, *operands]
-    rebound = params | {"body": body, "declined": declined}
+    rebound = params | {"body": body, "met_ambiguous_axis": met_ambiguous_axis}
     return layer_cau_p.bind(*tags, *operands, **rebound), dims_of(mapped)
 
 
@@ -209,21 +212,23 @@ def batch_whole(
     """Wrap the operator in one that records this axis. It runs later, when all axes are known."""
     label = label_of(axis.name)
     collectives = {e for e in out_effects if is_axis_effect(e) and e.name == label.user_name}
-    level = Level(axis.named(label.user_name if collectives else None), tuple(_is_mapped(dims)))
+    batch_axis = BatchAxis(
+        axis.named(label.user_name if collectives else None), tuple(_is_mapped(dims))
+    )
     operands = _mapped_to_front(axis, values, dims)
     if collectives:
         missing_batch.check_collective(operator.name, label)
         out_effects = out_effects - collectives
     if is_batch_axis(axis):
-        mapped = operator.mapped_outputs(level.mapped)
-        operator = Pooled(operator.name, operator, level)
-    elif any(level.mapped) or collectives:
-        mapped = _independent_outputs(operator, level, operands, len(out_avals))
-        operator = Repeated(operator.name, operator, level, tuple(mapped))
+        mapped = operator.mapped_outputs(batch_axis.mapped)
+        operator = Pooled(operator.name, operator, batch_axis)
+    elif any(batch_axis.mapped) or collectives:
+        mapped = _independent_outputs(operator, batch_axis, operands, len(out_avals))
+        operator = Repeated(operator.name, operator, batch_axis, tuple(mapped))
     else:
         mapped = [False] * len(out_avals)
     out_avals = tuple(
-        level.axis.add_to(aval) if flag else aval
+        batch_axis.axis.add_to(aval) if flag else aval
         for aval, flag in zip(out_avals, mapped, strict=True)
     )
     outputs = whole_p.bind(
@@ -233,7 +238,7 @@ def batch_whole(
 
 
 def _independent_outputs(
-    operator: Operator, level: Level, operands: Values, count: int
+    operator: Operator, batch_axis: BatchAxis, operands: Values, count: int
 ) -> list[bool]:
     """Which outputs are mapped on an independent axis.
 
@@ -241,17 +246,21 @@ def _independent_outputs(
     An output counts as mapped if it is in either trace, and all do if tracing fails.
     """
     avals = [
-        core.mapped_aval(level.axis.size, 0, aval) if flag else aval
-        for aval, flag in zip(types_of(operands), level.mapped, strict=True)
+        core.mapped_aval(batch_axis.axis.size, 0, aval) if flag else aval
+        for aval, flag in zip(types_of(operands), batch_axis.mapped, strict=True)
     ]
-    axis = Axis(INDEPENDENT if level.axis.name is None else level.axis.name, level.axis.size)
+    axis = Axis(
+        INDEPENDENT if batch_axis.axis.name is None else batch_axis.axis.name, batch_axis.axis.size
+    )
 
-    def mapped_with(levels: list[Level]) -> list[bool]:
-        return mapped_outputs(lambda *xs: operator.run(xs, levels), axis, avals, level.mapped)
+    def mapped_with(batch_axes: list[BatchAxis]) -> list[bool]:
+        return mapped_outputs(
+            lambda *xs: operator.run(xs, batch_axes), axis, avals, batch_axis.mapped
+        )
 
     # The function need not trace at these sizes, and a real fault will show when it runs.
     with contextlib.suppress(Exception):
-        with_batch = mapped_with([Level(Axis(None, 2), (False,) * len(avals))])
+        with_batch = mapped_with([BatchAxis(Axis(None, 2), (False,) * len(avals))])
         return [a or b for a, b in zip(with_batch, mapped_with([]), strict=True)]
     return [True] * count
 

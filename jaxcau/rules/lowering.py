@@ -28,8 +28,10 @@ from jaxcau.primitives.whole import Operator, whole_p
 from jaxcau.rules import missing_batch
 
 
-def run_call(*values: Array, body: Jaxpr, name: str, declined: bool, strict: bool) -> list[Array]:
-    missing_batch.check_has_batch(name, body, declined)
+def run_call(
+    *values: Array, body: Jaxpr, name: str, met_ambiguous_axis: bool, strict: bool
+) -> list[Array]:
+    missing_batch.check_has_batch(name, body, met_ambiguous_axis)
     return run_body(body, values[NUM_TAGS:])
 
 

@@ -33,11 +33,11 @@ def guard_outer_branch(name: str, body: Jaxpr) -> None:
         keep_shared([BRANCH_WITNESS], [NEVER_MAPPED], [per_example_branch(name)])
 
 
-def check_has_batch(name: str, body: Jaxpr, declined: bool) -> None:
+def check_has_batch(name: str, body: Jaxpr, met_ambiguous_axis: bool) -> None:
     """Raise if a call pools, found no batch, and passed over a vmap that may have been meant as
     one.
     """
-    if declined and contents_of(body).pools:
+    if met_ambiguous_axis and contents_of(body).pools:
         raise ValueError(
             f"{name} pools, but has no batch: on the vmap axis where its inputs are mapped, its "
             "parameters or state are mapped too. Pass axis_name=jaxcau.BATCH to that vmap to pool "

@@ -53,7 +53,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     for eqn in all_equations(jaxpr):
         if eqn.primitive is layer_cau_p:
             missing_batch.check_has_batch(
-                eqn.params["name"], eqn.params["body"], eqn.params["declined"]
+                eqn.params["name"], eqn.params["body"], eqn.params["met_ambiguous_axis"]
             )
         elif eqn.primitive is probe_p:
             probes.setdefault((eqn.params["serial"], eqn.params["axes"]), eqn.params)

@@ -16,6 +16,7 @@ from jaxcau.interpreters.stream.planning import StreamPlan, plan_stream
 from jaxcau.interpreters.stream.runner import run_stream
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
+from jaxcau.jaxprs.settings import with_64_bits_if_used
 from jaxcau.jaxprs.tracing import is_tracer, types_of
 from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
@@ -83,15 +84,16 @@ def streamed(
         avals, axes = types_of(arguments.mapped), arguments.mapped_axes
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
-        graph, all_axes = flatten(body), (*[None] * len(captured), *axes)
-        key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
-        room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
-        plan = _plans.get_or_make(
-            key, lambda: plan_stream(graph, all_axes, chunking, room, spill_to is not None)
-        )
-        is_cut = arguments.is_mapped
-        sources = map(Source.of, select(leaves, is_cut), avals, axes, select(names, is_cut))
-        return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))
+        with with_64_bits_if_used(body):
+            graph, all_axes = flatten(body), (*[None] * len(captured), *axes)
+            key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
+            room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
+            plan = _plans.get_or_make(
+                key, lambda: plan_stream(graph, all_axes, chunking, room, spill_to is not None)
+            )
+            is_cut = arguments.is_mapped
+            sources = map(Source.of, select(leaves, is_cut), avals, axes, select(names, is_cut))
+            return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))
 
     return streamed_f
 
@@ -100,7 +102,8 @@ def _check_not_traced(values: list[Any]) -> None:
     if any(map(is_tracer, values)):
         raise TypeError(
             "A streamed function runs a loop in Python, so it cannot be called under jit, grad or "
-            "vmap. Put those inside: streamed(jax.grad(f)). For arrays on the device, use chunked."
+            "vmap. Put those inside: streamed(jax.grad(f)). For arrays on the device, and for "
+            "explain, use chunked."
         )
 
 

@@ -22,7 +22,7 @@ def _needs_batch(node):
 
 def _declines_its_only_axis(node):
     is_call = node.kind in ("layer", "hook", "batch_norm", "whole")
-    return is_call and node.declined and not node.batch and _needs_batch(node)
+    return is_call and node.met_ambiguous_axis and not node.batch and _needs_batch(node)
 
 
 def _pools_across_predicates(node):

@@ -102,7 +102,7 @@ class Node:
     children: tuple["Node", ...] = ()
     batch: tuple[Axis, ...] = ()
     """The vmap axes that this call pools over."""
-    declined: bool = False
+    met_ambiguous_axis: bool = False
 
     def __repr__(self):
         return f"{self.kind}@{self.path}"
@@ -262,7 +262,7 @@ def _decide(node, axes, has_carry):
             has_inputs = axis.members if pools_parameter else has_carry or not axis.shared_x
             is_ensemble = has_parameters and axis.members
             role = "BATCH" if has_inputs and not is_ensemble and not found else "INDEPENDENT"
-            node.declined |= bool(has_inputs and is_ensemble)
+            node.met_ambiguous_axis |= bool(has_inputs and is_ensemble)
         found |= role == "BATCH"
         decided.append(dataclasses.replace(axis, role=role))
     return tuple(reversed(decided))

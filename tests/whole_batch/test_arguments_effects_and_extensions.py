@@ -240,3 +240,36 @@ def test_a_bad_rule_is_named(way, message):
     extend.register_cuts(sine_p, lambda x: [way])
     with pytest.raises(ValueError, match=f"cutting sine.*{message}"):
         chunked(sine_p.bind, chunk_size=3)(X)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        chunked,
+        lambda *args, **options: jax.jit(chunked(*args, **options)),
+        jaxcau.streamed,
+    ],
+)
+def test_a_part_of_the_function_in_64_bits(transform):
+    def variance(scale, x):
+        x = x * scale
+        with jax.enable_x64():
+            wide = x.astype(np.float64)
+            return ((wide * wide).mean(0) - wide.mean(0) ** 2).astype(np.float32)
+
+    x = 1e6 + np.arange(10.0)  # In float32 its squares would lose the whole variance.
+    assert_close(
+        transform(variance, (None, 0), chunk_size=3)(np.ones(()), x), np.float32(8.25), atol=1e-3
+    )
+
+
+def test_a_whole_batch_function_in_64_bits():
+    def example(x):
+        with jax.enable_x64():
+            variance = jaxcau.whole_batch(
+                lambda xs: (xs * xs).mean() - xs.mean() ** 2, out_axes=None
+            )
+            return variance(x.astype(np.float64)).astype(np.float32)
+
+    mapped = jaxcau.vmap_chunked(example, out_axes=None, chunk_size=3)
+    assert_close(mapped(1e6 + np.arange(10.0)), np.float32(8.25), atol=1e-3)

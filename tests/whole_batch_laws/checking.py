@@ -13,14 +13,22 @@ from .programs import arguments, function_of, transformed
 DOCUMENTED_ERRORS = "No plan fits", "recompute=False"
 
 
+def two_devices():
+    return jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+
+
+def sharded(program, x):
+    return jax.device_put(x, jax.P(*[None] * program.axis, "data"))
+
+
 def in_chunks(program, f, w, x):
     in_axes, size = (None, program.axis), {"chunk_size": program.chunk_size}
     options = {"recompute": program.recompute}
     if program.tool == "streamed":
         return jaxcau.streamed(f, in_axes, **size, **options)(w, x)
     if program.tool == "mesh":
-        with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))):
-            x = jax.device_put(x, jax.P(*[None] * program.axis, "data"))
+        with jax.set_mesh(two_devices()):
+            x = sharded(program, x)
             cut = jaxcau.chunked(f, in_axes, axis_0_is_sharded=True, **size, **options)
             return jax.jit(transformed(cut, program.outside))(w, x)
     if program.tool == "apply_chunked":
@@ -30,6 +38,16 @@ def in_chunks(program, f, w, x):
     else:
         cut = jaxcau.chunked(f, in_axes, **size, **options)
     return jax.jit(transformed(cut, program.outside))(w, x)
+
+
+def other_references(program, reference, w, x):
+    """In JAX 0.10.2, XLA miscompiles some dynamic slices that are out of range."""
+    with jax.disable_jit():
+        eager = reference(jax.numpy.asarray(w), jax.numpy.asarray(x))
+    if program.tool != "mesh":
+        return [eager]
+    with jax.set_mesh(two_devices()):
+        return [eager, reference(w, sharded(program, x))]
 
 
 def are_close(actual, expected):
@@ -62,6 +80,8 @@ def check(program):
         noise = 1 + 1e-13 * np.random.default_rng(0).normal(size=(8, *x.shape))
         if not all(are_close(reference(w, x * own), expected) for own in noise):
             return "ill-conditioned", ""
+        if any(are_close(actual, other) for other in other_references(program, reference, w, x)):
+            return "XLA disagrees with itself", ""
         return "fails", f"Another number:\n{actual}\nwhere the function gives\n{expected}"
 
 

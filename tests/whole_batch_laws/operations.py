@@ -330,9 +330,11 @@ def scan(a, b, pick):
         last, ys = lax.scan(over_entries, jnp.zeros_like(along[0]), along, reverse=reverse)
         return one_of(pick, last, ys[..., 0], (ys + last)[..., 0])
 
+    decay = one_of(pick, 1, 0.5)
+
     def layer(carry, scale):
         h, total = carry
-        return (step(h * scale, b), total * one_of(pick, 1, 0.5) + h.mean()), h.sum(axis)
+        return (step(h * scale, b), total * decay + h.mean()), h.sum(axis)
 
     layer = one_of(pick, layer, jax.checkpoint(layer))
     (h, total), sums = lax.scan(layer, (a, 1.0), b.mean() + jnp.arange(2.0), reverse=reverse)

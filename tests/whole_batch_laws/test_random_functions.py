@@ -6,6 +6,16 @@ from .checking import check
 from .programs import Program, draw
 
 SHRUNK = {
+    "a minimum whose operand XLA computes twice in one pass": (
+        [("binary", 0, 4, 32), ("reduce", 0, 3, 784)],
+        (6, 4, 4),
+        0,
+        "chunked",
+        3,
+        None,
+        (),
+        ("grad",),
+    ),
     "a maximum whose axes vmap has made NumPy integers": (
         [("cond", 0, 4, 220), ("select", 0, 0, 294)],
         (8, 8),

@@ -195,4 +195,16 @@ def restore_extreme(extreme: Node, chunk: Chunk, x: Array, *location: Array) -> 
     is_between = (count > 2) & (first < chunk.start) & (chunk.start < last)
     attains = (chunk.start == first) | (chunk.start == last) | (is_between & is_close)
     below = jnp.where(x >= best, jnp.nextafter(best, -jnp.inf), x)
-    return [_toward_largest(extreme, jnp.where(attains & (x == chunk_best), best, below))]
+    # Even here XLA may compute `x` twice, so the equality alone could find nothing.
+    is_chunk_best = (x == chunk_best) | _is_argmax(x, axes)
+    return [_toward_largest(extreme, jnp.where(attains & is_chunk_best, best, below))]
+
+
+def _is_argmax(x: Array, axes: tuple[int, ...]) -> Array:
+    """True at the first largest entry over `axes`, which is found by position."""
+    is_argmax = jnp.asarray(True)
+    for axis in sorted(axes, reverse=True):
+        position = lax.broadcasted_iota(int, x.shape, axis)
+        is_argmax &= position == jnp.argmax(x, axis, keepdims=True)
+        x = jnp.max(x, axis, keepdims=True)
+    return is_argmax

@@ -23,8 +23,8 @@ from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import cast_like
 from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.axes import BATCH
-from jaxcau.primitives.operators import BatchFunction, Pooled, merge_levels
-from jaxcau.primitives.whole import Level, levels_of, whole_p
+from jaxcau.primitives.operators import BatchFunction, Pooled, merge_batch_axes
+from jaxcau.primitives.whole import BatchAxis, batch_axes_of, whole_p
 
 
 def add(builder: Builder, op: Operation) -> list[Value]:
@@ -66,18 +66,18 @@ def _run_under_vmap(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays:
     }
 
 
-def _unwrap(op: Operation) -> tuple[BatchFunction, list[Level]] | None:
+def _unwrap(op: Operation) -> tuple[BatchFunction, list[BatchAxis]] | None:
     """The function in a `whole_p` and its batch axes, if it has met no other transformation."""
     operator = op.eqn.params["operator"] if op.eqn.primitive is whole_p else None
-    levels = [Level(Axis(None, op.group.size), op.mapped)]
+    batch_axes = [BatchAxis(Axis(None, op.group.size), op.mapped)]
     while isinstance(operator, Pooled):
-        levels.append(operator.level)
+        batch_axes.append(operator.batch_axis)
         operator = operator.inner
     if not isinstance(operator, BatchFunction) or any(
-        any(operator.copies(level.mapped)) for level in levels
+        any(operator.copies(batch_axis.mapped)) for batch_axis in batch_axes
     ):
         return None
-    return operator, levels
+    return operator, batch_axes
 
 
 def _run_batch_function(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays:
@@ -87,7 +87,9 @@ def _run_batch_function(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays
     are flattened: object i has `counts[i]` rows, which begin at `starts[i]`.
     """
     unwrapped: dict[Operation, Any] = {entry.op: _unwrap(entry.op) for entry in node.entries}
-    sizes = [[level.axis.size for level in levels] for _, levels in unwrapped.values()]
+    sizes = [
+        [batch_axis.axis.size for batch_axis in batch_axes] for _, batch_axes in unwrapped.values()
+    ]
     counts = np.zeros(batch.size, int)
     for group, shape in zip(batch.groups, sizes, strict=True):
         counts[group.positions] = math.prod(shape[1:])
@@ -102,16 +104,16 @@ def _run_batch_function(node: JointNode, batch: Batch, arrays: Arrays) -> Arrays
         if not operator.per_example_in[i]:
             return _shared(node, [op.inputs[i] for op in unwrapped], arrays)
         pieces = [
-            merge_levels(arrays[op.inputs[i]], levels, levels_of(i, levels))
-            for op, (_, levels) in unwrapped.items()
+            merge_batch_axes(arrays[op.inputs[i]], batch_axes, batch_axes_of(i, batch_axes))
+            for op, (_, batch_axes) in unwrapped.items()
         ]
         return _join(node, pieces, positions)
 
     def over_batch(op: Operation, *xs: Array) -> list[Array]:
-        function, levels = unwrapped[op]
+        function, batch_axes = unwrapped[op]
         avals = op.out_avals
-        for level in levels[1:]:
-            pairs = zip(avals, function.mapped_outputs(level.mapped), strict=True)
+        for batch_axis in batch_axes[1:]:
+            pairs = zip(avals, function.mapped_outputs(batch_axis.mapped), strict=True)
             avals = [
                 core.mapped_aval(aval.shape[0], 0, aval) if is_mapped else aval
                 for aval, is_mapped in pairs

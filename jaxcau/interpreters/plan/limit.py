@@ -46,7 +46,7 @@ class _Search:
         self._room = (chunking.memory_limit - chunking.reserved) / _MARGIN
         self._least_whole = least_whole_bytes(function.graph) / chunking.shards.count
         self._planner = Planner(function.program, chunking.recompute, chunking.shards.count)
-        self._unseen_plans, self._seen_plans = self._planner.ladder(), list[Storage]()
+        self._unseen_plans, self._seen_plans = self._planner.by_falling_memory(), list[Storage]()
         self._footprints: dict[Storage, Footprint] = {}
         self._measured: dict[tuple[Storage, int], float] = {}
 

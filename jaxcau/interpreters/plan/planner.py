@@ -30,8 +30,8 @@ class Planner:
     def everything(self) -> Storage:
         return self._search().everything()
 
-    def ladder(self, most_work: float = MOST_WORK) -> Iterator[Storage]:
-        """The plans in order of falling memory, like the rungs of a ladder from the top.
+    def by_falling_memory(self, most_work: float = MOST_WORK) -> Iterator[Storage]:
+        """The plans in order of falling memory.
 
         It ends before the first that takes more than `most_work` times the least work.
         """
@@ -52,7 +52,7 @@ class Planner:
         narrow = self.only_narrow()
         if narrow.work <= _MOST_WORK_BY_DEFAULT * self.everything.work:
             return narrow
-        return list(self.ladder(_MOST_WORK_BY_DEFAULT))[-1]
+        return list(self.by_falling_memory(_MOST_WORK_BY_DEFAULT))[-1]
 
     @functools.cached_property
     def _inner(self) -> dict[Program, Schedule]:

@@ -13,6 +13,7 @@ uses the room that is left (`_fill`), and tries exchanges (`_improve`). The resu
 plans with less and less memory, which does not depend on any limit.
 """
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -25,6 +26,9 @@ from jaxcau.interpreters.plan.condensing import NARROW, Condensed, bits_of
 _WORK_PER_STORED_BYTE = 2
 _STEP_DOWN = 0.93
 _EXCHANGES_PER_BUDGET = 24
+# Exchanges are slow where a pass is long, as in a transformer. Their effort is counted in units
+# visited, and not in seconds, so that every host finds the same plan.
+_EFFORT_PER_BUDGET = 20_000
 # By default a narrow value is stored only if that saves this share of the work.
 _LEAST_SAVING = 0.02
 
@@ -72,6 +76,8 @@ class Search:
         self._kept = [0] * (self._count + 1)
         self._runs = [_Run(0, 0, 0, 0)] * self._count
         self._memory = np.zeros(self._count)
+        self._readers: dict[int, collections.Counter[int]] = {}
+        self._effort = 0
         # For each value, as bits over the passes: those that read it back, that compute it, and
         # at whose start it is kept.
         self._read_in, self._computed_in, self._kept_at = ([0] * len(self._sizes) for _ in range(3))
@@ -163,6 +169,8 @@ class Search:
     def _refresh(self, p: int) -> None:
         old, new = self._runs[p], self._run(*self._needs(p))
         self._runs[p] = new
+        self._readers.pop(p, None)
+        self._effort += new.computed.bit_count()
         self._memory[p] = self._bytes(p, self._kept[p], self._kept[p + 1])
         for bit in bits_of(old.read ^ new.read):
             self._read_in[bit] ^= 1 << p
@@ -209,9 +217,35 @@ class Search:
         return self._run(1 << span.bit, available & ~(1 << span.bit)).work
 
     def _saving(self, bit: int, p: int) -> float:
-        """The work that pass `p` is spared if it can read a value back."""
-        needed, available = self._needs(p)
-        return self._runs[p].work - self._run(needed, available | 1 << bit).work
+        """The work that pass `p` is spared if it can read a value back.
+
+        A unit is spared when the last reader of its outputs is, so this visits only those units.
+        """
+        readers = self._readers_in(p)
+        lost = collections.Counter({bit: readers[bit]})
+        stack, spared, saving = [bit] if readers[bit] else [], 0, 0.0
+        while stack:
+            unit = self._problem.units[stack.pop()]
+            if unit.outputs & spared or any(lost[b] < readers[b] for b in bits_of(unit.outputs)):
+                continue
+            spared, saving = spared | unit.outputs, saving + unit.work
+            for operand in bits_of(unit.inputs):
+                lost[operand] += 1
+                if lost[operand] == readers[operand]:
+                    stack.append(operand)
+        return saving
+
+    def _readers_in(self, p: int) -> collections.Counter[int]:
+        """For each value that pass `p` has to compute, how many of its units and goals need it."""
+        if p not in self._readers:
+            needed, available = self._needs(p)
+            units = map(self._problem.units.__getitem__, bits_of(self._runs[p].computed))
+            operands = {unit.outputs: unit.inputs for unit in units}.values()
+            self._readers[p] = collections.Counter(
+                bit for mask in (needed, *operands) for bit in bits_of(mask & ~available)
+            )
+            self._effort += len(operands)
+        return self._readers[p]
 
     # Moves
 
@@ -291,7 +325,8 @@ class Search:
         """Force in a span that does not fit, make room for it, and keep a better outcome."""
         tried: set[_Span] = set()
         spans = self._possible_spans(None)
-        while len(tried) < _EXCHANGES_PER_BUDGET:
+        most_effort = self._effort + _EFFORT_PER_BUDGET
+        while len(tried) < _EXCHANGES_PER_BUDGET and self._effort < most_effort:
             span = next((span for _, span in spans if span not in tried), None)
             if span is None:
                 return

@@ -39,16 +39,16 @@ class ChunkOutputs(NamedTuple):
 class ChunkWork:
     """On a mesh, all but the shared arrays have a device axis: first, or before the rows."""
 
-    own: PlannedPass
+    pass_: PlannedPass
     shards: Shards
 
     @property
     def folded(self) -> list[Total]:
-        return [total for total, _ in self.own.terms if total.start]
+        return [total for total, _ in self.pass_.terms if total.start]
 
     @property
     def combined(self) -> list[Total]:
-        return list(dict.fromkeys(total for total, _ in self.own.terms if not total.start))
+        return list(dict.fromkeys(total for total, _ in self.pass_.terms if not total.start))
 
     def __call__(self, size: int, start: Any, inputs: ChunkInputs) -> ChunkOutputs:
         """`start` is the first row's position on its own device."""
@@ -56,7 +56,7 @@ class ChunkWork:
             return self._on_one_device(Chunk(start, size), inputs)
         leaves, structure = jax.tree.flatten(inputs)
         dims: list[int | None] = [None] * len(inputs.shared)
-        dims += [cut.row_axis for _, cut in self.own.sliced]
+        dims += [cut.row_axis for _, cut in self.pass_.sliced]
         dims += [0] * (len(leaves) - len(dims))
         structures = []
 
@@ -69,15 +69,15 @@ class ChunkWork:
             return outputs
 
         count = self.shards.count
-        firsts = start + jnp.arange(count) * (self.own.rows // count)
-        positions = {i: var.cut.row_axis for i, var in enumerate(self.own.written) if var.cut}
+        firsts = start + jnp.arange(count) * (self.pass_.rows // count)
+        positions = {i: var.cut.row_axis for i, var in enumerate(self.pass_.written) if var.cut}
         outputs = on_each_device(
             flat, self.shards, [firsts, *leaves], [0, *dims], lambda i: positions.get(i, 0)
         )
         return structures[0].unflatten(outputs)
 
     def _on_one_device(self, chunk: Chunk, inputs: ChunkInputs) -> ChunkOutputs:
-        pass_ = self.own
+        pass_ = self.pass_
         arrays: dict[Var, Any] = dict(zip(pass_.recalled, inputs.recalled, strict=True))
         outside: dict[tuple[Var, Cut | None], Array] = {
             (var, cut): cut.merge(x)

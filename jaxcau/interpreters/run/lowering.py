@@ -21,6 +21,7 @@ from jaxcau.interpreters.run.runner import run_schedule
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names
+from jaxcau.jaxprs.settings import with_64_bits_if_used
 from jaxcau.jaxprs.shardings import as_type, varying_axes
 from jaxcau.jaxprs.tracing import Aval, all_equations, pruned, run, trace
 from jaxcau.primitives.chunked import Chunking, RowAxes
@@ -157,15 +158,19 @@ def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
 
 
 def lower_chunked(*operands: Array, **params: Any) -> Sequence[Array]:
-    return _Call(**params).planned()(*operands)
+    with with_64_bits_if_used(params["call_jaxpr"]):
+        return _Call(**params).planned()(*operands)
 
 
 def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
     """Each eager call has a new trace. An equal one finds the executable of the first."""
-    call = _Call(**params)
-    return _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))(*operands)
+    with with_64_bits_if_used(params["call_jaxpr"]):
+        call = _Call(**params)
+        executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
+    return executable(*operands)
 
 
 def describe_chunked(**params: Any) -> str:
-    call = _Call(**params)
-    return report.describe(call.graph, call.plan(), call.chunking)
+    with with_64_bits_if_used(params["call_jaxpr"]):
+        call = _Call(**params)
+        return report.describe(call.graph, call.plan(), call.chunking)

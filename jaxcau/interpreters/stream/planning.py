@@ -80,7 +80,7 @@ def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
     If none fits, it is the one that stores the least.
     """
     best, least_cost = None, math.inf
-    for storage in planner.ladder():  # From the least work and the most memory.
+    for storage in planner.by_falling_memory():  # From the least work and the most memory.
         if storage.work >= least_cost:
             break
         if storage.peak <= room:
