@@ -6,13 +6,17 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.tree_util import KeyPath
 
 import jaxcau
+from jaxcau.interop.packing import Leaf, PyTree
 
 _TAG = "jaxcau.nnx_chunked"
 
 
-def nnx_chunked(f: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Callable[..., Any]:
+def nnx_chunked(
+    f: Callable[..., PyTree], in_axes: PyTree = 0, **options: Any
+) -> Callable[..., PyTree]:
     """`jaxcau.chunked`, which also hands back what `f` changes in its NNX arguments, as `nnx.jit`
     does: parameters, statistics, random counters, the optimiser, and new attributes.
 
@@ -20,7 +24,7 @@ def nnx_chunked(f: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Call
     """
     jaxcau.chunked(f, in_axes, **options)  # Bad options raise now.
 
-    def pure(*pure_args: Any, **pure_kwargs: Any) -> Any:
+    def pure(*pure_args: PyTree, **pure_kwargs: PyTree) -> PyTree:
         args, kwargs = nnx.from_tree((pure_args, pure_kwargs), ctxtag=_TAG, is_inner=True)
         # Other containers are copies, in which a change would be lost.
         objects = list(filter(_is_object, jax.tree.leaves((args, kwargs), is_leaf=_is_object)))
@@ -40,7 +44,7 @@ def nnx_chunked(f: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Call
         return nnx.to_tree((objects, result), ctxtag=_TAG)
 
     @functools.wraps(f, updated=())
-    def chunked_f(*args: Any, **kwargs: Any) -> Any:
+    def chunked_f(*args: PyTree, **kwargs: PyTree) -> PyTree:
         with nnx.update_context(_TAG):
             pure_args, pure_kwargs = nnx.to_tree((args, kwargs), ctxtag=_TAG)
             outputs = jaxcau.chunked(pure, in_axes, **options)(*pure_args, **pure_kwargs)
@@ -49,12 +53,12 @@ def nnx_chunked(f: Callable[..., Any], in_axes: Any = 0, **options: Any) -> Call
     return chunked_f
 
 
-def _is_object(part: Any) -> bool:
+def _is_object(part: object) -> bool:
     return isinstance(part, nnx.Variable) or (
         nnx.graph.is_graph_node(part) and not isinstance(part, list | dict | tuple)
     )
 
 
-def _other_leaves(tree: Any) -> dict[Any, Any]:
+def _other_leaves(tree: PyTree) -> dict[KeyPath, Leaf]:
     """The leaves by their paths, with each NNX object as one leaf."""
     return dict(jax.tree.leaves_with_path(tree, is_leaf=_is_object))

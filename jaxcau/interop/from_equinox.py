@@ -9,7 +9,7 @@ import jax
 
 import jaxcau
 from jaxcau.interop.modes import hold_in_evaluation, is_partly_training
-from jaxcau.interop.packing import pack
+from jaxcau.interop.packing import Module, PyTree, pack
 from jaxcau.interop.wrapper import Options, Wrapper, takes
 
 
@@ -60,7 +60,7 @@ class FromEquinox(Wrapper):
         settings = Options(batched=False, axis_name=axis_name, **options)
         self._set_source(module, settings, (module_blueprint, state_blueprint))
 
-    def unwrap(self) -> tuple[Any, eqx.nn.State | None]:
+    def unwrap(self) -> tuple[Module, eqx.nn.State | None]:
         """`(module, state)`, with the layer's values and in its mode."""
         module_blueprint, state_blueprint = self._parts
         module = module_blueprint.fill(self.params)
@@ -68,8 +68,8 @@ class FromEquinox(Wrapper):
         return module, state_blueprint.fill(self.state)
 
     def _run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], rng: jax.Array | None
-    ) -> tuple[Any, Self]:
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], rng: jax.Array | None
+    ) -> tuple[PyTree, Self]:
         module, state = self.unwrap()
         method = getattr(module, self._options.method)
         if self.training and self._mode_keywords(method):
@@ -94,13 +94,13 @@ class FromEquinox(Wrapper):
         return output, self.replace(state=pack(state)[0])
 
 
-def _wants_key(method: Callable[..., Any], rng: jax.Array | None) -> bool:
+def _wants_key(method: Callable[..., PyTree], rng: jax.Array | None) -> bool:
     parameters = inspect.signature(method).parameters.values()
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     return takes(method, "key") or (takes_any and rng is not None)
 
 
-def _find(module: eqx.Module, cls: type) -> list[Any]:
+def _find(module: eqx.Module, cls: type) -> list[Module]:
     parts = jax.tree.leaves(module, is_leaf=lambda part: isinstance(part, cls))
     return [part for part in parts if isinstance(part, cls)]
 

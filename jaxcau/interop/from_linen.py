@@ -12,7 +12,7 @@ from flax import linen
 import jaxcau
 from jaxcau.interop.linen_streams import find_streams, keys_for
 from jaxcau.interop.modes import MODE_FLAGS, is_partly_training
-from jaxcau.interop.packing import is_number, numbers_as_arrays
+from jaxcau.interop.packing import Leaf, Module, PyTree, is_number, numbers_as_arrays
 from jaxcau.interop.wrapper import Options, Wrapper
 
 
@@ -35,13 +35,13 @@ class FromLinen(Wrapper):
         eval_kwargs: The same for evaluation mode.
     """
 
-    params: dict[str, Any]
-    state: dict[str, Any] = jaxcau.state()
+    params: dict[str, PyTree]
+    state: dict[str, PyTree] = jaxcau.state()
 
     def __init__(
         self,
         module: linen.Module,
-        variables: Mapping[str, Any],
+        variables: Mapping[str, PyTree],
         *,
         batched: bool = True,
         **options: Any,
@@ -58,7 +58,7 @@ class FromLinen(Wrapper):
         self.state = collections
         self._set_source(module, Options(batched, **options), module)
 
-    def unwrap(self) -> tuple[linen.Module, dict[str, Any]]:
+    def unwrap(self) -> tuple[linen.Module, dict[str, PyTree]]:
         """`(module, variables)`, with the layer's values and in its mode."""
         module, flags = self._parts, []
         _map_mode_attributes(module, lambda name, flag: flags.append(flag == MODE_FLAGS[name]))
@@ -73,16 +73,16 @@ class FromLinen(Wrapper):
             return self
         return self.replace(params=numbers_as_arrays(self.params))
 
-    def _runner(self) -> Callable[..., tuple[Any, Self]]:
+    def _runner(self) -> Callable[..., tuple[PyTree, Self]]:
         return functools.partial(type(self)._run, found=[])
 
     def _run(
         self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
         rng: jax.Array | None,
         found: list[frozenset[str]] | None = None,
-    ) -> tuple[Any, Self]:
+    ) -> tuple[PyTree, Self]:
         """`found` keeps the names of the module's streams, from the first trace to the next."""
         module, variables = self.unwrap()
         method = self._options.method
@@ -91,7 +91,7 @@ class FromLinen(Wrapper):
             kwargs.pop(name, None)  # Linen refuses a flag that it is given twice.
         mutable = list(self.state) if self.training else []
 
-        def apply(rngs: dict[str, jax.Array] | None) -> Any:
+        def apply(rngs: dict[str, jax.Array] | None) -> PyTree:
             return module.apply(
                 variables, *args, **kwargs, rngs=rngs, mutable=mutable, method=method
             )
@@ -118,7 +118,7 @@ class FromLinen(Wrapper):
         return output, self.replace(state=self.state | flax.core.unfreeze(updates))
 
 
-def _looks_like_params(variables: Mapping[str, Any]) -> bool:
+def _looks_like_params(variables: Mapping[str, PyTree]) -> bool:
     """Whether these are the contents of a collection, named after layers and their weights."""
     return "params" not in variables and any(
         not isinstance(value, Mapping) or "kernel" in value for value in variables.values()
@@ -130,10 +130,10 @@ def _mode_attributes(module: linen.Module) -> list[str]:
     return [name for name in names if isinstance(getattr(module, name), bool)]
 
 
-def _map_mode_attributes(tree: Any, f: Callable[[str, bool], Any]) -> Any:
+def _map_mode_attributes(tree: Module, f: Callable[[str, bool], Any]) -> Module:
     """`tree`, with `f(name, flag)` for each mode attribute of the modules in it, at any depth."""
 
-    def visit(module: Any) -> Any:
+    def visit(module: Leaf) -> Leaf:
         if not isinstance(module, linen.Module):
             return module
         changes = {name: f(name, getattr(module, name)) for name in _mode_attributes(module)}
@@ -144,9 +144,9 @@ def _map_mode_attributes(tree: Any, f: Callable[[str, bool], Any]) -> Any:
         return module.clone(**changes) if changes else module
 
     # A module that appears twice shares its variables, and must stay one object.
-    visited: dict[int, Any] = {}
+    visited: dict[int, Leaf] = {}
 
-    def visit_once(module: Any) -> Any:
+    def visit_once(module: Leaf) -> Leaf:
         if id(module) not in visited:
             visited[id(module)] = visit(module)
         return visited[id(module)]

@@ -1,6 +1,7 @@
 """A Flax NNX module as a layer."""
 
 import warnings
+from collections.abc import Hashable
 from typing import Any, Self
 
 import jax
@@ -9,8 +10,19 @@ from flax import nnx
 
 import jaxcau
 from jaxcau.interop.modes import MODE_FLAGS, hold_in_evaluation, is_partly_training
-from jaxcau.interop.packing import Blueprint, Opaque, is_number, numbers_as_arrays, pack
+from jaxcau.interop.packing import (
+    Blueprint,
+    Module,
+    Opaque,
+    PyTree,
+    is_number,
+    numbers_as_arrays,
+    pack,
+)
 from jaxcau.interop.wrapper import Options, Source, Wrapper, takes
+
+_Path = tuple[Hashable, ...]
+"""The attribute names and indices that lead from a module to one of its parts."""
 
 
 class FromNNX(Wrapper):
@@ -37,7 +49,7 @@ class FromNNX(Wrapper):
         self.params, self.stream_keys, self.stream_counts, self.state = arrays
         self._set_source(module, Options(batched, **options), (graph, blueprints))
 
-    def unwrap(self) -> Any:
+    def unwrap(self) -> Module:
         """A new module, with the layer's values and in its mode."""
         graph, _ = self._parts
         module = nnx.merge(graph, *self._variable_groups())
@@ -62,8 +74,8 @@ class FromNNX(Wrapper):
         return self.replace(params=params, state=state, source=source)
 
     def _run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], rng: jax.Array | None
-    ) -> tuple[Any, Self]:
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], rng: jax.Array | None
+    ) -> tuple[PyTree, Self]:
         module = self._seeded(rng, (args, kwargs)).unwrap()
         method = getattr(module, self._options.method)
         if self.training and self._mode_keywords(method):
@@ -83,7 +95,7 @@ class FromNNX(Wrapper):
         params = {name: params[name] for name in self.params}
         return output, self.replace(params=params, state=state, stream_counts=counts)
 
-    def _warn_of_changes(self, before: dict[Any, Any], after: dict[Any, Any]) -> None:
+    def _warn_of_changes(self, before: dict[_Path, str], after: dict[_Path, str]) -> None:
         for path, old in before.items():
             if path not in after or after[path] != old:
                 warnings.warn(
@@ -94,8 +106,8 @@ class FromNNX(Wrapper):
                     stacklevel=2,
                 )
 
-    def _seeded(self, rng: jax.Array | None, inputs: Any) -> Self:
-        """The layer with the streams that one call draws from."""
+    def _seeded(self, rng: jax.Array | None, inputs: PyTree) -> Self:
+        """Return a copy whose random streams have the keys that this call should draw from."""
         if rng is not None:
             keys = {
                 name: _keys_like(self.stream_keys[name], jax.random.fold_in(rng, position))
@@ -136,9 +148,9 @@ def _keys_like(old: jax.Array, key: jax.Array) -> jax.Array:
     return jax.random.split(key, old.shape) if old.shape else key
 
 
-def _python_values(module: nnx.Module) -> dict[Any, str]:
+def _python_values(module: nnx.Module) -> dict[_Path, str]:
     """The attributes and variables that hold a plain Python value, as text, by their paths."""
-    values = {}
+    values: dict[_Path, str] = {}
     for path, part in nnx.iter_graph(module):
         is_variable = isinstance(part, nnx.Variable)
         value = part.get_raw_value() if is_variable else part

@@ -19,13 +19,16 @@ _trace_id = jax.make_user_context(None)
 
 
 def keys_for(streams: frozenset[str], rng: jax.Array) -> dict[str, jax.Array]:
-    """The key of "dropout" is `rng` itself. "params" is always there, for Linen to fall back on."""
+    """Derive a key for each stream from `rng`.
+
+    The key of "dropout" is `rng` itself. "params" is always there, for Linen to fall back on.
+    """
     names = sorted(streams - {"dropout"}, key=lambda name: (name != "params", name))
     numbers = {"params": 1} | {name: number for number, name in enumerate(names, start=1)}
     return {"dropout": rng} | {name: jax.random.fold_in(rng, i) for name, i in numbers.items()}
 
 
-def find_streams(apply: Callable[[dict[str, jax.Array]], Any], rng: jax.Array) -> frozenset[str]:
+def find_streams(apply: Callable[[dict[str, jax.Array]], object], rng: jax.Array) -> frozenset[str]:
     """The names of the streams that `apply(rngs)` asks for."""
     known: frozenset[str] = frozenset()
 
@@ -53,7 +56,7 @@ def _recording() -> Iterator[set[str]]:
     scope: Any = flax.core.Scope
     thread = threading.get_ident()
 
-    def has_rng(self: Any, name: str) -> bool:
+    def has_rng(self: flax.core.Scope, name: str) -> bool:
         if threading.get_ident() == thread:
             asked.add(name)
         return original(self, name)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 import jaxcau
+from jaxcau.interop.packing import Module, PyTree
 
 MODE_FLAGS = {
     "train": True,
@@ -18,11 +19,11 @@ MODE_FLAGS = {
 }
 """The usual names for a module's mode, and the value that each has in training."""
 
-_PART_FLAGS = MODE_FLAGS | {"update_stats": True}  # That of NNX's SpectralNorm.
+_PART_FLAGS = MODE_FLAGS | {"update_stats": True}  # The flag of NNX's SpectralNorm.
 
 
 def is_partly_training(flags: list[bool]) -> bool:
-    """Whether the parts' modes differ. Those in evaluation were then put there on purpose."""
+    """Whether some parts train and others do not, which means the user set them on purpose."""
     return any(flags) and not all(flags)
 
 
@@ -33,13 +34,13 @@ def has_training_part(layer: jaxcau.Layer) -> bool:
     return layer.training or any(map(has_training_part, children))
 
 
-def in_mode(layer: jaxcau.Layer, training: bool) -> Any:
+def in_mode(layer: jaxcau.Layer, training: bool) -> jaxcau.Layer:
     """`layer` in the given mode. For training, one that already trains in part is left alone."""
     is_switched = has_training_part(layer) != training
     return jaxcau.set_training(layer, training) if is_switched else layer
 
 
-def hold_in_evaluation(part: Any) -> None:
+def hold_in_evaluation(part: Module) -> None:
     """Make `part`, which must be a copy, stay in evaluation whatever mode its call is given.
 
     In Equinox and NNX a keyword overrides the attribute, and models hand theirs to every part.
@@ -56,7 +57,7 @@ def _held_class(cls: Any) -> Any:
         return cls
 
     @functools.wraps(cls.__call__)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: PyTree, **kwargs: PyTree) -> PyTree:
         bound = signature.bind(*args, **kwargs)
         for name, value in list(bound.arguments.items()):
             if name in _PART_FLAGS and value is not None:

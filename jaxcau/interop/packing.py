@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -11,21 +11,34 @@ import jax.numpy as jnp
 import numpy as np
 
 PyTree: TypeAlias = Any
+"""Any nesting of containers that JAX knows."""
+
+Leaf: TypeAlias = Any
+"""A leaf of a pytree: usually an array, but also a number, a string or a function."""
+
+PyTreeDef: TypeAlias = Any
+"""A `jax.tree_util.PyTreeDef`, which mypy does not accept as a type."""
+
+Module: TypeAlias = Any
+"""A module of Equinox, Linen or NNX. Its class is the user's, and so are its attributes."""
+
+_Pickled: TypeAlias = str | tuple[None, Leaf]
+"""How a leaf that is not an array is pickled: a function's `module:name`, or `(None, leaf)`."""
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic)
 
 
-def is_number(value: Any) -> bool:
-    """A Python number that is not a flag."""
+def is_number(value: object) -> bool:
+    """Whether `value` is a Python number other than a bool."""
     return type(value) in (int, float, complex)
 
 
-def numbers_as_arrays(tree: PyTree, *, weak: bool = True) -> Any:
+def numbers_as_arrays(tree: PyTree, *, weak: bool = True) -> PyTree:
     """Turn Python numbers into arrays. Flax trains and updates variables that hold them."""
 
-    def convert(x: Any) -> Any:
+    def convert(x: Leaf) -> Leaf:
         return jnp.asarray(x, None if weak else jnp.result_type(x)) if is_number(x) else x
 
     return jax.tree.map(convert, tree)
@@ -60,19 +73,19 @@ class Opaque:
 class Blueprint:
     """A pytree without its arrays."""
 
-    structure: Any
+    structure: PyTreeDef
     names: tuple[str | None, ...]
     """For each leaf, the name of the array, or None if it is not one."""
-    others: tuple[tuple[type, Any], ...]
+    others: tuple[tuple[type, Leaf], ...]
     """The other leaves, with their types, since 1 == 1.0 == True."""
 
-    def fill(self, arrays: Mapping[str, Any]) -> Any:
-        """A new tree, which the other library is free to change in place."""
+    def fill(self, arrays: Mapping[str, Leaf]) -> PyTree:
+        """Rebuild the tree around `arrays`. It is new, so the other library may mutate it."""
         others = (value for _, value in self.others)
         leaves = [next(others) if name is None else arrays[name] for name in self.names]
         return self.structure.unflatten(leaves)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Callable[..., "Blueprint"], tuple[object, ...]]:
         # The types are left out, since pickle refuses that of a function.
         others = [_global_name(value) or (None, value) for _, value in self.others]
         # Equinox's structures hold sentinels that do not survive pickle, though its modules do.
@@ -80,7 +93,7 @@ class Blueprint:
         return _restore_blueprint, (tree, self.names, others)
 
 
-def _global_name(value: Any) -> str | None:
+def _global_name(value: object) -> str | None:
     """The `module:name` of a function, if it has one.
 
     pickle cannot find a jitted function or a lambda by itself, and `eqx.nn.MLP` holds one of each.
@@ -95,8 +108,10 @@ def _global_name(value: Any) -> str | None:
     return None
 
 
-def _restore_blueprint(tree: PyTree, names: tuple[str | None, ...], others: list[Any]) -> Blueprint:
-    def restore(other: Any) -> tuple[type, Any]:
+def _restore_blueprint(
+    tree: PyTree, names: tuple[str | None, ...], others: list[_Pickled]
+) -> Blueprint:
+    def restore(other: _Pickled) -> tuple[type, Leaf]:
         value = pkgutil.resolve_name(other) if isinstance(other, str) else other[1]
         return type(value), value
 
@@ -113,7 +128,7 @@ def leaf_names(tree: PyTree, suffix: str = "") -> list[str]:
     return names if len(set(names)) == len(names) else list(map(jax.tree_util.keystr, paths))
 
 
-def pack(tree: PyTree, suffix: str = "") -> tuple[dict[str, Any], Blueprint]:
+def pack(tree: PyTree, suffix: str = "") -> tuple[dict[str, Leaf], Blueprint]:
     """The arrays of `tree` by name, and a blueprint whose `fill` rebuilds it from them.
 
     `{"w": array, "act": "relu"}` gives `{"w": array}`, and the blueprint keeps `"relu"`.

@@ -2,18 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from jaxcau import Layer
+from jaxcau.interop.packing import PyTree
 
 
 class Shared(Layer):
-    """Wraps a shared argument. In a layer it is a parameter, so a vmap over it is not the batch."""
+    """Holds a shared argument as a parameter, so that a vmap over it is not taken for the batch."""
 
-    value: Any
+    value: PyTree
 
 
-def all_spellings(shared: Any, method: Callable[..., Any]) -> tuple[int | str, ...]:
+def all_spellings(shared: object, method: Callable[..., PyTree]) -> tuple[int | str, ...]:
     """The positions and the keywords by which a call may pass the `shared` arguments."""
     if not (isinstance(shared, tuple) and {*map(type, shared)} <= {int, str}):
         raise TypeError(f"shared is a tuple of positions and keywords, not {shared!r}.")
@@ -40,11 +40,11 @@ def all_spellings(shared: Any, method: Callable[..., Any]) -> tuple[int | str, .
 
 
 def mark(
-    shared: tuple[int | str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any]:
+    shared: tuple[int | str, ...], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
     """Wrap each argument whose position or keyword is in `shared`."""
 
-    def marked(key: int | str, value: Any) -> Any:
+    def marked(key: int | str, value: PyTree) -> PyTree:
         return Shared(value) if key in shared and not isinstance(value, Shared) else value
 
     return (
@@ -53,10 +53,12 @@ def mark(
     )
 
 
-def unmark(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def unmark(
+    args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
     """The inverse of `mark`."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: PyTree) -> PyTree:
         return value.value if isinstance(value, Shared) else value
 
     return tuple(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}

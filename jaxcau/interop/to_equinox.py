@@ -7,6 +7,7 @@ import jax
 
 import jaxcau
 from jaxcau.interop.modes import has_training_part, in_mode
+from jaxcau.interop.packing import PyTree, PyTreeDef
 
 
 class ToEquinox(eqx.nn.StatefulLayer):
@@ -17,10 +18,10 @@ class ToEquinox(eqx.nn.StatefulLayer):
     as `output, state = module(x, state, key=key)`, and one that has none as `module(x, key=key)`.
     """
 
-    params: Any
+    params: PyTree
     index: eqx.nn.StateIndex | None
     inference: bool
-    rest_structure: Any = eqx.field(static=True)
+    rest_structure: PyTreeDef = eqx.field(static=True)
 
     def __init__(self, layer: jaxcau.Layer) -> None:
         if not isinstance(layer, jaxcau.Layer):
@@ -33,7 +34,7 @@ class ToEquinox(eqx.nn.StatefulLayer):
     def is_stateful(self) -> bool:
         return self.index is not None
 
-    def unwrap(self, state: eqx.nn.State | None = None) -> Any:
+    def unwrap(self, state: eqx.nn.State | None = None) -> PyTree:
         """The layer, with the current values and in the current mode."""
         leaves = []
         if self.index is not None:
@@ -48,8 +49,8 @@ class ToEquinox(eqx.nn.StatefulLayer):
         return in_mode(layer, not self.inference)
 
     def __call__(
-        self, *args: Any, state: Any = None, key: jax.Array | None = None, **kwargs: Any
-    ) -> Any:
+        self, *args: PyTree, state: Any = None, key: jax.Array | None = None, **kwargs: PyTree
+    ) -> PyTree:
         """The output, and the new state if one was given, by keyword or as the last argument."""
         if state is None and args and isinstance(args[-1], eqx.nn.State):
             args, state = args[:-1], args[-1]

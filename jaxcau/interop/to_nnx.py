@@ -1,13 +1,11 @@
 """A layer as a Flax NNX module."""
 
-from typing import Any
-
 import jax
 from flax import nnx
 
 import jaxcau
 from jaxcau.interop.modes import has_training_part, in_mode
-from jaxcau.interop.packing import Opaque, leaf_names, pack
+from jaxcau.interop.packing import Opaque, PyTree, leaf_names, pack
 
 
 class LayerState(nnx.Variable):
@@ -54,7 +52,7 @@ class ToNNX(nnx.Module):
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
-    def unwrap(self) -> Any:
+    def unwrap(self) -> PyTree:
         """The layer, with the current values and in the current mode."""
         if self.deterministic != self.use_running_average:
             raise ValueError(
@@ -64,14 +62,14 @@ class ToNNX(nnx.Module):
         leaves = [self.variables[name].get_value() for name in self.names]
         return in_mode(self.structure.value.unflatten(leaves), not self.deterministic)
 
-    def __call__(self, *args: Any, rng: jax.Array | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, rng: jax.Array | None = None, **kwargs: PyTree) -> PyTree:
         layer = self.unwrap()
         if rng is None and self.rngs is not None:
             rng = self.rngs()
         keys = {} if rng is None else {"rng": rng}
         inputs, blueprint = pack((args, kwargs))
 
-        def call(layer: jaxcau.Layer, inputs: dict[str, Any]) -> tuple[Any, jaxcau.Layer]:
+        def call(layer: jaxcau.Layer, inputs: dict[str, jax.Array]) -> tuple[PyTree, jaxcau.Layer]:
             args, kwargs = blueprint.fill(inputs)
             return layer.call_and_update(*args, **kwargs, **keys)
 

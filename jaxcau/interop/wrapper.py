@@ -9,16 +9,19 @@ import abc
 import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 
 from jaxcau import Layer, static, whole_batch
 from jaxcau.interop import sharing
 from jaxcau.interop.modes import MODE_FLAGS
-from jaxcau.interop.packing import Opaque, PyTree, is_array, leaf_names, pack
+from jaxcau.interop.packing import Leaf, Module, Opaque, PyTree, is_array, leaf_names, pack
 
 Pools = Literal["always", "training", "never"]
+
+Parts: TypeAlias = Any
+"""What a subclass needs to rebuild its module from the arrays, such as a graph and blueprints."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Options:
     pools: Pools = "always"
     method: str = "__call__"
     shared: tuple[int | str, ...] = ()
-    train_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    eval_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    train_kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    eval_kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.pools not in ("always", "training", "never"):
@@ -45,10 +48,10 @@ class Options:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """All of a module that is not an array."""
+    """The static part of a wrapped module: how to call it, and how to rebuild it."""
 
     options: Options
-    parts: Any
+    parts: Parts
 
 
 class Wrapper(Layer):
@@ -56,7 +59,7 @@ class Wrapper(Layer):
 
     source: Opaque = static()
 
-    def _set_source(self, module: Any, options: Options, parts: Any) -> None:
+    def _set_source(self, module: Module, options: Options, parts: Parts) -> None:
         name = type(module).__name__
         if not callable(getattr(module, options.method, None)):
             raise TypeError(f"{name} has no method {options.method!r}. Name one with method=.")
@@ -68,20 +71,20 @@ class Wrapper(Layer):
         return self.source.value.options
 
     @property
-    def _parts(self) -> Any:
+    def _parts(self) -> Parts:
         return self.source.value.parts
 
     @abc.abstractmethod
     def _run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], rng: jax.Array | None
-    ) -> tuple[Any, Self]:
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], rng: jax.Array | None
+    ) -> tuple[PyTree, Self]:
         """Call the module as its own library would."""
 
-    def _runner(self) -> Callable[..., tuple[Any, Self]]:
+    def _runner(self) -> Callable[..., tuple[PyTree, Self]]:
         """The `_run` for one call. A subclass may give it a cache for that call's traces."""
         return type(self)._run
 
-    def _mode_keywords(self, method: Callable[..., Any]) -> dict[str, Any]:
+    def _mode_keywords(self, method: Callable[..., PyTree]) -> dict[str, object]:
         """The keywords that tell `method` the mode."""
         names = MODE_FLAGS.keys() & inspect.signature(method).parameters.keys()
         if "inference" in names:  # Equinox keeps the older name only to warn of it.
@@ -89,7 +92,9 @@ class Wrapper(Layer):
         fixed = self._options.train_kwargs if self.training else self._options.eval_kwargs
         return {name: MODE_FLAGS[name] == self.training for name in names} | dict(fixed)
 
-    def _keywords(self, method: Callable[..., Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _keywords(
+        self, method: Callable[..., PyTree], kwargs: Mapping[str, PyTree]
+    ) -> dict[str, PyTree]:
         """The keywords of a call, with those for the mode."""
         mode_keywords = self._mode_keywords(method)
         for name in mode_keywords.keys() & kwargs.keys():
@@ -99,20 +104,20 @@ class Wrapper(Layer):
             )
         return mode_keywords | dict(kwargs)
 
-    def call_and_update(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+    def call_and_update(self, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Self]:
         args, kwargs = sharing.mark(self._options.shared, args, kwargs)
         return super().call_and_update(*args, **kwargs)
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.call_and_update(*args, **kwargs)[0]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         args, kwargs = sharing.mark(self._options.shared, args, kwargs)
         return super().__call__(*args, **kwargs)
 
     def _call_and_update(
-        self, *args: Any, rng: jax.Array | None = None, **kwargs: Any
-    ) -> tuple[Any, Self]:
+        self, *args: PyTree, rng: jax.Array | None = None, **kwargs: PyTree
+    ) -> tuple[PyTree, Self]:
         options, run_module = self._options, self._runner()
         # The module's arrays go in flat, so that whole_batch leaves its strings and flags alone.
         inputs, blueprint = pack((args, kwargs))
@@ -121,7 +126,7 @@ class Wrapper(Layer):
 
         def run(
             unmapped: PyTree, inputs: dict[str, jax.Array], rng: jax.Array | None
-        ) -> tuple[Any, dict[int, Any]]:
+        ) -> tuple[PyTree, dict[int, Leaf]]:
             leaves, shared = unmapped
             arguments = sharing.unmark(*blueprint.fill(inputs | shared))
             output, updated = run_module(structure.unflatten(leaves), *arguments, rng)
@@ -136,7 +141,7 @@ class Wrapper(Layer):
 
         def on_batch(
             unmapped: PyTree, inputs: dict[str, jax.Array], keys: jax.Array | None
-        ) -> tuple[Any, dict[int, Any]]:
+        ) -> tuple[PyTree, dict[int, Leaf]]:
             if options.batched:
                 # The module draws for all rows at once, so any one key gives each its own noise.
                 return run(unmapped, inputs, None if keys is None else keys[0])
@@ -156,7 +161,7 @@ class Wrapper(Layer):
             output, changes = run(unmapped, inputs, rng)
         return output, structure.unflatten([changes.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    def _shared_names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    def _shared_names(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> list[str]:
         """The names that `pack` gives to the arrays in the shared arguments."""
         tree, names = (args, kwargs), []
         for name, (path, leaf) in zip(
@@ -173,7 +178,7 @@ class Wrapper(Layer):
         pools = self._options.pools
         return pools == "always" or (pools == "training" and self.training)
 
-    def _only_row(self, leaf: Any) -> Any:
+    def _only_row(self, leaf: Leaf) -> Leaf:
         if is_array(leaf) and leaf.shape[:1] != (1,):
             raise ValueError(
                 f"{self.source.label} returned shape {leaf.shape} for a batch of one, but each "
@@ -183,5 +188,5 @@ class Wrapper(Layer):
         return leaf[0] if is_array(leaf) else leaf
 
 
-def takes(method: Callable[..., Any], keyword: str) -> bool:
+def takes(method: Callable[..., PyTree], keyword: str) -> bool:
     return keyword in inspect.signature(method).parameters

@@ -7,7 +7,6 @@ is traced again once the batch is known.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 
@@ -17,12 +16,13 @@ from jaxcau.layers.leaf_uses import SHARED, Use, paths_of, uses_of
 from jaxcau.layers.updates import Changes
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
 from jaxcau.pooling.early_traces import ClosureError, EarlyTrace, trace_at_size
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 
 HOOK = "_call_and_update"
 BATCHED_HOOK = "_call_and_update_batched"
 
-Invoke = Callable[..., tuple[Any, Changes]]
+Invoke = Callable[..., tuple[PyTree, Changes]]
 """`(name of a hook, layer, args, keywords, keys) -> (output, changes)`."""
 
 
@@ -46,8 +46,8 @@ class _FlatHook:
 
 
 def run_batched_hook(
-    invoke: Invoke, tree: tuple[Any, ...], *, has_plain_hook: bool
-) -> tuple[Any, Changes]:
+    invoke: Invoke, tree: tuple[PyTree, ...], *, has_plain_hook: bool
+) -> tuple[PyTree, Changes]:
     """Call the layer `tree[0]`, whose batched hook runs once the batch is known."""
     layer = tree[0]
     name = f"{type(layer).__name__}.{BATCHED_HOOK}"

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -19,8 +18,8 @@ from jaxcau.pytrees.statics import is_key
 
 
 def call_layer(
-    layer: pytree.Node, args: tuple[PyTree, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Changes, bool]:
+    layer: pytree.Node, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[PyTree, Changes, bool]:
     """Bind one `layer_cau_p` equation whose body runs the layer's hook.
 
     Returns the output, the changed leaves, and whether any of those is state or carry.
@@ -58,16 +57,16 @@ def defines(cls: type, hook: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(hook: Callable[..., Any]) -> inspect.Signature:
+def _signature(hook: Callable[..., PyTree]) -> inspect.Signature:
     return inspect.signature(hook)
 
 
-def takes(hook: Callable[..., Any], keyword: str) -> bool:
+def takes(hook: Callable[..., PyTree], keyword: str) -> bool:
     parameters = _signature(hook).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _tagging(tree: tuple[Any, ...]) -> calls.Tagging:
+def _tagging(tree: tuple[PyTree, ...]) -> calls.Tagging:
     """Which leaves count as inputs, and which as the layer, when a vmap is tested for the batch.
 
     Arguments and carries are inputs, unless they are keys. `rng=` counts as neither.
@@ -79,8 +78,12 @@ def _tagging(tree: tuple[Any, ...]) -> calls.Tagging:
     return calls.Tagging([is_input for is_input, _ in flags], [shared for _, shared in flags])
 
 
-def _run_hooks(*tree: Any) -> tuple[Any, frozenset[int], Changes]:
-    """The output, the positions of the state and carry among the changes, and the changes."""
+def _run_hooks(*tree: PyTree) -> tuple[PyTree, frozenset[int], Changes]:
+    """The body of the equation. `tree` is `(layer, args, keywords, keys)`.
+
+    Returns the output, the positions of the changed leaves that are state or carry, and the
+    changes.
+    """
     leaves, structure = jax.tree.flatten(tree)
     uses = uses_of(tree)
     layer, args, keywords, keys = structure.unflatten(updates.detach_state(leaves, uses))
@@ -100,7 +103,7 @@ def _invoke(
     args: tuple[PyTree, ...],
     keywords: tuple[tuple[str, PyTree], ...],
     keys: dict[str, jax.Array | None],
-) -> tuple[Any, Changes]:
+) -> tuple[PyTree, Changes]:
     """Call the hook `name` as plain Python, and check what it returns."""
     hook = getattr(type(layer), name)
     kwargs = dict(keywords) | (keys if takes(hook, "rng") else {})

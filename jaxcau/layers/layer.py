@@ -18,7 +18,7 @@ from jaxcau.layers.pytree import FieldLayout, Layout
 from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_number
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., PyTree])
 
 
 class DroppedUpdateWarning(UserWarning):
@@ -63,7 +63,7 @@ class Layer(pytree.Node, metaclass=_LayerType):
 
     _has_custom_init: ClassVar[bool] = False
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         for name in inspect.get_annotations(cls):
             if hasattr(Layer, name):
@@ -82,12 +82,12 @@ class Layer(pytree.Node, metaclass=_LayerType):
     # Hooks
 
     @_placeholder
-    def _call_and_update(self, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+    def _call_and_update(self, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Self]:
         """Return `(output, updated layer)` for one example. Name `rng` to get the example's key."""
         raise NotImplementedError
 
     @_placeholder
-    def _call_and_update_batched(self, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+    def _call_and_update_batched(self, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Self]:
         """Optional: used in place of `_call_and_update` when the call has a batch.
 
         Every array argument and carry field has one leading batch axis, and `rng` is a batch of
@@ -97,20 +97,20 @@ class Layer(pytree.Node, metaclass=_LayerType):
 
     # Calls
 
-    def call_and_update(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
+    def call_and_update(self, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Self]:
         """`(output, updated layer)`. Leaves that the hook left alone are the same objects."""
         output, changes, _ = hooks.call_layer(self, args, kwargs)
         return output, updates.apply(self, changes)
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The output alone."""
         return hooks.call_layer(self, args, kwargs)[0]
 
-    def update(self, /, *args: Any, **kwargs: Any) -> Self:
+    def update(self, /, *args: PyTree, **kwargs: PyTree) -> Self:
         """The updated layer alone."""
         return self.call_and_update(*args, **kwargs)[1]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The output, with a warning if a change of state or carry is lost."""
         output, _, changes_state = hooks.call_layer(self, args, kwargs)
         if changes_state:
@@ -124,7 +124,7 @@ class Layer(pytree.Node, metaclass=_LayerType):
 
     # Copies
 
-    def replace(self, /, **changes: Any) -> Self:
+    def replace(self, /, **changes: PyTree) -> Self:
         """A copy with other values in the given fields."""
         cls, old = type(self), self._layout
         values = {field.name: getattr(self, field.name) for field in old.fields}
@@ -171,16 +171,16 @@ class Layer(pytree.Node, metaclass=_LayerType):
     # Python protocols
 
     # The package sets this, since `nn.Sequential` is written on top of this class.
-    _join_in_chain: ClassVar[Callable[[Any, Any], Any]]
+    _join_in_chain: ClassVar[Callable[[Callable[..., PyTree], Callable[..., PyTree]], Any]]
 
-    def __rshift__(self, other: Callable[..., Any]) -> Any:
+    def __rshift__(self, other: Callable[..., PyTree]) -> Any:
         """`nn.Sequential(self, other)`. A `Sequential` on either side is spliced in."""
         return Layer._join_in_chain(self, other)
 
-    def __rrshift__(self, other: Callable[..., Any]) -> Any:
+    def __rrshift__(self, other: Callable[..., PyTree]) -> Any:
         return Layer._join_in_chain(other, self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: PyTree) -> None:
         if "_layout" in self.__dict__:
             raise dataclasses.FrozenInstanceError(
                 f"Cannot assign to {type(self).__name__}.{name}: a layer is immutable. Use "
@@ -221,7 +221,7 @@ def _seal(layer: Any) -> None:
     assigned["_layout"] = Layout(field_layouts, training=True, frozen=False)
 
 
-def _default(owner: str, field: dataclasses.Field[Any]) -> Any:
+def _default(owner: str, field: dataclasses.Field[Any]) -> PyTree:
     if field.default is not dataclasses.MISSING:
         return field.default
     if field.default_factory is not dataclasses.MISSING:
@@ -231,7 +231,9 @@ def _default(owner: str, field: dataclasses.Field[Any]) -> Any:
     )
 
 
-def _lay_out_replacement(layer: Layer, field: FieldLayout, value: Any) -> tuple[FieldLayout, Any]:
+def _lay_out_replacement(
+    layer: Layer, field: FieldLayout, value: PyTree
+) -> tuple[FieldLayout, PyTree]:
     """The layout and the stored value of a field that `replace` sets."""
     old = getattr(layer, field.name)
     if field.had_leaves and _holds_only_labels(old) and _holds_only_labels(value):

@@ -1,13 +1,12 @@
 """What each leaf of a tree of layers is: a parameter, state, a carry or an input."""
 
 import enum
-from typing import Any
 
 import jax
 
 from jaxcau.layers import pytree
 from jaxcau.layers.fields import FieldKind
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import Leaf, PyTree
 
 
 class Use(enum.Enum):
@@ -32,7 +31,7 @@ def uses_of(tree: PyTree) -> list[Use]:
     return uses
 
 
-def _collect(part: Any, use: Use, uses: list[Use]) -> None:
+def _collect(part: pytree.Node | Leaf, use: Use, uses: list[Use]) -> None:
     """Append the uses of the leaves of `part`, a layer or a leaf in a field with this `use`."""
     if not pytree.is_node(part):
         uses.append(use)

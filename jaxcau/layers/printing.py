@@ -10,6 +10,7 @@ import jax
 from jaxcau.layers import pytree
 from jaxcau.layers.fields import FieldKind
 from jaxcau.layers.leaf_uses import Use, uses_of
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array
 
 _WIDTH = 100
@@ -24,7 +25,7 @@ def describe(layer: pytree.Node) -> str:
     return f"{_format(layer, '', '')}  # {count:,} trainable parameter{'s' * (count != 1)}"
 
 
-def _format(value: Any, indent: str, mode: str) -> str:
+def _format(value: PyTree, indent: str, mode: str) -> str:
     """`mode` is the enclosing layer's. A layer inside shows its mode only if that differs."""
     inner = indent + "  "
     if pytree.is_node(value):
@@ -64,7 +65,7 @@ def _format_layer(layer: Any, indent: str, outer_mode: str) -> str:
     return _group(left, items, ")", indent)
 
 
-def _is_unremarkable(value: Any, argument: inspect.Parameter | None) -> bool:
+def _is_unremarkable(value: object, argument: inspect.Parameter | None) -> bool:
     """Whether to leave a field out: it is empty, or has the constructor's default value."""
     if argument is not None and argument.default is not argument.empty:
         return type(value) is type(argument.default) and value == argument.default

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.layers.fields import FieldKind
-from jaxcau.pytrees import PyTree
-from jaxcau.pytrees.statics import is_array, is_number, picklable, spelling, static_key
+from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
+from jaxcau.pytrees.statics import Reduced, is_array, is_number, picklable, spelling, static_key
 from jaxcau.pytrees.structures import HashedKey, KeyedAux
 
 
@@ -24,16 +24,16 @@ class Node:
 
     _layout: "Layout"
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         children, layout = flatten(self)
         return Layout.unflatten, (layout, type(self), children)
 
     def _upgraded(self) -> Self:
-        """This node, which came from a pickle of the first format, as it would be built now."""
+        """Convert a node that was loaded from the first pickle format. Subclasses override this."""
         return self
 
 
-def is_node(value: Any) -> bool:
+def is_node(value: object) -> bool:
     return isinstance(value, Node)
 
 
@@ -47,10 +47,10 @@ class FieldLayout:
 
     name: str
     kind: FieldKind
-    structure: Any = None
+    structure: PyTreeDef = None
     """For a field with any static part: its structure, down to the layers in it."""
     is_static: tuple[bool, ...] = ()
-    statics: tuple[Any, ...] = ()
+    statics: tuple[object, ...] = ()
     floats: frozenset[str] = frozenset()
     """The paths that held Python floats. They are not trained, even once jit made them arrays."""
 
@@ -76,17 +76,17 @@ class FieldLayout:
         is_identical = not self.is_static or all(map(operator.is_, self.statics, other.statics))
         return self is other or (is_identical and self.key() == other.key())
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         named = dataclasses.replace(self, statics=tuple(map(picklable, self.statics)))
         return FieldLayout, tuple(getattr(named, field.name) for field in dataclasses.fields(self))
 
-    def without_statics(self, value: PyTree) -> Any:
+    def without_statics(self, value: PyTree) -> PyTree:
         return self._swap(value, self.statics, [None] * len(self.statics))
 
-    def with_statics(self, value: PyTree) -> Any:
+    def with_statics(self, value: PyTree) -> PyTree:
         return self._swap(value, [None] * len(self.statics), self.statics)
 
-    def _swap(self, value: PyTree, olds: Sequence[Any], news: Sequence[Any]) -> Any:
+    def _swap(self, value: PyTree, olds: Sequence[object], news: Sequence[object]) -> PyTree:
         """`value`, with each of `olds` replaced by its partner in `news` in the static places."""
         # Any other value there came from a `jax.tree.map` that treats None as a leaf, and is kept.
         parts = self.structure.flatten_up_to(value)
@@ -95,7 +95,9 @@ class FieldLayout:
         return self.structure.unflatten(substitute(parts, self.is_static, swapped))
 
 
-def lay_out_field(owner: str, name: str, kind: FieldKind, value: Any) -> tuple[FieldLayout, Any]:
+def lay_out_field(
+    owner: str, name: str, kind: FieldKind, value: PyTree
+) -> tuple[FieldLayout, PyTree]:
     """Decide the layout of a field. Returns it, and the value to store."""
     if kind in (FieldKind.STATE, FieldKind.CARRY):
         value = jax.tree.map(_number_to_array, value, is_leaf=is_node)
@@ -121,16 +123,16 @@ def lay_out_field(owner: str, name: str, kind: FieldKind, value: Any) -> tuple[F
     return layout, value
 
 
-def _number_to_array(value: Any) -> Any:
+def _number_to_array(value: Leaf) -> Leaf:
     # Not weakly typed, or the first update would change its type.
     return jnp.asarray(value, jnp.result_type(value)) if is_number(value) else value
 
 
-def _stays_dynamic(part: Any) -> bool:
+def _stays_dynamic(part: object) -> bool:
     return is_node(part) or _is_leaf(part)
 
 
-def _is_leaf(part: Any) -> bool:
+def _is_leaf(part: object) -> bool:
     return is_array(part) or type(part) in (float, complex)
 
 
@@ -158,10 +160,10 @@ class Layout(KeyedAux):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.key == other.key
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return Layout, (self.fields, self.training, self.frozen)
 
-    def __deepcopy__(self, memo: Any) -> "Layout":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Layout":
         return self  # A copy of a function would not equal the original.
 
     def __repr__(self) -> str:
@@ -184,7 +186,7 @@ class Layout(KeyedAux):
         """Load a pickle of the first format, which names this method. Nothing else calls it."""
         return self.unflatten(cls, children)._upgraded()
 
-    def unflatten(self, cls: type, children: Iterable[PyTree]) -> Any:
+    def unflatten(self, cls: type, children: Iterable[PyTree]) -> PyTree:
         """An instance of `cls` with these children. It does not run `__init__`."""
         node: Any = object.__new__(cls)
         attributes = node.__dict__
@@ -216,7 +218,7 @@ def flatten(node: Node) -> tuple[Sequence[PyTree], Layout]:
 def register(cls: type[Node]) -> None:
     """Make `cls` a pytree node, whose auxiliary data is its `Layout`."""
 
-    def flatten_with_keys(node: Node) -> tuple[list[Any], Layout]:
+    def flatten_with_keys(node: Node) -> tuple[list[tuple[Hashable, PyTree]], Layout]:
         children, layout = flatten(node)
         return list(zip(layout._keys, children, strict=True)), layout
 

@@ -1,14 +1,14 @@
 """Functions over any pytree that holds layers."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxcau.layers import pytree
 from jaxcau.layers.leaf_uses import Use, uses_of
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, Leaf, PyTree
 from jaxcau.pytrees.statics import is_array
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ T = TypeVar("T")
 def set_mode(tree: T, *, training: bool | None = None, frozen: bool | None = None) -> T:
     """`tree` with the given flags set in every layer."""
 
-    def visit(part: Any) -> Any:
+    def visit(part: PyTree) -> PyTree:
         if not pytree.is_node(part):
             return part
         children, old = pytree.flatten(part)
@@ -43,7 +43,7 @@ def _without_modes(tree: T) -> T:
     return set_mode(tree, training=True, frozen=False)
 
 
-def _is_none(value: Any) -> bool:
+def _is_none(value: object) -> bool:
     return value is None
 
 
@@ -70,13 +70,13 @@ def merge(params: T, rest: T) -> T:
     return structure.unflatten([other if param is None else param for other, param in pairs])
 
 
-def axes(layer: PyTree) -> PyTree:
+def axes(layer: PyTree) -> AxisSpec:
     """The tree for `in_axes` and `out_axes`: 0 on the carry fields and None elsewhere."""
     specs = [0 if use is Use.CARRY else None for use in uses_of(layer)]
     return jax.tree.structure(layer).unflatten(specs)
 
 
-def map_carry(f: Callable[..., Any], layer: T, *others: PyTree) -> T:
+def map_carry(f: Callable[..., Leaf], layer: T, *others: PyTree) -> T:
     """`jax.tree.map` over the carry fields alone. All other leaves are those of `layer`."""
     rows = zip(_zip_leaves("map_carry", layer, *others), uses_of(layer), strict=True)
     leaves = [f(*row) if use is Use.CARRY else row[0] for row, use in rows]
@@ -84,8 +84,8 @@ def map_carry(f: Callable[..., Any], layer: T, *others: PyTree) -> T:
 
 
 def _zip_leaves(
-    caller: str, *trees: PyTree, is_leaf: Callable[[Any], bool] | None = None
-) -> list[tuple[Any, ...]]:
+    caller: str, *trees: PyTree, is_leaf: Callable[[PyTree], bool] | None = None
+) -> list[tuple[Leaf, ...]]:
     """The matching leaves of trees that may differ in their modes and in nothing else."""
     flat = [jax.tree.flatten(_without_modes(tree), is_leaf=is_leaf) for tree in trees]
     for _, structure in flat[1:]:

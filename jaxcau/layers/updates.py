@@ -1,7 +1,6 @@
 """Checking what a hook returned, and finding which leaves it changed."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,15 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.layers import pytree
 from jaxcau.layers.leaf_uses import Use, paths_of, uses_of
 from jaxcau.primitives.guards import detach, keep_shared
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import Leaf, PyTree
 from jaxcau.pytrees.statics import is_data, is_number, static_key
 
-Changes = dict[int, Any]
+Changes = dict[int, Leaf]
 """New leaves of a layer, by their position in `jax.tree.leaves`."""
 
 
-def unpack(layer: pytree.Node, hook: str, result: Any) -> tuple[Any, Changes]:
-    """The output in a hook's `result`, and the changes in the layer beside it."""
+def unpack(layer: pytree.Node, hook: str, result: PyTree) -> tuple[PyTree, Changes]:
+    """Check that a hook's `result` is `(output, layer)`. Return the output and the changes."""
     name = type(layer).__name__
     if not (isinstance(result, tuple) and len(result) == 2 and type(result[1]) is type(layer)):
         found = type(result).__name__
@@ -42,7 +41,10 @@ def unpack(layer: pytree.Node, hook: str, result: Any) -> tuple[Any, Changes]:
 
 
 def _difference(old: PyTree, new: PyTree, path: str) -> str | None:
-    """Where two trees first differ in structure. A Python float may become an array."""
+    """Return the path at which two trees first differ in structure, or None.
+
+    A Python float that has become an array does not count as a difference.
+    """
     if pytree.is_node(old) and type(new) is type(old):
         if (old._layout.training, old._layout.frozen) != (new._layout.training, new._layout.frozen):
             return f"{path} (its mode)"
@@ -111,13 +113,13 @@ def guard(layer: pytree.Node, changes: Changes) -> Changes:
     return dict(zip(positions, detached, strict=True))
 
 
-def detach_state(leaves: Sequence[Any], uses: Sequence[Use]) -> list[Any]:
+def detach_state(leaves: Sequence[Leaf], uses: Sequence[Use]) -> list[Leaf]:
     """`leaves`, with no derivative through those that are state."""
     flags = [use is Use.STATE and is_data(leaf) for leaf, use in zip(leaves, uses, strict=True)]
     return substitute(leaves, flags, detach(select(leaves, flags)))
 
 
-def apply(layer: pytree.Node, changes: Changes) -> Any:
+def apply(layer: pytree.Node, changes: Changes) -> PyTree:
     """`layer` with the changed leaves put in."""
     if not changes:
         return layer

@@ -4,10 +4,10 @@ import operator
 
 import jax
 
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, PyTree
 
 
-def flat_axes(spec: PyTree, tree: PyTree, name: str) -> list[int | None]:
+def flat_axes(spec: AxisSpec, tree: PyTree, name: str) -> list[int | None]:
     """Return the axis of each leaf of `tree`, given `spec`, a prefix of it. `name` is for errors.
 
     >>> flat_axes((0, None), ([1.0, 2.0], 3.0), "in_axes")

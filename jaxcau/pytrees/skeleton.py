@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 
 from jaxcau.jaxprs.lists import reject, select, substitute
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.statics import is_data, static_key
 from jaxcau.pytrees.structures import structure_key
 
@@ -16,26 +15,26 @@ from jaxcau.pytrees.structures import structure_key
 class Skeleton:
     """A pytree without its data: the structure, and the static leaves."""
 
-    structure: Any  # A PyTreeDef.
+    structure: PyTreeDef
     is_data: tuple[bool, ...]
-    leaves: tuple[Any, ...]
-    """None in place of the data."""
+    leaves: tuple[Leaf, ...]
+    """All the leaves, with None in place of each one that is data."""
 
     @classmethod
-    def of(cls, tree: PyTree) -> tuple[list[Any], "Skeleton"]:
-        """The data in `tree`, and the rest."""
+    def of(cls, tree: PyTree) -> tuple[list[Leaf], "Skeleton"]:
+        """Return the leaves of `tree` that are data, and the skeleton that is left."""
         leaves, structure = jax.tree.flatten(tree)
         return cls.from_leaves(structure, leaves, list(map(is_data, leaves)))
 
     @classmethod
     def from_leaves(
-        cls, structure: Any, leaves: Sequence[Any], flags: Sequence[bool]
-    ) -> tuple[list[Any], "Skeleton"]:
+        cls, structure: PyTreeDef, leaves: Sequence[Leaf], flags: Sequence[bool]
+    ) -> tuple[list[Leaf], "Skeleton"]:
         """Like `of`, for a tree that is already flat. `flags` says which leaves are data."""
         holes = tuple(substitute(leaves, flags, [None] * len(leaves)))
         return select(leaves, flags), cls(structure, tuple(flags), holes)
 
-    def fill(self, data: Sequence[Any]) -> PyTree:
+    def fill(self, data: Sequence[Leaf]) -> PyTree:
         """Return the tree, with `data` in place of the leaves that were taken out."""
         return self.structure.unflatten(substitute(self.leaves, self.is_data, data))
 

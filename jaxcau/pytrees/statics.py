@@ -5,37 +5,46 @@ import dataclasses
 import inspect
 import pkgutil
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxcau.pytrees import Leaf, PyTree
 
-def is_array(value: Any) -> bool:
+CacheKey: TypeAlias = Any
+"""A hashable value. It may hold classes, which mypy does not accept as `Hashable`."""
+
+Reduced: TypeAlias = tuple[Callable[..., object], tuple[object, ...]]
+"""What `__reduce__` gives to pickle: a function that rebuilds the object, and its arguments."""
+
+
+def is_array(value: object) -> bool:
     array_types = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref
     return isinstance(value, array_types) and not isinstance(value, str | bytes)
 
 
-def is_number(value: Any) -> bool:
-    """A Python number. Members of an `IntEnum` are names, and stay static."""
+def is_number(value: object) -> bool:
+    """Whether `value` is a Python number. A member of an `IntEnum` is not, so it stays static."""
     return type(value) in (bool, int, float, complex)
 
 
-def is_data(value: Any) -> bool:
+def is_data(value: object) -> bool:
     """Whether a leaf of a call's arguments or outputs is traced."""
     return is_array(value) or (is_number(value) and not isinstance(value, bool))
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: Leaf) -> bool:
     """Whether `value` is a typed random key."""
     return is_array(value) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def static_key(value: Any) -> Any:
-    """Equal for values that a trace cannot tell apart. Raises `TypeError` if there is none.
+def static_key(value: PyTree) -> CacheKey:
+    """Return a cache key that is equal for static values that a trace cannot tell apart.
 
-    Functions are held weakly, so that a cache does not keep the arrays in their closures.
+    Raises `TypeError` if `value` holds an array or something unhashable. Functions are held weakly,
+    so that a cache does not keep the arrays in their closures alive.
     """
     leaves, structure = jax.tree.flatten(value)
     if len(leaves) != 1 or leaves[0] is not value:
@@ -51,7 +60,7 @@ def static_key(value: Any) -> Any:
     return type(value), value, spelling(value)
 
 
-def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
+def spelling(value: object, outer: tuple[int, ...] = ()) -> CacheKey:
     """Return a key that tells apart numbers that `==` confuses: 1, 1.0 and True, or 0.0 and -0.0.
 
     It looks into containers, dataclasses and tree structures, and is None if it finds no number.
@@ -64,7 +73,7 @@ def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
     if isinstance(value, (int, np.integer, np.bool_)):
         return type(value)
     outer = (*outer, id(value))
-    parts: Any
+    parts: Iterable[object]
     if isinstance(value, (tuple, list)):
         parts = value
     elif isinstance(value, jax.tree_util.PyTreeDef):
@@ -85,14 +94,17 @@ def spelling(value: Any, outer: tuple[int, ...] = ()) -> Any:
 class _PublicName:
     name: str
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return pkgutil.resolve_name, (self.name,)
 
 
-def picklable(static: Any) -> Any:
-    """`static` for pickle, which cannot find jitted functions such as `jax.nn.relu` by itself."""
+def picklable(static: PyTree) -> PyTree:
+    """Return `static` with its functions replaced by objects that are pickled as their names.
 
-    def by_name(leaf: Any) -> Any:
+    By itself, pickle cannot find a jitted function such as `jax.nn.relu`.
+    """
+
+    def by_name(leaf: Leaf) -> Leaf:
         name = getattr(leaf, "__name__", "")
         for module in jax.nn, jax.numpy, jax.lax, inspect.getmodule(leaf):
             if callable(leaf) and module and getattr(module, name, None) is leaf:

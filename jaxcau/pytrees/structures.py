@@ -2,8 +2,8 @@
 
 import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any
 
+from jaxcau.pytrees import PyTreeDef
 from jaxcau.pytrees.statics import spelling
 
 
@@ -23,13 +23,13 @@ class HashedKey:
 
 
 class KeyedAux:
-    """The auxiliary data of a pytree node that has its own key ready."""
+    """The auxiliary data of a pytree node that holds a precomputed key for `structure_key`."""
 
     key: HashedKey
 
 
-def structure_key(structure: Any) -> Hashable:
-    """Stands for a tree structure in a cache, without keeping its functions alive."""
+def structure_key(structure: PyTreeDef) -> Hashable:
+    """Return a cache key for a tree structure, which does not keep its layers' functions alive."""
     data = structure.node_data()
     if data is None:
         return None
@@ -41,7 +41,7 @@ def structure_key(structure: Any) -> Hashable:
     return cls, aux, *map(structure_key, structure.children())
 
 
-def weakly_held(key: Hashable) -> Iterator[Any]:
+def weakly_held(key: Hashable) -> Iterator[object]:
     """The objects that a key made of `structure_key`s and `static_key`s refers to weakly."""
     if isinstance(key, HashedKey):
         yield from weakly_held(key._parts)

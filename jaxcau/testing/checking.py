@@ -4,7 +4,6 @@ import numbers
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,8 @@ from jaxcau.testing import laws
 from jaxcau.testing.child_updates import check_child_updates
 from jaxcau.testing.comparing import NotApplicable, Violation, to_numpy
 from jaxcau.testing.differences import check_finite_differences
-from jaxcau.testing.subject import Subject
+from jaxcau.testing.samples import AnyArray
+from jaxcau.testing.subject import PyTree, Subject
 
 _CHECKS: dict[str, Callable[[Subject], None]] = {
     "hooks": laws.check_hooks,
@@ -41,17 +41,17 @@ class LayerCheckError(AssertionError):
     """
 
     failures: dict[str, str]
-    inputs: dict[str, Any]
+    inputs: dict[str, AnyArray]
 
 
 def check_layer(
     layer: jaxcau.Layer,
     /,
-    *example: Any,
+    *example: PyTree,
     skip: str | Iterable[str] = (),
     batched: bool = False,
     tolerance: float | None = None,
-    **kwargs: Any,
+    **kwargs: PyTree,
 ) -> dict[str, str]:
     """Check that `layer`, in its present mode, gives one answer however it is batched.
 

@@ -10,7 +10,6 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -20,7 +19,7 @@ from jax.interpreters import partial_eval as pe
 from jaxcau import Layer
 from jaxcau.testing.comparing import NotApplicable, Violation
 from jaxcau.testing.samples import is_array
-from jaxcau.testing.subject import Subject, carry_names, named_leaves, over_batch
+from jaxcau.testing.subject import PyTree, PyTreeDef, Subject, carry_names, named_leaves, over_batch
 
 _HOOKS = "_call_and_update", "_call_and_update_batched"
 
@@ -32,7 +31,7 @@ def has_batched_hook(cls: type[Layer]) -> bool:
     return cls._call_and_update_batched is not Layer._call_and_update_batched
 
 
-def _flatten_to_children(layer: Layer) -> tuple[list[Any], Any]:
+def _flatten_to_children(layer: Layer) -> tuple[list[PyTree], PyTreeDef]:
     return jax.tree.flatten(layer, lambda part: part is not layer and isinstance(part, Layer))
 
 
@@ -87,14 +86,14 @@ class _Watcher:
         vars(copy).update(vars(structure.unflatten(parts)))
         return copy
 
-    def inspect(self, call: Callable[..., tuple[Any, Any]], *args: Any) -> None:
+    def inspect(self, call: Callable[..., tuple[PyTree, PyTree]], *args: PyTree) -> None:
         """Note the dropped updates of a `call` that returns `(output, what it keeps)`.
 
         State must reach what is kept. A carry need only be used: a hook may run a cell over a
         sequence, and have no need for the last memory.
         """
 
-        def arrays(*args: Any) -> list[list[Any]]:
+        def arrays(*args: PyTree) -> list[list[jax.Array]]:
             return [list(filter(is_array, jax.tree.leaves(part))) for part in call(*args)]
 
         with _is_marking(True):
@@ -110,21 +109,23 @@ class _Watcher:
                 self.dropped.append(update)
 
     def _watching_class(self, cls: type[Layer]) -> type[Layer]:
-        def call_and_update(layer: Layer, /, *args: Any, **kwargs: Any) -> tuple[Any, Layer]:
+        def call_and_update(
+            layer: Layer, /, *args: PyTree, **kwargs: PyTree
+        ) -> tuple[PyTree, Layer]:
             output, new = cls.call_and_update(layer, *args, **kwargs)
             return output, self._mark_changes(layer, new)
 
-        def call(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+        def call(layer: Layer, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
             return call_and_update(layer, *args, **kwargs)[0]
 
         @functools.wraps(cls._call_and_update_batched)
-        def batched_hook(layer: Layer, /, *args: Any, **kwargs: Any) -> tuple[Any, Layer]:
+        def batched_hook(layer: Layer, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, Layer]:
             # It stays a Python function until the batch is known, so no outer jaxpr shows it.
             self.inspect(lambda: cls._call_and_update_batched(layer, *args, **kwargs))
             with _is_marking(False):  # Each trace of a batched hook must equal the last.
                 return cls._call_and_update_batched(layer, *args, **kwargs)
 
-        methods: dict[str, Any] = {"call_and_update": call_and_update}
+        methods: dict[str, Callable[..., PyTree]] = {"call_and_update": call_and_update}
         for name in "call", "__call__":
             if getattr(cls, name) is getattr(Layer, name):
                 methods[name] = call
@@ -181,7 +182,7 @@ def _walk(jaxpr: core.Jaxpr, is_pruned: bool) -> Iterator[str]:
             yield from _walk(inner, is_pruned)
 
 
-def _bodies_of(params: dict[str, Any]) -> list[core.Jaxpr]:
+def _bodies_of(params: dict[str, object]) -> list[core.Jaxpr]:
     """A hijax operation holds its code as jaxprs, or as results of `jit(f).trace`."""
     opened = {k: p.jaxpr if isinstance(p, jax.stages.Traced) else p for k, p in params.items()}
     return list(core.jaxprs_in_params(opened))

@@ -1,12 +1,13 @@
 """Telling a real difference from rounding, and saying where it is."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import SupportsInt
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.testing.samples import is_inexact, is_key
+from jaxcau.testing.samples import AnyArray, is_inexact, is_key
 from jaxcau.testing.subject import Arrays, Result
 
 
@@ -18,7 +19,7 @@ class NotApplicable(Exception):
     """The layer has nothing that this check could find fault with."""
 
 
-def to_numpy(array: Any) -> np.ndarray:
+def to_numpy(array: AnyArray) -> np.ndarray:
     """A NumPy array with floats widened, so that arithmetic on them adds no rounding."""
     if is_key(array):
         return np.asarray(jax.random.key_data(array))
@@ -28,7 +29,7 @@ def to_numpy(array: Any) -> np.ndarray:
 
 
 def groups_of(result: Result) -> list[Arrays]:
-    """The values and the gradients, which have unrelated scales."""
+    """Return the values and the gradients as two groups, since their scales are unrelated."""
     gradients = {f"the gradient for {name}": x for name, x in result.gradients.items()}
     return [
         {name: to_numpy(x) for name, x in group.items()}
@@ -36,7 +37,7 @@ def groups_of(result: Result) -> list[Arrays]:
     ]
 
 
-def entry(name: str, index: Any) -> str:
+def entry(name: str, index: Collection[SupportsInt]) -> str:
     return f"{name} at {list(map(int, index))}" if len(index) else name
 
 

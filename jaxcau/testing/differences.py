@@ -2,14 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcau.testing import samples
 from jaxcau.testing.comparing import NotApplicable, Violation, to_numpy
-from jaxcau.testing.subject import Arrays, Subject, differentiable, evaluate, over_batch, updated
+from jaxcau.testing.samples import AnyArray
+from jaxcau.testing.subject import (
+    Arrays,
+    Result,
+    Subject,
+    differentiable,
+    evaluate,
+    over_batch,
+    updated,
+)
 
 # Rounding spoils short steps, and a kink spoils long ones. So one step that agrees is enough.
 STEPS = 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1
@@ -33,7 +41,7 @@ def check_finite_differences(subject: Subject) -> None:
     _compare_here_or_nearby(subject.flat, *arguments)
 
 
-def _compare_here_or_nearby(run: Callable[..., Any], params: Arrays, *others: Arrays) -> None:
+def _compare_here_or_nearby(run: Callable[..., Result], params: Arrays, *others: Arrays) -> None:
     try:
         _compare_slopes(run, params, *others)
     except Violation:
@@ -50,7 +58,7 @@ def _compare_here_or_nearby(run: Callable[..., Any], params: Arrays, *others: Ar
 
 
 def _compare_slopes(
-    run: Callable[..., Any], params: Arrays, state: Arrays, batch: Arrays, weights: Arrays
+    run: Callable[..., Result], params: Arrays, state: Arrays, batch: Arrays, weights: Arrays
 ) -> None:
     """For each array x and a random direction d, compare <grad, d> with a central difference:
 
@@ -94,6 +102,6 @@ def _compare_slopes(
             )
 
 
-def _finite(array: Any) -> np.ndarray:
+def _finite(array: AnyArray) -> np.ndarray:
     values = to_numpy(array)
     return np.where(np.isfinite(values), values, 0)

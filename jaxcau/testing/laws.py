@@ -1,7 +1,6 @@
 """The checks that compare one way to batch with another. A report quotes each docstring."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -75,7 +74,7 @@ def check_ensemble(subject: Subject) -> None:
     )
     looped = subject.expected, subject.flat(*second, subject.weights)
 
-    def run(call: Call, members: list[Any], weights: Arrays) -> Result:
+    def run(call: Call, members: list[tuple[Arrays, Arrays, Arrays]], weights: Arrays) -> Result:
         params, state, batch = jax.tree.map(lambda *xs: jnp.stack(xs), *members)
         return evaluate(call, params, state, batch, weights)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,15 @@ import numpy as np
 
 import jaxcau
 from jaxcau.testing import samples
-from jaxcau.testing.samples import is_array, is_inexact
+from jaxcau.testing.samples import AnyArray, is_array, is_inexact
 
-Arrays = dict[str, Any]
+PyTree: TypeAlias = Any
+"""Any nesting of containers that JAX knows."""
+
+PyTreeDef: TypeAlias = Any
+"""A `jax.tree_util.PyTreeDef`, which mypy does not accept as a type."""
+
+Arrays = dict[str, AnyArray]
 """Arrays by the names that a report gives them."""
 
 Call = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
@@ -32,7 +38,7 @@ class Result(NamedTuple):
     """The gradients of the loss with respect to the parameters and the inexact inputs."""
 
 
-def named_leaves(prefix: str, tree: Any) -> Arrays:
+def named_leaves(prefix: str, tree: PyTree) -> Arrays:
     """The leaves of `tree`, by names such as `layer.norm.mean` for the prefix `layer`."""
     pairs = jax.tree.leaves_with_path(tree)
     leaves = {prefix + jax.tree_util.keystr(path): leaf for path, leaf in pairs}
@@ -46,7 +52,7 @@ def carry_names(prefix: str, layer: jaxcau.Layer) -> set[str]:
     return set(named_leaves(prefix, jaxcau.axes(layer)))
 
 
-def over_batch(call: Call, vmap: Callable[..., Any] = jax.vmap, **options: Any) -> Call:
+def over_batch(call: Call, vmap: Callable[..., Call] = jax.vmap, **options: object) -> Call:
     return vmap(call, (None, None, 0), (0, None), **options)
 
 
@@ -63,8 +69,8 @@ class Subject:
     def __init__(
         self,
         layer: jaxcau.Layer,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
         batched: bool,
         tolerance: float | None,
     ) -> None:
@@ -126,10 +132,10 @@ class Subject:
     def call(
         self, params: Arrays, state: Arrays, inputs: Arrays, layer: jaxcau.Layer | None = None
     ) -> tuple[Arrays, Arrays]:
-        """One example's call, of the layer or of a stand-in that has its leaves."""
+        """Call the layer on one example. `layer`, if given, is called in place of `self.layer`."""
         values = params | state | inputs
 
-        def fill(prefix: str, tree: Any) -> Any:
+        def fill(prefix: str, tree: PyTree) -> PyTree:
             leaves = [values.get(name, leaf) for name, leaf in named_leaves(prefix, tree).items()]
             return jax.tree.structure(tree).unflatten(leaves)
 

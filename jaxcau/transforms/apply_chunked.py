@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array
@@ -13,7 +12,7 @@ from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.rowwise import resized
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, PyTree, PyTreeDef
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.chunked import bind_chunked, for_rows
 from jaxcau.transforms.in_place import call_warning_of_changes
@@ -21,14 +20,14 @@ from jaxcau.transforms.options import check_argnums, check_options
 
 
 def apply_chunked(
-    f: Callable[..., Any],
-    in_axes: PyTree = 0,
+    f: Callable[..., PyTree],
+    in_axes: AxisSpec = 0,
     *,
     chunk_size: int | None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
     check_rows: bool = True,
     pvary_argnums: tuple[int, ...] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """Apply `f`, which takes and returns batches, in chunks. The result is that of `f`.
 
     It is `chunked`, with one promise more: that a callback or a foreign primitive in `f` treats the
@@ -55,7 +54,7 @@ def apply_chunked(
     given = tuple(in_axes) if isinstance(in_axes, tuple | list) else (in_axes,)
 
     @functools.wraps(f, updated=())
-    def chunked(*args: Any, **kwargs: Any) -> Any:
+    def chunked(*args: PyTree, **kwargs: PyTree) -> PyTree:
         if len(args) < len(given):
             raise TypeError(
                 f"in_axes of apply_chunked describes {len(given)} positional arguments, but the "
@@ -68,7 +67,7 @@ def apply_chunked(
         if chunking.is_one_chunk:
             return f(*args, **kwargs)
 
-        def on_rows(*rows: Array) -> Any:
+        def on_rows(*rows: Array) -> PyTree:
             return call_warning_of_changes(f, *arguments.with_mapped(rows)[0], **kwargs)
 
         rows, axes = arguments.mapped, arguments.mapped_axes
@@ -88,18 +87,18 @@ class _Chunks:
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        rows: Sequence[Any],
+        function: Callable[..., PyTree],
+        rows: Sequence[Array],
         axes: tuple[int, ...],
         chunking: Chunking,
-        in_axes: PyTree,
+        in_axes: AxisSpec,
     ) -> None:
         self._function, self._avals, self._axes = function, types_of(rows), axes
         self._chunking, self._in_axes = chunking, in_axes
-        self._structures: dict[int, Any] = {}
+        self._structures: dict[int, PyTreeDef] = {}
 
-    def trace_at(self, size: int) -> tuple[Jaxpr, list[Any]]:
-        def flat_function(*chunk: Array) -> list[Any]:
+    def trace_at(self, size: int) -> tuple[Jaxpr, list[Array]]:
+        def flat_function(*chunk: Array) -> list[Array]:
             leaves, self._structures[size] = jax.tree.flatten(self._function(*chunk))
             return leaves
 
@@ -112,7 +111,7 @@ class _Chunks:
             )
             raise
 
-    def call_on_each(self, *rows: Array) -> Any:
+    def call_on_each(self, *rows: Array) -> PyTree:
         """Call the function on each chunk and join the results, as `check_rows=False` asks."""
         sizes = self._chunking.sizes
         # A second size shows which axis of each result has the rows.

@@ -2,18 +2,20 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.tracing import Aval
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_number
@@ -43,12 +45,12 @@ def check_size(name: str, value: object, *, least: int = 1) -> int | None:
     return check_integer(value, requirement, least=least, wrong_type=ValueError)
 
 
-def check_callable(caller: str, f: Any) -> None:
+def check_callable(caller: str, f: object) -> None:
     if not callable(f):
         raise TypeError(f"{caller} takes a function, not {type(f).__name__}.")
 
 
-def check_sharded_flag(flag: Any) -> None:
+def check_sharded_flag(flag: object) -> None:
     if not (flag is None or isinstance(flag, bool | str | tuple)):
         raise TypeError(
             f"axis_0_is_sharded must be True, False, None or mesh axis names, but is {flag!r}."
@@ -59,19 +61,19 @@ def check_sharded_flag(flag: Any) -> None:
 class Arguments:
     """A function's arguments, flattened, with the axis to map in each leaf that has one."""
 
-    leaves: list[Any]
-    structure: Any
+    leaves: list[Leaf]
+    structure: PyTreeDef
     axes: list[int | None]
-    size: Any
-    """None if nothing is mapped and no size was given."""
+    size: Size
+    """The length of the mapped axes. None if nothing is mapped and no size was given."""
 
     @classmethod
     def of(
         cls,
-        args: tuple[Any, ...],
-        kwargs: Any,
-        in_axes: PyTree,
-        size: Any = None,
+        args: tuple[PyTree, ...],
+        kwargs: Mapping[str, PyTree],
+        in_axes: AxisSpec,
+        size: Size = None,
         size_name: str = "axis_size",
     ) -> "Arguments":
         """Flatten the arguments, and check that the mapped axes have one size.
@@ -105,19 +107,19 @@ class Arguments:
         return [axis is not None for axis in self.axes]
 
     @property
-    def mapped(self) -> list[Any]:
+    def mapped(self) -> list[Array]:
         return select(self.leaves, self.is_mapped)
 
     @property
     def mapped_axes(self) -> list[int]:
         return [axis for axis in self.axes if axis is not None]
 
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[Array]:
         """The mapped leaves, with their axis first."""
         pairs = zip(self.mapped, self.mapped_axes, strict=True)
         return [jnp.moveaxis(x, axis, 0) if axis else x for x, axis in pairs]
 
-    def with_mapped(self, values: Sequence[Any]) -> tuple[PyTree, PyTree]:
+    def with_mapped(self, values: Sequence[Array]) -> tuple[PyTree, PyTree]:
         """`(args, kwargs)`, with `values` in place of the mapped leaves."""
         return self.structure.unflatten(substitute(self.leaves, self.is_mapped, values))
 
@@ -128,17 +130,17 @@ class Example:
 
     jaxpr: Jaxpr
     """`(*captured, *mapped leaves) -> the traced leaves of the result`."""
-    captured: list[Any]
+    captured: list[Array]
     result: Skeleton
     """The result, without the leaves that the jaxpr returns."""
     axes: list[int | None]
-    """From `out_axes`, for each leaf."""
+    """The axis that `out_axes` gives to each leaf of the result."""
 
 
 def trace_example(
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     avals: Sequence[Aval],
-    out_axes: PyTree,
+    out_axes: AxisSpec,
     axis_name: Hashable,
     size: int,
     *,
@@ -151,7 +153,7 @@ def trace_example(
     """
     found: list[Any] = []
 
-    def flat_function(*xs: Any) -> list[Any]:
+    def flat_function(*xs: Array) -> list[Array]:
         result = function(*xs)
         leaves, structure = jax.tree.flatten(result)
         axes = flat_axes(out_axes, result, "out_axes")
@@ -180,6 +182,6 @@ def trace_example(
     return Example(compat.constants_as_inputs(compat.bare(closed)), list(closed.consts), *found)
 
 
-def example_type(x: Any, axis: int = 0) -> Aval:
+def example_type(x: Array, axis: int = 0) -> Aval:
     """Return the type of one example of the batch `x`, which is that of `x` without `axis`."""
     return core.mapped_aval(x.shape[axis], axis, jax.typeof(x))

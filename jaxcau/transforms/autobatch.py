@@ -3,19 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxcau.jaxprs.lists import split_at
-from jaxcau.jaxprs.shardings import shard_axis
+from jaxcau.jaxprs.shardings import MeshAxes, shard_axis
 from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.shards import Shards, shards_in_types
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_data
 from jaxcau.transforms.arguments import check_callable, check_integer
@@ -53,7 +52,7 @@ def autobatch(
 
     @functools.wraps(fn, updated=())
     def in_micro_batches(
-        params: PyTree, X: PyTree, training: Any, state: PyTree, rng: Any
+        params: PyTree, X: PyTree, training: bool | Array, state: PyTree, rng: PyTree
     ) -> tuple[PyTree, PyTree]:
         if max_batch_size is None or (total := _batch_size(X)) <= max_batch_size:
             return fn(params, X, training, state, rng)
@@ -68,7 +67,7 @@ def autobatch(
             return _gathered(out)[0], state
 
         size, start = int(max_batch_size), 0
-        outputs: list[Any] = []
+        outputs: list[PyTree] = []
         is_staged = _is_staging()
         while start < total:
             count = (total - start) // size
@@ -94,13 +93,13 @@ def _has_tracers(*trees: PyTree) -> bool:
     return any(map(is_tracer, jax.tree.leaves(trees)))
 
 
-def _gathered(tree: PyTree) -> tuple[Any, Callable[[Any], Any]]:
+def _gathered(tree: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     """Remove any explicit sharding of the rows, since JAX cannot slice such an axis.
 
     Returns the new tree, and a function that shards the rows of a tree in the old way.
     """
 
-    def rows_over(names: Any, x: Any) -> Any:
+    def rows_over(names: MeshAxes, x: Leaf) -> Leaf:
         divides = isinstance(x, jax.Array) and len(x) % (shards.count if names else 1) == 0
         return shard_axis(x, 0, names, shards.mesh) if divides else x
 
@@ -112,11 +111,11 @@ def _gathered(tree: PyTree) -> tuple[Any, Callable[[Any], Any]]:
     return jax.tree.map(functools.partial(rows_over, None), tree), spread
 
 
-def _rows(X: PyTree, start: int, count: int) -> Any:
+def _rows(X: PyTree, start: int, count: int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf[start : start + count], X)
 
 
-def _join(*pieces: Any) -> Any:
+def _join(*pieces: Leaf) -> Leaf:
     if len(pieces) == 1 or not is_array(pieces[0]):
         return pieces[0]
     is_numpy = all(isinstance(piece, np.ndarray) for piece in pieces)
@@ -128,8 +127,8 @@ def _join(*pieces: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _TracedStep:
-    call: Callable[[Sequence[Any], Any], list[list[Any]]]
-    """From the state's arrays and a micro-batch to the arrays of the next state and the output."""
+    call: Callable[[Sequence[Array], PyTree], list[list[Array]]]
+    """`(the state's arrays, micro-batch) -> [the next state's arrays, the output's arrays]`."""
     state: Skeleton
     out: Skeleton
     keeps_state_type: bool
@@ -140,7 +139,7 @@ def _trace_step(step: Step, micro_batch: PyTree, state: PyTree) -> _TracedStep:
     rows, structure = jax.tree.flatten(micro_batch)
     skeletons: list[Skeleton] = []
 
-    def flat_step(*operands: Any) -> list[Any]:
+    def flat_step(*operands: Array) -> list[Array]:
         carry_in, rows_in = split_at(operands, len(carry))
         out, state = step(structure.unflatten(rows_in), state_in.fill(carry_in))
         (carry_out, state_out), (outputs, out) = Skeleton.of(state), Skeleton.of(out)
@@ -151,14 +150,14 @@ def _trace_step(step: Step, micro_batch: PyTree, state: PyTree) -> _TracedStep:
     state_out, out = skeletons
     num_carried = sum(state_out.is_data)
 
-    def call(carry: Sequence[Any], micro_batch: PyTree) -> list[list[Any]]:
+    def call(carry: Sequence[Array], micro_batch: PyTree) -> list[list[Array]]:
         return split_at(run(jaxpr, *captured, *carry, *jax.tree.leaves(micro_batch)), num_carried)
 
     keeps_type = state_out == state_in and tuple(jaxpr.out_avals[:num_carried]) == types_of(carry)
     return _TracedStep(call, state_out, out, keeps_type)
 
 
-def _scan(step: Step, X: PyTree, state: PyTree, count: int) -> tuple[Any, Any, int]:
+def _scan(step: Step, X: PyTree, state: PyTree, count: int) -> tuple[PyTree, PyTree, int]:
     """Run all `count` micro-batches of `X`, or only the first if it changes the state's type.
 
     Returns the output, the state and how many ran. Either way `step` is traced once.
@@ -198,7 +197,7 @@ def _batch_size(X: PyTree) -> int:
     return leaves[0].shape[0]
 
 
-def _checked(result: Any, size: int) -> tuple[PyTree, PyTree]:
+def _checked(result: PyTree, size: int) -> tuple[PyTree, PyTree]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
             f"The function of autobatch must return (out, state), but returned "
@@ -216,7 +215,7 @@ def _checked(result: Any, size: int) -> tuple[PyTree, PyTree]:
 
 
 def _check_alike(first: PyTree, out: PyTree, start: int) -> None:
-    def outline(tree: PyTree) -> tuple[Any, list[Any]]:
+    def outline(tree: PyTree) -> tuple[PyTreeDef, list[object]]:
         leaves, structure = jax.tree.flatten(tree)
         return structure, [leaf.shape[1:] if is_array(leaf) else leaf for leaf in leaves]
 

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from jaxcau.layers.leaf_uses import paths_of
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.statics import is_array
 from jaxcau.transforms.arguments import check_callable, check_integer
@@ -34,7 +33,12 @@ class BatchApply:
     """
 
     def __init__(
-        self, f: Callable[..., Any], num_dims: int = 2, *, in_axes: PyTree = 0, out_axes: PyTree = 0
+        self,
+        f: Callable[..., PyTree],
+        num_dims: int = 2,
+        *,
+        in_axes: AxisSpec = 0,
+        out_axes: AxisSpec = 0,
     ) -> None:
         check_callable("BatchApply", f)
         self.f = f
@@ -44,7 +48,7 @@ class BatchApply:
         self.in_axes = in_axes
         self.out_axes = out_axes
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten((args, kwargs))
         merged = _is_merged(self.in_axes, args, "in_axes")
         merged += [True] * (len(leaves) - len(merged))
@@ -61,7 +65,10 @@ class BatchApply:
         return self._split(self.f(*args, **kwargs), leading)
 
     def _common_shape(
-        self, shapes: dict[int, tuple[int, ...]], args: Any, kwargs: Any
+        self,
+        shapes: dict[int, tuple[int, ...]],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
     ) -> tuple[int, ...]:
         if not shapes:
             raise ValueError(
@@ -80,7 +87,7 @@ class BatchApply:
                 )
         return shapes[first]
 
-    def _split(self, outputs: PyTree, leading: tuple[int, ...]) -> Any:
+    def _split(self, outputs: PyTree, leading: tuple[int, ...]) -> PyTree:
         leaves, structure = jax.tree.flatten(outputs)
         size = math.prod(leading)
         for position, is_merged in enumerate(_is_merged(self.out_axes, outputs, "out_axes")):
@@ -97,7 +104,7 @@ class BatchApply:
         return structure.unflatten(leaves)
 
 
-def _is_merged(spec: PyTree, tree: PyTree, name: str) -> list[bool]:
+def _is_merged(spec: AxisSpec, tree: PyTree, name: str) -> list[bool]:
     """Return for each leaf of `tree` whether `spec` gives it 0 rather than None."""
     axes = flat_axes(spec, tree, f"{name} of BatchApply")
     if any(axis not in (0, None) for axis in axes):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,23 +15,26 @@ from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import find_shards
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.in_place import call_watching_arguments
-from jaxcau.transforms.options import check_options
+from jaxcau.transforms.options import ShardedFlag, check_options
+
+Constant: TypeAlias = Any
+"""A value that a traced function has captured: a JAX array, a tracer or a NumPy array."""
 
 
 def chunked(
-    f: Callable[..., Any],
-    in_axes: PyTree = 0,
+    f: Callable[..., PyTree],
+    in_axes: AxisSpec = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
     recompute: bool | None = None,
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
     progress: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """`f`, computed a few rows at a time. It equals `f` under every transformation.
 
     `f` is written for the whole batch and sees its true shape. Means, batch statistics, random
@@ -62,13 +65,13 @@ def chunked(
     )
 
     @functools.wraps(f, updated=())
-    def chunked_f(*args: Any, **kwargs: Any) -> Any:
+    def chunked_f(*args: PyTree, **kwargs: PyTree) -> PyTree:
         arguments = Arguments.of(args, {}, in_axes)
         check_has_rows("chunked", arguments, in_axes, len(args))
         if options.chunk_size is None and options.memory_limit is None:
             return f(*args, **kwargs)
 
-        def on_rows(*rows: Array) -> Any:
+        def on_rows(*rows: Array) -> PyTree:
             return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
 
         chunking = for_rows(options, arguments, axis_0_is_sharded)
@@ -77,7 +80,7 @@ def chunked(
     return chunked_f
 
 
-def check_has_rows(name: str, arguments: Arguments, in_axes: PyTree, count: int) -> None:
+def check_has_rows(name: str, arguments: Arguments, in_axes: AxisSpec, count: int) -> None:
     if arguments.size is None:
         raise ValueError(
             f"in_axes={in_axes!r} cuts no array among the {count} positional arguments, so {name} "
@@ -85,8 +88,8 @@ def check_has_rows(name: str, arguments: Arguments, in_axes: PyTree, count: int)
         )
 
 
-def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: Any) -> Chunking:
-    """`options`, with the number of rows in `arguments` and how they lie on the devices."""
+def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: ShardedFlag) -> Chunking:
+    """Return `options` with the number of rows in `arguments`, and their sharding, filled in."""
     if not isinstance(arguments.size, int):
         raise TypeError(
             f"{options.name} needs a concrete batch size to cut into chunks, but it is "
@@ -100,18 +103,18 @@ class Traced(NamedTuple):
     """A function of whole batches, as a jaxpr."""
 
     body: Jaxpr
-    captured: list[Any]
-    """Its leading inputs. The rows follow."""
+    captured: list[Array]
+    """The values that the function closed over. The jaxpr takes these first, and then the rows."""
     out_axes: list[int | None]
-    rebuild: Callable[[Sequence[Any]], Any]
-    """From the jaxpr's outputs to the function's result. Leaves that are static pass by."""
+    rebuild: Callable[[Sequence[Array]], PyTree]
+    """Builds the function's result from the jaxpr's outputs, and puts the static leaves back."""
 
 
 def trace_batch(
-    function: Callable[..., Any],
+    function: Callable[..., PyTree],
     avals: Sequence[Aval],
     chunking: Chunking,
-    out_axes_of: Callable[[Any], Sequence[int | None]] | None = None,
+    out_axes_of: Callable[[PyTree], Sequence[int | None]] | None = None,
     edit: Callable[[Jaxpr], Jaxpr] = lambda body: body,
 ) -> Traced:
     """Trace `function` on whole batches. Only the results that are tracers become outputs.
@@ -121,7 +124,7 @@ def trace_batch(
     """
     found: list[Any] = []
 
-    def flat_function(*xs: Array) -> list[Any]:
+    def flat_function(*xs: Array) -> list[Array]:
         result = function(*xs)
         leaves, structure = jax.tree.flatten(result)
         computed, skeleton = Skeleton.from_leaves(structure, leaves, list(map(is_tracer, leaves)))
@@ -135,38 +138,38 @@ def trace_batch(
 
 
 def bind_chunked(
-    function: Callable[..., Any],
-    rows: Sequence[Any],
+    function: Callable[..., PyTree],
+    rows: Sequence[Array],
     axes: Sequence[int],
     chunking: Chunking,
     **options: Any,
-) -> Any:
-    """`function(*rows)` as one equation. The `options` are those of `trace_batch`."""
+) -> PyTree:
+    """Compute `function(*rows)` as one `chunked_p` equation. `options` go to `trace_batch`."""
     body, captured, out_axes, rebuild = trace_batch(function, types_of(rows), chunking, **options)
     params = {"call_jaxpr": body, "in_axes": axes, "out_axes": out_axes, "chunking": chunking}
     return rebuild(chunked_p.bind(*captured, *rows, **params))
 
 
-def _with_iotas(body: Jaxpr, captured: list[Any], rows: int) -> tuple[Jaxpr, list[Any]]:
+def _with_iotas(body: Jaxpr, captured: list[Constant], rows: int) -> tuple[Jaxpr, list[Constant]]:
     """Replace each captured `np.arange(rows)` by an iota in the jaxpr.
 
     `x[np.arange(len(x)), labels]` treats each row by itself, but that can be seen only if the
     indices are an iota, and not an arbitrary constant.
     """
 
-    def source_of(x: Any) -> Callable[[], Any] | None:
+    def source_of(x: Constant) -> Callable[[], Array] | None:
         if isinstance(x, jax.Array) or np.shape(x) != (rows,):
             return None
         if x.dtype.kind in "iu" and np.array_equal(x, np.arange(rows)):
             return lambda: lax.iota(x.dtype, rows)
-        # Indexing has asked NumPy which of them are negative.
+        # Indexing tests `indices < 0` in NumPy, so an all-False mask is captured too.
         return (lambda: lax.full((rows,), False)) if x.dtype == bool and not np.any(x) else None
 
     sources = list(map(source_of, captured))
     if not any(sources):
         return body, captured
 
-    def function(*xs: Array) -> list[Any]:
+    def function(*xs: Array) -> list[Array]:
         made = [source() for source in sources if source]
         return run(body, *substitute(captured, sources, made), *xs)
 

@@ -1,7 +1,7 @@
 """`explain`: what each call pools over, and what each chunked map does."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -11,11 +11,13 @@ from jax.extend import core
 from jaxcau.interpreters.run.lowering import describe_chunked
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer, pruned, trace, types_of
 from jaxcau.primitives.axes import BATCH, Label
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.probe import call_path, probe_p
+from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array
 from jaxcau.rules import missing_batch
@@ -28,7 +30,7 @@ class Report(str):
         return str(self)
 
 
-def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def explain(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Report:
     """Trace `f(*args, **kwargs)` without running it, and report on its layers and chunked maps.
 
     Arrays may be given as `jax.ShapeDtypeStruct`. A call that would raise when run raises here.
@@ -41,7 +43,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     data, skeleton = Skeleton.of((args, kwargs))
     traced = list(map(is_array, data))
 
-    def flat_function(*arrays: Array) -> list[Any]:
+    def flat_function(*arrays: Array) -> list[Array]:
         full_args, full_kwargs = skeleton.fill(substitute(data, traced, arrays))
         return list(filter(is_tracer, jax.tree.leaves(f(*full_args, **full_kwargs))))
 
@@ -49,7 +51,7 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
 
     lines = [describe_chunked(**eqn.params) for eqn in _outermost_chunked(pruned(jaxpr))]
-    probes: dict[Any, dict[str, Any]] = {}
+    probes: dict[Hashable, dict[str, Any]] = {}
     for eqn in all_equations(jaxpr):
         if eqn.primitive is layer_cau_p:
             missing_batch.check_has_batch(
@@ -78,14 +80,14 @@ def _outermost_chunked(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
                 yield from _outermost_chunked(inner)
 
 
-def _describe(name: str, pools: bool, axes: tuple[tuple[Label, Any], ...]) -> str:
+def _describe(name: str, pools: bool, axes: tuple[tuple[Label, Size], ...]) -> str:
     count = math.prod(size for label, size in axes if label.role is BATCH)
     summary = f"pools over {count} example{'s' * (count != 1)}" if pools else "does not pool"
     described = ", ".join(_describe_axis(label, size) for label, size in axes)
     return f"{name}: {summary}; axes: {described or 'none'}"
 
 
-def _describe_axis(label: Label, size: Any) -> str:
+def _describe_axis(label: Label, size: Size) -> str:
     is_unnamed = label.user_name is None or type(label.user_name) is object
     role = "batch" if label.role is BATCH else "independent"
     return f"{'unnamed' if is_unnamed else repr(label.user_name)} {size} ({role})"

@@ -2,17 +2,17 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
+from jax.tree_util import KeyPath
 
 from jaxcau.layers.layer import DroppedUpdateWarning
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import Leaf, PyTree
 
 
 def changed_in_place(
-    f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, list[tuple[str, Any]]]:
+    f: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> tuple[PyTree, list[tuple[str, PyTree]]]:
     """Call `f` on copies of the arguments, and return its result and the changes that are lost.
 
     Those are pairs `(path of the first change, argument)`, one for each argument that `f` changed
@@ -23,7 +23,7 @@ def changed_in_place(
     before = list(map(_leaves_by_path, copies))
     result = f(*copies[: len(args)], **dict(zip(kwargs, copies[len(args) :], strict=True)))
 
-    def is_argument(part: Any) -> bool:
+    def is_argument(part: object) -> bool:
         return any(part is copy for copy in copies)
 
     returned = set(map(id, jax.tree.leaves(result, is_leaf=is_argument)))
@@ -36,11 +36,11 @@ def changed_in_place(
     return result, changes
 
 
-def _leaves_by_path(tree: PyTree) -> dict[Any, Any]:
+def _leaves_by_path(tree: PyTree) -> dict[KeyPath, Leaf]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def _differences(old: dict[Any, Any], tree: PyTree) -> Iterator[str]:
+def _differences(old: dict[KeyPath, Leaf], tree: PyTree) -> Iterator[str]:
     try:
         new = _leaves_by_path(tree)
     except ValueError:  # An Equinox `State` refuses to be read once it has handed on its values.
@@ -51,8 +51,8 @@ def _differences(old: dict[Any, Any], tree: PyTree) -> Iterator[str]:
 
 
 def call_watching_arguments(
-    f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+    f: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> PyTree:
     """Call `f`, and raise if it changes an argument in place."""
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:
@@ -65,7 +65,7 @@ def call_watching_arguments(
     return result
 
 
-def call_warning_of_changes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_warning_of_changes(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     """Call `f`, and warn if it changes an argument in place. `jax.vmap` drops such changes too."""
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:

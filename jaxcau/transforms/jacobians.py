@@ -21,11 +21,13 @@ from jaxcau.jaxprs.shardings import weakened, zeros_of
 from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
 from jaxcau.primitives.axes import INDEPENDENT
 from jaxcau.primitives.chunked import Chunking
+from jaxcau.pytrees import PyTree
 from jaxcau.transforms.arguments import Arguments, check_callable, example_type
 from jaxcau.transforms.chunked import bind_chunked, for_rows, trace_batch
 from jaxcau.transforms.options import check_options
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
+Argnums = int | Sequence[int]
 
 
 def jacfwd_chunked(
@@ -110,19 +112,19 @@ _REVERSE = _Mode(jax.jacrev, jax.vjp, is_reverse=True)
 
 
 def _jacobian(
-    mode: _Mode, fun: Function, argnums: Any, has_aux: bool, options: Chunking, **flags: bool
+    mode: _Mode, fun: Function, argnums: Argnums, has_aux: bool, options: Chunking, **flags: bool
 ) -> Function:
     check_callable(options.name, fun)
     positions, is_single = _positions(argnums)
 
     @functools.wraps(fun, updated=())
-    def jacobian(*args: Any, **kwargs: Any) -> Any:
+    def jacobian(*args: PyTree, **kwargs: PyTree) -> PyTree:
         _check_inputs(mode, positions, args, flags)
         chosen = tuple(args[position] for position in positions)
         inputs, in_structure = jax.tree.flatten(chosen)
         out_structures = []
 
-        def f(leaves: Sequence[Any]) -> tuple[list[Any], Any]:
+        def f(leaves: Sequence[Array]) -> tuple[list[Array], PyTree]:
             new_args = list(args)
             for position, value in zip(positions, in_structure.unflatten(leaves), strict=True):
                 new_args[position] = value
@@ -142,20 +144,20 @@ def _jacobian(
 
 
 def _linearize(
-    mode: _Mode, f: Function, inputs: list[Any], options: Chunking
-) -> tuple[Sequence[Aval], Callable[[], tuple[Function, Any]]]:
+    mode: _Mode, f: Function, inputs: list[Array], options: Chunking
+) -> tuple[Sequence[Aval], Callable[[], tuple[Function, PyTree]]]:
     """The types of `f`'s outputs, and a function that gives its linear map and its `aux`."""
     if options.memory_limit is None:
         outputs, linear, aux = mode.linearize(f, inputs, has_aux=True)
         return types_of(outputs), lambda: (linear, aux)
 
     # The limit must cover `f` and its residuals, so `f` waits to be run inside the chunked call.
-    def on_leaves(*leaves: Any) -> Any:
+    def on_leaves(*leaves: Array) -> tuple[list[Array], PyTree]:
         outputs, aux = f(leaves)
         types.extend(types_of(outputs))
         return outputs, aux
 
-    def replay(leaves: Sequence[Any]) -> Any:
+    def replay(leaves: Sequence[Array]) -> tuple[list[Array], PyTree]:
         return traced.rebuild(run(traced.body, *traced.captured, *leaves))
 
     types: list[Aval] = []
@@ -165,11 +167,11 @@ def _linearize(
 
 def _blocks(
     mode: _Mode,
-    linearized: Callable[[], tuple[Function, Any]],
+    linearized: Callable[[], tuple[Function, PyTree]],
     in_types: Sequence[Aval],
     out_types: Sequence[Aval],
     options: Chunking,
-) -> tuple[list[list[Any]], Any]:
+) -> tuple[list[list[Array]], PyTree]:
     """The derivative of each output leaf by each input leaf, and `aux`."""
     # The linear map takes leaves like the `seeds` to leaves like the `images`.
     seeds, images = (out_types, in_types) if mode.is_reverse else (in_types, out_types)
@@ -177,10 +179,10 @@ def _blocks(
     places = list(zip(seeds, starts, strict=True))
     axis = 0 if mode.is_reverse else -1
 
-    def on_directions(numbers: Array) -> tuple[list[list[Any]], Any]:
+    def on_directions(numbers: Array) -> tuple[list[list[Array]], PyTree]:
         linear, aux = linearized()
 
-        def on_one(number: Array) -> list[Any]:
+        def on_one(number: Array) -> list[Array]:
             results = linear([_unit(seed, number - start) for seed, start in places])
             pairs = zip(results[0] if mode.is_reverse else results, images, strict=True)
             # As in JAX, a block has the dtype of its leaf, even if that is an integer.
@@ -202,7 +204,7 @@ def _blocks(
     chunking = for_rows(options, Arguments.of((numbers,), {}, 0), False)
     flat_blocks, aux = bind_chunked(on_directions, [numbers], [0], chunking, edit=without_marks)
 
-    def block(image: int, seed: int) -> Any:
+    def block(image: int, seed: int) -> Array:
         # Inside the call, this reshape would round a chunk up to whole rows of the leaf.
         first, second = seeds[seed].shape, images[image].shape
         shaped = flat_blocks[image][seed].reshape(
@@ -216,15 +218,15 @@ def _blocks(
     ], aux
 
 
-def _unit(aval: Aval, position: Array) -> Any:
-    """One at `position` in row-major order, and zero elsewhere."""
+def _unit(aval: Aval, position: Array) -> Array:
+    """Return an array of type `aval` with a one at the flat index `position`, and else zeros."""
     is_hit = lax.iota(position.dtype, aval.size).reshape(aval.shape) == position
     # The zeros bring the sharding and the varying axes.
     return zeros_of(aval) + is_hit.astype(aval.dtype)
 
 
-def _directions_of_leaf(stack: Array, axis: int, positions: Array, size: int) -> Any:
-    """The directions of one leaf: those whose `positions` are in `range(size)`."""
+def _directions_of_leaf(stack: Array, axis: int, positions: Array, size: int) -> Array:
+    """Select from `stack` the directions of one leaf, whose `positions` are in `range(size)`."""
     if size == len(positions):
         return stack
     # Each chunk scatters its directions into the result. A slice would need the whole stack first.
@@ -234,14 +236,14 @@ def _directions_of_leaf(stack: Array, axis: int, positions: Array, size: int) ->
 
 
 def _positions(argnums: Any) -> tuple[tuple[int, ...], bool]:
-    """The positions, and whether one was given by itself."""
+    """Return `argnums` as a tuple, and whether it was a single integer."""
     try:
         return (operator.index(argnums),), True
     except TypeError:
         return tuple(map(operator.index, argnums)), False
 
 
-def _as_pair(name: str, result: Any) -> tuple[Any, Any]:
+def _as_pair(name: str, result: PyTree) -> tuple[PyTree, PyTree]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(
             f"{name} has has_aux=True, so its function must return (output, aux), but it returned "
@@ -250,15 +252,18 @@ def _as_pair(name: str, result: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-# JAX's own function checks the arguments and dtypes, on a stand-in. It is only traced.
+# To reject the same arguments and dtypes as JAX, these trace `jax.jacfwd` or `jax.jacrev` of a
+# dummy function. Nothing is computed.
 
 
 class _Accepted(Exception):
-    """JAX has got as far as calling the function."""
+    """Raised by the dummy function: JAX has called it, so the inputs passed its checks."""
 
 
-def _check_inputs(mode: _Mode, positions: Sequence[int], args: Any, flags: dict[str, bool]) -> None:
-    def stop(*_: Any) -> None:
+def _check_inputs(
+    mode: _Mode, positions: Sequence[int], args: Sequence[PyTree], flags: dict[str, bool]
+) -> None:
+    def stop(*_: PyTree) -> None:
         raise _Accepted
 
     with contextlib.suppress(_Accepted):
@@ -266,7 +271,7 @@ def _check_inputs(mode: _Mode, positions: Sequence[int], args: Any, flags: dict[
 
 
 def _check_outputs(mode: _Mode, avals: Sequence[Aval], holomorphic: bool) -> None:
-    def stand_in(_: Any) -> list[Any]:
+    def stand_in(_: Array) -> list[Array]:
         return [jnp.zeros((), dtype) for dtype in dict.fromkeys(aval.dtype for aval in avals)]
 
     if mode.is_reverse or holomorphic:  # Otherwise any dtype will do.

@@ -3,25 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxcau.interpreters.kinds.rows import join_rows, take_rows
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
-from jaxcau.pytrees import PyTree
-from jaxcau.pytrees.statics import is_data, is_key, picklable, static_key
+from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
+from jaxcau.pytrees.statics import Reduced, is_data, is_key, picklable, static_key
 from jaxcau.pytrees.structures import structure_key
 
 _LARGEST_STACKED_ON_HOST = 4096
 
 
-def _is_none(leaf: Any) -> bool:
+def _is_none(leaf: object) -> bool:
     return leaf is None
 
 
@@ -30,7 +30,7 @@ class Statics:
     """Which leaves of an object are data, and the values of the others. None counts as a leaf."""
 
     is_data: tuple[bool, ...]
-    values: tuple[Any, ...]
+    values: tuple[object, ...]
 
     @functools.cached_property
     def _key(self) -> Hashable:
@@ -42,10 +42,10 @@ class Statics:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Statics) and self._key == other._key
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduced:
         return Statics, (self.is_data, picklable(self.values))
 
-    def __deepcopy__(self, memo: Any) -> "Statics":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Statics":
         return self  # A copy of a function would not equal the original.
 
 
@@ -53,12 +53,15 @@ class Statics:
 class Kind:
     """What objects of one kind have in common, apart from the types of their arrays."""
 
-    structure: Any
+    structure: PyTreeDef
     statics: Statics
 
     @classmethod
-    def of(cls, tree: PyTree, statics: Statics | None = None) -> tuple["Kind", list[Any]]:
-        """The kind and the data of an object, or of one that was built without its `statics`."""
+    def of(cls, tree: PyTree, statics: Statics | None = None) -> tuple["Kind", list[Leaf]]:
+        """Return the kind of the object `tree`, and its data leaves.
+
+        Pass `statics` for a tree from `build(..., with_statics=False)`, which no longer holds them.
+        """
         leaves, structure = jax.tree.flatten(tree, is_leaf=_is_none)
         if statics is None:
             flags = tuple(map(is_data, leaves))
@@ -86,8 +89,8 @@ class Kind:
         except TypeError:
             return hash((self.structure, self.statics))
 
-    def build(self, data: Iterable[Any], *, with_statics: bool = True) -> Any:
-        """An object with this data. Without its static leaves, it has None in their place."""
+    def build(self, data: Iterable[Leaf], *, with_statics: bool = True) -> PyTree:
+        """Build an object from `data`. With `with_statics=False`, its static leaves are None."""
         flags = self.statics.is_data
         leaves = substitute([None] * len(flags), flags, data)
         if with_statics:
@@ -95,7 +98,7 @@ class Kind:
         return self.structure.unflatten(leaves)
 
 
-def _comparable(static: Any) -> Hashable:
+def _comparable(static: object) -> Hashable:
     try:
         return static_key(static)
     except TypeError:
@@ -104,10 +107,10 @@ def _comparable(static: Any) -> Hashable:
 
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """The objects of one kind."""
+    """The objects of one kind. Row `i` of each array in `data` is from object `positions[i]`."""
 
     kind: Kind
-    data: list[Any]
+    data: list[Leaf]
     positions: np.ndarray
 
     @property
@@ -120,17 +123,17 @@ class Stacked:
         return Stacked(self.kind, [take_rows(x, rows) for x in self.data], self.positions[rows])
 
 
-def stack_by_kind(objects: Sequence[Any]) -> list[Stacked]:
+def stack_by_kind(objects: Sequence[PyTree]) -> list[Stacked]:
     """The kinds among `objects`, in the order in which they first appear."""
-    by_signature: dict[tuple[Kind, Hashable], list[tuple[int, list[Any]]]] = {}
+    by_signature: dict[tuple[Kind, Hashable], list[tuple[int, list[Leaf]]]] = {}
     for position, tree in enumerate(objects):
         kind, data = Kind.of(tree)
         by_signature.setdefault((kind, _types(data)), []).append((position, data))
     stacked = []
     for (kind, _), alike in by_signature.items():
-        positions, data = zip(*alike, strict=True)
+        positions, rows = zip(*alike, strict=True)
         stacked.append(
-            Stacked(kind, list(map(_stack, zip(*data, strict=True))), np.array(positions))
+            Stacked(kind, list(map(_stack, zip(*rows, strict=True))), np.array(positions))
         )
     return stacked
 
@@ -149,11 +152,11 @@ def join_equal_kinds(pieces: Sequence[Stacked]) -> list[Stacked]:
     return joined
 
 
-def _types(data: Sequence[Any], skip: int = 0) -> Hashable:
+def _types(data: Sequence[ArrayLike], skip: int = 0) -> Hashable:
     return tuple((aval.shape[skip:], aval.dtype) for aval in map(jax.typeof, data))
 
 
-def _stack(column: Sequence[Any]) -> jax.Array:
+def _stack(column: Sequence[ArrayLike]) -> jax.Array:
     aval = jax.typeof(column[0])
     if is_key(column[0]) or aval.size > _LARGEST_STACKED_ON_HOST or any(map(is_tracer, column)):
         return jnp.stack(column)

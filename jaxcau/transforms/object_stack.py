@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Generic, TypeVar, overload
 
 import jax
 import numpy as np
 
 from jaxcau.jaxprs.tracing import is_tracer, types_of
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
 from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind
@@ -54,7 +54,7 @@ class ObjectStack(Generic[T]):
     def __init__(self, *objects: T) -> None:
         self._set(stack_by_kind(objects))
 
-    def _set(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
+    def _set(self, stacked: Sequence[Stacked]) -> "ObjectStack[PyTree]":
         numbers = np.zeros(sum(len(group.positions) for group in stacked), np.int32)
         for number, group in enumerate(stacked):
             numbers[group.positions] = number
@@ -78,12 +78,12 @@ class ObjectStack(Generic[T]):
             stacked.append(Stacked(kind, data, positions))
         return stacked
 
-    def _updated(self, stacked: Sequence[Stacked]) -> "ObjectStack[Any]":
+    def _updated(self, stacked: Sequence[Stacked]) -> "ObjectStack[PyTree]":
         """A stack with the same structure, and other arrays of the same types."""
         kinds = tuple(group.kind.build(group.data, with_statics=False) for group in stacked)
         return self.tree_unflatten(self._arrangement, [kinds])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
         arrangement = self._arrangement
         if not arrangement.ranks:  # Pickles of version 0.1 have none.
@@ -93,14 +93,16 @@ class ObjectStack(Generic[T]):
 
     # As a pytree
 
-    def tree_flatten_with_keys(self) -> tuple[Any, _Arrangement]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Hashable, PyTree]], _Arrangement]:
         return [(jax.tree_util.GetAttrKey("kinds"), self.kinds)], self._arrangement
 
-    def tree_flatten(self) -> tuple[Any, _Arrangement]:
+    def tree_flatten(self) -> tuple[list[PyTree], _Arrangement]:
         return [self.kinds], self._arrangement
 
     @classmethod
-    def tree_unflatten(cls, arrangement: _Arrangement, children: Any) -> "ObjectStack[Any]":
+    def tree_unflatten(
+        cls, arrangement: _Arrangement, children: Iterable[PyTree]
+    ) -> "ObjectStack[PyTree]":
         stack = object.__new__(cls)
         stack._arrangement, (stack.kinds,) = arrangement, children
         return stack
@@ -110,7 +112,7 @@ class ObjectStack(Generic[T]):
     @property
     def objects(self) -> tuple[T, ...]:
         """The objects in their original order, with arrays in place of Python numbers."""
-        objects: list[Any] = [None] * len(self)
+        objects: list[PyTree] = [None] * len(self)
         for group in self._stacked():
             columns = [
                 list(x) if hasattr(x, "shape") else [x] * len(group.positions) for x in group.data
@@ -135,7 +137,7 @@ class ObjectStack(Generic[T]):
     def __getitem__(self, index: int) -> T: ...
     @overload
     def __getitem__(self, index: slice) -> "ObjectStack[T]": ...
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> "T | ObjectStack[T]":
         if isinstance(index, slice):
             return ObjectStack(*self.objects[index])
         position, number = self._locate(index)
@@ -177,7 +179,7 @@ class ObjectStack(Generic[T]):
         return object.__new__(ObjectStack)._set(sorted(kept, key=lambda group: group.positions[0]))
 
     def _locate(self, index: int) -> tuple[int, int]:
-        """The position from 0 of an object, and the number of its kind."""
+        """Return `index` as a non-negative position, and the number of that object's kind."""
         if is_tracer(index):
             raise TypeError(
                 "The index into an ObjectStack is traced, but it decides the object's kind. Pass a "
@@ -195,13 +197,13 @@ class ObjectStack(Generic[T]):
 
     def vmap(
         self,
-        func: Callable[..., Any],
-        in_axes: PyTree = 0,
-        out_axes: PyTree = 0,
+        func: Callable[..., PyTree],
+        in_axes: AxisSpec = 0,
+        out_axes: AxisSpec = 0,
         *,
         axis_name: Hashable | None = None,
         chunk_size: int | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., PyTree]:
         """`func(object, *args)` for every object, with the results stacked in the objects' order.
 
         Pooling, shared layers, keys and collectives over `axis_name` span all the kinds.
@@ -216,13 +218,13 @@ class ObjectStack(Generic[T]):
 
     def map(
         self,
-        func: Callable[..., Any],
-        in_axes: PyTree = 0,
-        out_axes: PyTree = 0,
+        func: Callable[..., PyTree],
+        in_axes: AxisSpec = 0,
+        out_axes: AxisSpec = 0,
         *,
         axis_name: Hashable | None = None,
         chunk_size: int | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., PyTree]:
         """Like `vmap`, for results that differ between kinds. It returns an `ObjectStack` of them.
 
         `out_axes` may be a tree of 0 and None. Each 0 then gives a stack, and each None a value
@@ -233,14 +235,14 @@ class ObjectStack(Generic[T]):
         if any(entry not in (0, None) for entry in entries):
             raise ValueError(f"out_axes of ObjectStack.map holds 0 or None, but is {out_axes!r}.")
 
-        def in_parts(*args: Any, **kwargs: Any) -> list[Any]:
+        def in_parts(*args: PyTree, **kwargs: PyTree) -> list[PyTree]:
             result = func(*args, **kwargs)
             flat_axes(out_axes, result, "out_axes")
             return spec.flatten_up_to(result)
 
         run = self._mapper("map", in_parts, in_axes, entries, axis_name, chunk_size)
 
-        def mapped(*args: Any, **kwargs: Any) -> Any:
+        def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
             by_entry = zip(*(outcome.children() for outcome in run(args, kwargs)), strict=True)
             return spec.unflatten(
                 combine(outcomes) if entry is None else _stack_of(outcomes, self)
@@ -252,16 +254,16 @@ class ObjectStack(Generic[T]):
     def _mapper(
         self,
         method: str,
-        func: Callable[..., Any],
-        in_axes: PyTree,
-        out_axes: PyTree,
+        func: Callable[..., PyTree],
+        in_axes: AxisSpec,
+        out_axes: AxisSpec,
         axis_name: Hashable,
         chunk_size: int | None,
-    ) -> Callable[[Any, Any], list[Outcome]]:
+    ) -> Callable[[tuple[PyTree, ...], dict[str, PyTree]], list[Outcome]]:
         check_callable(f"ObjectStack.{method}", func)
         most = check_size("chunk_size", chunk_size)
 
-        def run(args: Any, kwargs: Any) -> list[Outcome]:
+        def run(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> list[Outcome]:
             if not len(self):
                 raise ValueError(
                     "Cannot map over an empty ObjectStack: with no object, the shape of the result "
@@ -305,7 +307,7 @@ def _check_objects_axis(shape: tuple[int, ...], count: int, rank: int) -> None:
             )
 
 
-def _stack_of(outcomes: Sequence[Outcome], given: ObjectStack[Any]) -> ObjectStack[Any]:
+def _stack_of(outcomes: Sequence[Outcome], given: ObjectStack[PyTree]) -> ObjectStack[PyTree]:
     """Return the results of mapping over `given` as a new stack."""
     pieces = []
     for outcome in outcomes:

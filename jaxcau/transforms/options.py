@@ -2,21 +2,24 @@
 
 import numbers
 import re
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.transforms.arguments import check_sharded_flag, check_size
+
+ShardedFlag: TypeAlias = bool | str | tuple[str, ...] | None
+"""A value of `axis_0_is_sharded`, which `chunked` describes."""
 
 _PREFIXES = "KMGT"
 
 
 def check_options(
     name: str,
-    chunk_size: Any,
-    memory_limit: Any = None,
-    recompute: Any = None,
-    axis_0_is_sharded: Any = None,
-    progress: Any = False,
+    chunk_size: object,
+    memory_limit: object = None,
+    recompute: object = None,
+    axis_0_is_sharded: object = None,
+    progress: object = False,
 ) -> Chunking:
     """Check the options and return them as a `Chunking`, whose rows `for_rows` fills in later."""
     size, limit = check_size("chunk_size", chunk_size), _check_limit(memory_limit)
@@ -28,7 +31,7 @@ def check_options(
     return Chunking(name, 0, size, limit, recompute, progress=progress)
 
 
-def check_argnums(argnums: Any) -> None:
+def check_argnums(argnums: object) -> None:
     if not (
         argnums is None or (isinstance(argnums, tuple | list) and {*map(type, argnums)} <= {int})
     ):

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +19,7 @@ from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.statics import is_array, spelling, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
@@ -31,11 +30,11 @@ from jaxcau.transforms.kinds import Stacked
 class Outcome:
     """What one kind returned."""
 
-    structure: Any
+    structure: PyTreeDef
     positions: np.ndarray
     axes: list[int | None]
-    leaves: list[Any]
-    """With a row for each object where `out_axes` has an axis."""
+    leaves: list[Leaf]
+    """The leaves of the result. One that `out_axes` maps has a row for each object."""
     identities: list[Hashable]
     """For each leaf: equal between kinds only if the leaf is provably the same. None if mapped."""
 
@@ -53,10 +52,10 @@ class Outcome:
 
 
 def map_over_kinds(
-    func: Callable[..., Any],
+    func: Callable[..., PyTree],
     kinds: Sequence[Stacked],
     arguments: Arguments,
-    out_axes: PyTree,
+    out_axes: AxisSpec,
     axis_name: Hashable,
     chunk_size: int | None,
     *,
@@ -68,7 +67,7 @@ def map_over_kinds(
     inputs: Arrays = {}
     shared: dict[Hashable, Value] = {}
 
-    def share(x: Any) -> Value:
+    def share(x: Array) -> Value:
         key = fingerprint.Identity(x) if isinstance(x, jax.Array) else fingerprint.of_array(x)
         value = shared.setdefault(key, Value(jax.typeof(x)))
         inputs[value] = x
@@ -77,7 +76,7 @@ def map_over_kinds(
     examples, values = [], []
     for stacked, group in zip(kinds, groups, strict=True):
 
-        def on_example(*xs: Array, stacked: Stacked = stacked) -> Any:
+        def on_example(*xs: Array, stacked: Stacked = stacked) -> PyTree:
             data, mapped = split_at(xs, len(stacked.data))
             args, kwargs = arguments.with_mapped(mapped)
             return func(stacked.kind.build(data), *args, **kwargs)
@@ -134,7 +133,7 @@ def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> 
         "ObjectStack", max(group.size for group in program.batch.groups), chunk_size
     )
 
-    def run(*rows: Array) -> list[Any]:
+    def run(*rows: Array) -> list[Array]:
         results = run_program(program, inputs | dict(zip(mapped, rows, strict=True)))
         return [results[value] for value in outputs]
 
@@ -149,15 +148,15 @@ def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> 
     return dict(zip(outputs, arrays, strict=True))
 
 
-def _identity(leaf: Any) -> Hashable:
+def _identity(leaf: Leaf) -> Hashable:
     try:
         return fingerprint.of_array(leaf) if is_array(leaf) else static_key(leaf)
     except TypeError:
         return fingerprint.Identity(leaf)
 
 
-def combine(outcomes: Sequence[Outcome]) -> Any:
-    """One result for all the objects, in their original order."""
+def combine(outcomes: Sequence[Outcome]) -> PyTree:
+    """Join the kinds' outcomes into one result, with the objects in their original order."""
     first = outcomes[0]
     structure = first.structure
     for other in outcomes[1:]:
@@ -187,7 +186,7 @@ def combine(outcomes: Sequence[Outcome]) -> Any:
     return structure.unflatten(leaves)
 
 
-def _with_one_type(path: str, pieces: list[Any]) -> list[Any]:
+def _with_one_type(path: str, pieces: list[Array]) -> list[Array]:
     """Cast the kinds' results to one dtype, or raise if that would lose information."""
     avals = list(map(jax.typeof, pieces))
     types = dict.fromkeys(f"{aval.dtype}{list(aval.shape[1:])}" for aval in avals)

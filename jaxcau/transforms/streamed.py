@@ -5,10 +5,10 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxcau.interpreters.cuts.flattening import flatten
 from jaxcau.interpreters.stream.host import Source
@@ -18,7 +18,7 @@ from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.settings import with_64_bits_if_used
 from jaxcau.jaxprs.tracing import is_tracer, types_of
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, Leaf, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable
 from jaxcau.transforms.chunked import check_has_rows, trace_batch
@@ -30,15 +30,15 @@ _plans: LruCache[StreamPlan] = LruCache(32)
 
 
 def streamed(
-    f: Callable[..., Any],
-    in_axes: PyTree = 0,
+    f: Callable[..., PyTree],
+    in_axes: AxisSpec = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
     spill_to: str | os.PathLike[str] | None = None,
     progress: bool = False,
     recompute: bool | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """`f`, computed on arguments that stay on the host or on disk, a few rows at a time.
 
     As for `chunked`, `f` is written for whole arrays and the result is that of `f`. A cut argument
@@ -68,7 +68,7 @@ def streamed(
         raise ValueError(f"spill_to must be None or a folder that exists, but is {spill_to!r}.")
 
     @functools.wraps(f, updated=())
-    def streamed_f(*args: Any, **kwargs: Any) -> Any:
+    def streamed_f(*args: PyTree, **kwargs: PyTree) -> PyTree:
         _check_not_traced([*jax.tree.leaves((args, kwargs)), jax.device_put(0)])
         with_paths, structure = jax.tree.flatten_with_path(args)
         names = ["args" + jax.tree_util.keystr(path) for path, _ in with_paths]
@@ -78,7 +78,7 @@ def streamed(
         check_has_rows("streamed", arguments, in_axes, len(args))
         chunking = dataclasses.replace(options, rows=arguments.size, progress=False)
 
-        def on_rows(*rows: Any) -> Any:
+        def on_rows(*rows: Array) -> PyTree:
             return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
 
         avals, axes = types_of(arguments.mapped), arguments.mapped_axes
@@ -98,7 +98,7 @@ def streamed(
     return streamed_f
 
 
-def _check_not_traced(values: list[Any]) -> None:
+def _check_not_traced(values: list[Leaf]) -> None:
     if any(map(is_tracer, values)):
         raise TypeError(
             "A streamed function runs a loop in Python, so it cannot be called under jit, grad or "
@@ -107,7 +107,7 @@ def _check_not_traced(values: list[Any]) -> None:
         )
 
 
-def _stand_in(name: str, leaf: Any, axis: int | None) -> Any:
+def _stand_in(name: str, leaf: Leaf, axis: int | None) -> Leaf:
     """For an argument that is cut, return its shape and the dtype that JAX would give it."""
     if axis is None or isinstance(leaf, jax.Array):
         return leaf

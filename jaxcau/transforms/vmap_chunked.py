@@ -3,7 +3,6 @@
 import functools
 import numbers
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
 from jaxcau.primitives.shards import Shards, shards_in_types
-from jaxcau.pytrees import PyTree
+from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.transforms.arguments import (
     Arguments,
     Example,
@@ -33,9 +32,9 @@ from jaxcau.transforms.options import check_argnums, check_options
 
 
 def vmap_chunked(
-    f: Callable[..., Any],
-    in_axes: PyTree = 0,
-    out_axes: PyTree = 0,
+    f: Callable[..., PyTree],
+    in_axes: AxisSpec = 0,
+    out_axes: AxisSpec = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -45,7 +44,7 @@ def vmap_chunked(
     axis_0_is_sharded: bool | str | tuple[str, ...] | None = None,
     progress: bool = False,
     pvary_argnums: tuple[int, ...] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., PyTree]:
     """`jax.vmap(f, in_axes, out_axes, axis_name, axis_size)`, computed chunk by chunk.
 
     The result is that of `vmap` under every transformation: pooling, keys and collectives over
@@ -71,7 +70,7 @@ def vmap_chunked(
         size = check_size("axis_size", axis_size, least=0)
 
     @functools.wraps(f, updated=())
-    def chunked(*args: Any, **kwargs: Any) -> Any:
+    def chunked(*args: PyTree, **kwargs: PyTree) -> PyTree:
         arguments = Arguments.of(args, kwargs, in_axes, size)
         if arguments.size is None:
             raise ValueError("in_axes maps no array, so vmap_chunked needs axis_size.")
@@ -88,15 +87,15 @@ def vmap_chunked(
 
 
 def _run(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     arguments: Arguments,
-    out_axes: PyTree,
+    out_axes: AxisSpec,
     axis_name: Hashable,
     chunking: Chunking,
-) -> Any:
+) -> PyTree:
     """Trace `f` for one example, and bind the vmap of that jaxpr as one chunked call."""
 
-    def on_example(*mapped: Array) -> Any:
+    def on_example(*mapped: Array) -> PyTree:
         args, kwargs = arguments.with_mapped(mapped)
         return f(*args, **kwargs)
 
@@ -110,7 +109,7 @@ def _run(
     in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
     axis = (in_types or Shards()).axis(axis_name, chunking.rows)
 
-    def on_batch(*rows: Array) -> list[Any]:
+    def on_batch(*rows: Array) -> list[Array]:
         if sees_all_rows:
             rows = tuple(shard_axis(x, dim, None) for x, dim in zip(rows, dims, strict=True))
         outputs, mapped = vmap_flat(
@@ -124,7 +123,7 @@ def _run(
             for y, dim, position in zip(outputs, dims_of(mapped), positions, strict=True)
         ]
 
-    def row_axes(outputs: list[Any]) -> list[int | None]:
+    def row_axes(outputs: list[Array]) -> list[int | None]:
         return [
             None if position is None else position % y.ndim
             for y, position in zip(outputs, positions, strict=True)
