@@ -15,13 +15,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxcau.jaxprs.compat import Jaxpr
+from jax import Array
+
+from jaxcau.jaxprs.compat import Effects, Jaxpr
 from jaxcau.jaxprs.tracing import Aval, trace, types_of
 from jaxcau.primitives.call import CallPrimitive, effects_of_call
 from jaxcau.primitives.probe import debug_effects
 from jaxcau.primitives.shards import Shards
 
 RowAxes = tuple[int | None, ...]
+"""For each of some arrays, the axis that holds its rows, or None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Chunking:
     """What the user asked for. `jaxcau.chunked` describes the options."""
 
     name: str
+    """The transformation that the user called, for messages."""
     rows: int
     chunk_size: int | None = None
     memory_limit: int | None = None
@@ -36,20 +40,20 @@ class Chunking:
     shards: Shards = dataclasses.field(default_factory=Shards)
     progress: bool = False
     reserved: int = 0
-    """The bytes of the limit that are taken outside, between a value and its derivative."""
+    """The bytes of the limit that are held outside the call, between a value and its derivative."""
     gradient: Callable[[], dict[str, Any]] | None = dataclasses.field(default=None, compare=False)
     """For a value that is being differentiated: the parameters of its gradient's call. If no plan
     fits the limit, the error can then give the least that is enough for both."""
 
     @property
     def is_one_chunk(self) -> bool:
-        """Whether there is nothing to cut, to keep within a limit, or to show."""
+        """Whether the body can simply run: it fits one chunk, with no limit and no progress bar."""
         fits = self.rows <= (self.chunk_size or self.rows) * self.shards.count
         return fits and self.memory_limit is None and not self.progress
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Of a full chunk, and of the remainder if there is one."""
+        """The rows of a full chunk on one device, and of the remainder if there is one."""
         local = self.rows // self.shards.count
         size = self.chunk_size or local
         return (size, local % size) if local % size else (size,)
@@ -63,29 +67,36 @@ class Chunking:
 class _ChunkedPrimitive(CallPrimitive):
     body_name = "call_jaxpr"
 
-    def bind(self, *operands: Any, **params: Any) -> Any:
-        """`checkify` transforms the body of anything with a `call_jaxpr`, and passes the result as
-        a function. It has the errors as more operands and results, in front of the others."""
+    def bind(self, *operands: Any, **params: Any) -> list[Array]:
+        """Bind, with `in_axes` and `out_axes` padded in front with None.
+
+        `checkify` transforms the body of any primitive with a `call_jaxpr`, and passes the result
+        as a function in `subfuns`. Its errors are extra operands and results, in front of the rest.
+        """
         if "subfuns" in params:
             (function,) = params.pop("subfuns")
             body, constants = trace(function.call_wrapped, types_of(operands), "checkify")
             operands = *constants, *operands
             params |= {"call_jaxpr": body}
-        for key, count in (
-            ("in_axes", len(operands)),
-            ("out_axes", len(params["call_jaxpr"].out_avals)),
-        ):
-            params[key] = (None,) * (count - len(params[key])) + tuple(params[key])
+        params["in_axes"] = _padded(params["in_axes"], len(operands))
+        params["out_axes"] = _padded(params["out_axes"], len(params["call_jaxpr"].out_avals))
         return super().bind(*operands, **params)
+
+
+def _padded(axes: Sequence[int | None], length: int) -> RowAxes:
+    return (None,) * (length - len(axes)) + tuple(axes)
 
 
 chunked_p = _ChunkedPrimitive("chunked")
 
 
-def effects_of_chunked(body: Jaxpr, chunking: Chunking, operands: Sequence[Any]) -> set[Any]:
+def effects_of_chunked(body: Jaxpr, chunking: Chunking, operands: Sequence[Any]) -> Effects:
+    """The effects of the body, and those of the progress bar if there is one."""
     return effects_of_call(body, operands) | (debug_effects() if chunking.progress else set())
 
 
 @chunked_p.def_effectful_abstract_eval
-def _chunked_type(*avals: Aval, call_jaxpr: Jaxpr, chunking: Chunking, **_: Any) -> Any:
+def _chunked_type(
+    *avals: Aval, call_jaxpr: Jaxpr, chunking: Chunking, **_: Any
+) -> tuple[Sequence[Aval], Effects]:
     return call_jaxpr.out_avals, effects_of_chunked(call_jaxpr, chunking, range(len(avals)))

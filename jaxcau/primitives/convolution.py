@@ -1,7 +1,8 @@
-"""`conv_in_loop_p`: JAX's convolution, with its parameters, and a lowering of its own for the CPU.
+"""`conv_in_loop_p`: JAX's convolution, with the same parameters but another lowering on the CPU.
 
-It enters a program after the last transformation, so it needs no other rule. As a primitive, it
-leaves the choice to the platform that the program is lowered for.
+It replaces a convolution after the last transformation, so it needs no JVP or batching rule. Being
+a primitive lets the choice of lowering wait until the platform is known. See
+`interpreters/run/convolutions.py` for where it is used, and why.
 """
 
 from jax import lax

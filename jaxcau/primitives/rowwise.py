@@ -2,9 +2,10 @@
 
     outputs = rowwise_p.bind(*operands, function=, out_avals=, out_effects=, is_quiet=)
 
-means `function(*operands)`. It is Python and not a jaxpr, so that it can be traced for a chunk of
-any size. Each rule wraps it in another. It stands for a callback, a foreign primitive or a solver's
-loop under `vmap_chunked`, where `vmap` has promised that the rows are independent.
+means `function.apply(*operands)`. That is Python and not a jaxpr, so that it can be traced for a
+chunk of any size. It stands for a callback, a foreign primitive or a solver's loop under
+`vmap_chunked`, where `vmap` has promised that the rows are independent. With `is_quiet`, its debug
+prints and callbacks are left out, because it is being computed a second time.
 
 `unmapped_p` is that code before the `vmap`: it means the equation `eqn`, and its batching rule
 binds `rowwise_p`.
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 
 from jaxcau.jaxprs.compat import Jaxpr
@@ -26,16 +28,18 @@ from jaxcau.primitives.chunked import RowAxes
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RowFunction:
+    """A function of flat arrays that can be applied to any slice of their rows."""
+
     name: str
     apply: FlatFunction
     in_axes: RowAxes
-    """The axis of each operand's rows. None for one that they share."""
+    """The axis of each operand's rows, or None for an operand that all rows share."""
     out_axes: RowAxes
-    """The axis of each result's rows. None for a sum over them."""
+    """The axis of each result's rows, or None for a result that is a sum over the rows."""
     sample_rows: int = 2
     """A number of rows at which it is cheap, and safe, to trace it."""
     is_resizable: bool = True
-    """If not, it takes only the chunks of the call that made it."""
+    """If False, it accepts only the chunk sizes of the call that made it."""
     has_jax_code: bool = True
     """False for one callback or foreign primitive, in which there is nothing to look at."""
 
@@ -43,15 +47,17 @@ class RowFunction:
         return self.name
 
     def rows_in(self, avals: Sequence[Aval]) -> int:
+        """The number of rows in operands of these types."""
         pairs = zip(avals, self.in_axes, strict=True)
         return next(aval.shape[axis] for aval, axis in pairs if axis is not None)
 
-    def sample(self, avals: Sequence[Aval]) -> tuple[Jaxpr, list[Any]]:
-        """Its trace on a few rows of operands of these types."""
+    def sample(self, avals: Sequence[Aval]) -> tuple[Jaxpr, list[Array]]:
+        """Trace it on `sample_rows` rows of such operands, to `(jaxpr, captured)`."""
         return trace(self.apply, resized(avals, self.in_axes, self.sample_rows), self.name)
 
 
 def resized(avals: Sequence[Aval], axes: RowAxes, rows: int) -> list[Aval]:
+    """`avals`, with `rows` as the length of each one's axis in `axes`."""
     return [
         aval if axis is None else with_length(aval, axis, rows)
         for aval, axis in zip(avals, axes, strict=True)
@@ -82,12 +88,18 @@ unmapped_p.def_effectful_abstract_eval(
 )
 
 
-def bind_rowwise(function: RowFunction, operands: Sequence[Any], sample: Jaxpr) -> list[Any]:
-    """`sample` is the function's own. As `call_jaxpr` it shows what is inside."""
+def bind_rowwise(function: RowFunction, operands: Sequence[Array], sample: Jaxpr) -> list[Array]:
+    """Bind `rowwise_p`, with result types made from `sample`, the jaxpr of `function.sample`.
+
+    If the function has JAX code, the sample also becomes the parameter `call_jaxpr`, so that
+    whatever searches a jaxpr can see what is inside.
+    """
     pairs = [
         (x, axis) for x, axis in zip(operands, function.in_axes, strict=True) if axis is not None
     ]
-    like, axis = jax.typeof(pairs[0][0]), pairs[0][1]
+    # The results take the length and the sharding of their rows from the first operand with rows.
+    first, axis = pairs[0]
+    like = jax.typeof(first)
     out_avals = [
         aval if out_axis is None else with_length(aval, out_axis, like.shape[axis], like, axis)
         for aval, out_axis in zip(sample.out_avals, function.out_axes, strict=True)
@@ -102,7 +114,7 @@ def bind_rowwise(function: RowFunction, operands: Sequence[Any], sample: Jaxpr) 
     )
 
 
-def call_rows(*operands: Any, function: RowFunction, is_quiet: bool, **_: Any) -> Sequence[Any]:
+def call_rows(*operands: Array, function: RowFunction, is_quiet: bool, **_: Any) -> Sequence[Array]:
     """What `rowwise_p` computes."""
     if not is_quiet:
         return function.apply(*operands)

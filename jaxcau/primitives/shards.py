@@ -1,17 +1,29 @@
-"""How the rows are spread over devices. Each device cuts its rows into chunks."""
+"""How the rows of a batch are spread over devices. Each device cuts its rows into chunks.
+
+A mesh axis is either Explicit, and then shardings are part of JAX's types, or Auto, and then they
+can only be asked for with constraints. The methods of `Shards` hide that difference.
+"""
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.extend import core
 
 from jaxcau.jaxprs.mapping import Axis
-from jaxcau.jaxprs.shardings import mesh_of, shard_axis, spec_of, with_spec, without_mesh_axes
+from jaxcau.jaxprs.shardings import (
+    Mesh,
+    MeshAxes,
+    mesh_of,
+    shard_axis,
+    spec_of,
+    with_spec,
+    without_mesh_axes,
+)
 from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.primitives.axes import INDEPENDENT
 
@@ -21,13 +33,14 @@ class Shards:
     """The mesh axes that the examples are spread over. By default there are none."""
 
     names: tuple[Hashable, ...] = ()
-    mesh: Any = None
+    mesh: Mesh = None
 
     def __repr__(self) -> str:
         return repr(self.names)
 
     @property
     def count(self) -> int:
+        """The number of shards, which is 1 without a mesh."""
         return math.prod(self.mesh.shape[name] for name in self.names)
 
     @property
@@ -45,18 +58,21 @@ class Shards:
         axis = self.axis(INDEPENDENT, self.count)
         return axis if self.are_explicit else dataclasses.replace(axis, spmd_name=self.names)
 
-    def place(self, x: Any, axis: int = 0) -> Any:
+    def place(self, x: Array, axis: int = 0) -> Array:
         """`x`, with one axis spread over the shards."""
         if not self.names:
             return x
         if self.are_explicit:
             return shard_axis(x, axis, self.names, self.mesh)
-        spec: list[Any] = [jax.P.UNCONSTRAINED if is_tracer(x) else None] * x.ndim
+        spec: list[MeshAxes] = [jax.P.UNCONSTRAINED if is_tracer(x) else None] * x.ndim
         spec[axis] = self.names
         return lax.with_sharding_constraint(x, jax.NamedSharding(self.mesh, jax.P(*spec)))
 
-    def regroup(self, x: Any, old: int, new: tuple[int, ...], axis: int = 0) -> Any:
-        """Reshape `old` axes of `x`, from `axis` on, to `new`, leaving each row on its device."""
+    def regroup(self, x: Array, old: int, new: tuple[int, ...], axis: int = 0) -> Array:
+        """Reshape `old` axes of `x`, from `axis` on, to `new`, leaving each row on its device.
+
+        On 4 devices, `regroup(x, 1, (4, 250))` turns the shape (1000, 32) into (4, 250, 32).
+        """
         x, sharding = self.place(x, axis), None
         if self.are_explicit:
             spec = spec_of(jax.typeof(x))
@@ -66,12 +82,16 @@ class Shards:
         return self.place(lax.reshape(x, shape, out_sharding=sharding), axis)
 
     def on_own_device(
-        self, primitive: core.Primitive, operands: Sequence[Any], params: dict[str, Any]
-    ) -> list[Any]:
-        """Bind `primitive` under a vmap over `device_axis`, without its batching rule."""
+        self, primitive: core.Primitive, operands: Sequence[Array], params: dict[str, Any]
+    ) -> list[Array]:
+        """Bind `primitive` under a vmap over `device_axis`, without its batching rule.
+
+        That vmap becomes a `shard_map`, so each device runs the primitive on the rows that it has.
+        This is for primitives whose batching rule would make XLA gather the rows of all devices.
+        """
 
         @jax.custom_batching.custom_vmap
-        def bind(*xs: Any) -> list[Any]:
+        def bind(*xs: Array) -> list[Array]:
             local_params, mesh = dict(params), jax.sharding.get_abstract_mesh()
             if local_params.get("out_sharding") and mesh.manual_axes:
                 local_params["out_sharding"] = jax.NamedSharding(
@@ -80,8 +100,10 @@ class Shards:
             return jax.tree.leaves(primitive.bind(*xs, **local_params))
 
         @bind.def_vmap
-        def on_each_device(_: int, is_mapped: Sequence[bool], *xs: Any) -> Any:
-            def local(*blocks: Any) -> list[Any]:
+        def on_each_device(
+            _: int, is_mapped: Sequence[bool], *xs: Array
+        ) -> tuple[list[Array], list[bool]]:
+            def local(*blocks: Array) -> list[Array]:
                 args = (x[0] if flag else x for x, flag in zip(blocks, is_mapped, strict=True))
                 return [y[None] for y in bind.fun(*args)]
 
@@ -91,7 +113,7 @@ class Shards:
 
         return bind(*operands)
 
-    def replicate(self, x: Any) -> Any:
+    def replicate(self, x: Array) -> Array:
         """`x`, whole on each of these devices, and spread as before over the rest of the mesh."""
         if not (self.names and jnp.ndim(x) and is_tracer(x)) or x.dtype == jax.dtypes.float0:
             return x
@@ -101,7 +123,9 @@ class Shards:
         spec = list(without_mesh_axes(aval.sharding, self.names).spec)
         return with_spec(x, spec) if any(spec_of(aval)) else x
 
-    def _shard_map(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+    def _shard_map(
+        self, function: Callable[..., Any], in_specs: jax.P | tuple[jax.P, ...], out_specs: jax.P
+    ) -> Callable[..., Any]:
         return jax.shard_map(
             function,
             mesh=self.mesh if jax.sharding.get_abstract_mesh().empty else None,
@@ -112,8 +136,15 @@ class Shards:
         )
 
 
-def find_shards(rows: Sequence[Any], dims: Sequence[int], size: int, flag: Any) -> Shards:
-    """How the mapped axis of `rows` is sharded, given the user's `axis_0_is_sharded`."""
+def find_shards(
+    rows: Sequence[Array], dims: Sequence[int], size: int, flag: bool | MeshAxes
+) -> Shards:
+    """How the mapped axis is sharded. It has length `size`, and is axis `dims[i]` of `rows[i]`.
+
+    `flag` is the user's `axis_0_is_sharded`. The first of these that applies gives the answer: a
+    sharding in the arrays' types, the mesh axes that `flag` names, the placement of concrete
+    arrays, and, if `flag` is True, the first axis of the mesh.
+    """
     # A sharding in the type cannot be ignored: JAX would refuse to slice the axis.
     shards = shards_in_types(rows, dims)
     if shards is None and flag is not False:
@@ -130,11 +161,12 @@ def find_shards(rows: Sequence[Any], dims: Sequence[int], size: int, flag: Any) 
     return shards
 
 
-def _as_names(entry: Any) -> tuple[Hashable, ...]:
+def _as_names(entry: MeshAxes) -> tuple[Hashable, ...]:
     return entry if isinstance(entry, tuple) else (entry,)
 
 
-def shards_in_types(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
+def shards_in_types(rows: Sequence[Array], dims: Sequence[int]) -> Shards | None:
+    """The Explicit mesh axes over which the type of some array spreads its mapped axis."""
     for x, dim in zip(rows, dims, strict=True):
         aval = jax.typeof(x)
         if entry := spec_of(aval)[dim]:
@@ -142,7 +174,8 @@ def shards_in_types(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
     return None
 
 
-def _from_arrays(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
+def _from_arrays(rows: Sequence[Array], dims: Sequence[int]) -> Shards | None:
+    """The mesh axes over which some concrete array has its mapped axis placed."""
     for x, dim in zip(rows, dims, strict=True):
         sharding = None if is_tracer(x) else getattr(x, "sharding", None)
         if isinstance(sharding, jax.NamedSharding) and any(sharding.spec[dim : dim + 1]):
@@ -150,8 +183,8 @@ def _from_arrays(rows: Sequence[Any], dims: Sequence[int]) -> Shards | None:
     return None
 
 
-def _named(rows: Sequence[Any], names: Any) -> Shards | None:
-    """The given axes of the active mesh, or of the arrays' mesh. By default its first."""
+def _named(rows: Sequence[Array], names: MeshAxes) -> Shards | None:
+    """The axes `names` of the arrays' mesh, or else of the active one. None names the first."""
     shardings = [x.sharding for x in rows if isinstance(x, jax.Array) and not is_tracer(x)]
     meshes = [sharding.mesh for sharding in shardings if isinstance(sharding, jax.NamedSharding)]
     mesh = meshes[0] if meshes else mesh_of(rows)

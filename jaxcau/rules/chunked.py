@@ -1,4 +1,8 @@
-"""The rules of `chunked_p`. Each transforms the whole-batch body, and binds again."""
+"""The JVP, transpose, batching and dead-code rules of `chunked_p`.
+
+Each transforms the body, which is a jaxpr of the whole batch, and binds `chunked_p` again. No rule
+cuts anything into chunks: that is left to the lowering.
+"""
 
 import dataclasses
 import functools
@@ -7,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 from jax.extend import core
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
@@ -26,19 +31,19 @@ from jaxcau.jaxprs.tracing import Aval, pruned, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_chunked
 from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.rules.dce import Pruned, prune_body, prune_equation
-from jaxcau.rules.jvp import linearize
+from jaxcau.rules.jvp import Tangents, linearize
 from jaxcau.rules.second_copies import bind_second_copy, small_results_of_rules
 from jaxcau.rules.transpose import are_linear, transpose_body
 from jaxcau.rules.zeros import are_nonzero, with_zeros
 
-Values = Sequence[Any]
+Values = Sequence[Array]
 
 # Bytes for the scalars of a loss, and for XLA keeping small arrays of both calls at once.
 _AROUND_THE_CALLS = 2048
 
 
-def _evaluate(body: Jaxpr, operands: Values) -> list[Any]:
-    """Unlike in a layer's body, the calls in this one have yet to meet their batch."""
+def _evaluate(body: Jaxpr, operands: Values) -> list[Array]:
+    """Evaluate `body` as it is. Unlike in a layer's body, its calls have yet to meet a batch."""
     return run(body, *operands)
 
 
@@ -48,7 +53,7 @@ def _bind(
     in_axes: Sequence[Dim],
     out_axes: Sequence[Dim],
     chunking: Chunking,
-) -> list[Any]:
+) -> list[Array]:
     return chunked_p.bind(
         *operands, call_jaxpr=body, in_axes=in_axes, out_axes=out_axes, chunking=chunking
     )
@@ -59,13 +64,16 @@ class _Halves(NamedTuple):
 
     forward: Jaxpr
     """`(*constants, *operands) -> (*outputs, *handed on)`."""
-    constants: list[Any]
+    constants: list[Array]
     linear: Jaxpr
-    """From the `used` ones of `(*constants, *operands, *handed on, *nonzero tangents)`."""
+    """`(*constants, *operands, *handed on, *nonzero tangents) -> nonzero output tangents`, without
+    the inputs that it does not read."""
     used: list[bool]
+    """For each of those inputs, whether `linear` takes it."""
     out_axes: RowAxes
-    """For the results of `forward`."""
+    """The axis of the rows in each result of `forward`, where it is known."""
     nonzero_out: list[bool]
+    """For each output, whether its tangent can be other than zero."""
 
 
 @cached_per_jaxpr
@@ -84,52 +92,62 @@ def _split(
     """
     linearized = linearize(body, chunking.name, avals, nonzero, _evaluate)
     forward, captured = with_jits_opened(linearized.forward)
-    constants, count = [*captured, *linearized.constants], len(out_axes)
+    constants = [*captured, *linearized.constants]
+    num_outputs = len(out_axes)
     handover = Handover({}, out_axes, 0)
     if not has_symbolic_shapes(forward):
         handover = find_handover(forward, (None,) * len(constants) + in_axes, out_axes, chunking)
-    once = [*unrepeatable_results(forward), *small_results_of_rules(forward, handover.affordable)]
-    offered = dict.fromkeys(once) | handover.worth_it
+    computed_once = [
+        *unrepeatable_results(forward),
+        *small_results_of_rules(forward, handover.affordable),
+    ]
+    # The variables that the linear half may take from the forward one, each with its row axis.
+    offered = dict.fromkeys(computed_once) | handover.worth_it
 
-    def push_forward(*args: Any) -> list[Any]:
+    def push_forward(*args: Array) -> list[Array]:
         inputs, known, tangents = split_at(args, len(forward.in_avals), len(offered))
         results = replay(forward, inputs, dict(zip(offered, known, strict=True)), bind_second_copy)
-        available = [*inputs[len(constants) :], *results[count:]]
+        available = [*inputs[len(constants) :], *results[num_outputs:]]
         residuals = [available[place] for place in linearized.residual_sources]
         return run(linearized.linear, *residuals, *tangents)
 
     tangent_avals = linearized.linear.in_avals[len(linearized.residual_sources) :]
     in_avals = [*forward.in_avals, *(var.aval for var in offered), *tangent_avals]
-    traced, more = trace(push_forward, in_avals, chunking.name)
+
+    # Dead-code elimination shows which of the offered variables the linear half really reads.
+    traced, new_constants = trace(push_forward, in_avals, chunking.name)
     linear, used = pe.dce_jaxpr(compat.bare(traced), [True] * len(traced.out_avals))
-    before, is_handed, after = split_at(used, len(more) + len(forward.in_avals), len(offered))
+    num_inputs = len(new_constants) + len(forward.in_avals)
+    used_inputs, is_handed, used_tangents = split_at(used, num_inputs, len(offered))
     handed = select(offered, is_handed)
+
+    # The forward half now returns those in place of the residuals.
     bare = compat.bare(forward)
     forward = compat.close(
         bare.replace(
-            invars=[*map(core.Var, types_of(more)), *bare.invars],
-            outvars=[*bare.outvars[:count], *handed],
+            invars=[*map(core.Var, types_of(new_constants)), *bare.invars],
+            outvars=[*bare.outvars[:num_outputs], *handed],
         )
     )
     return _Halves(
-        pruned(forward),
-        [*more, *constants],
-        compat.close(linear),
-        [*before, *[True] * len(handed), *after],
-        (*handover.out_axes, *map(offered.__getitem__, handed)),
-        linearized.nonzero_out,
+        forward=pruned(forward),
+        constants=[*new_constants, *constants],
+        linear=compat.close(linear),
+        used=[*used_inputs, *[True] * len(handed), *used_tangents],
+        out_axes=(*handover.out_axes, *(offered[var] for var in handed)),
+        nonzero_out=linearized.nonzero_out,
     )
 
 
 def chunked_jvp(
     primals: Values,
-    tangents: Values,
+    tangents: Tangents,
     *,
     call_jaxpr: Jaxpr,
     in_axes: RowAxes,
     out_axes: RowAxes,
     chunking: Chunking,
-) -> Any:
+) -> tuple[Values, Tangents]:
     """jvp(chunked(f)) = chunked(f), chunked(linearize(f)).
 
     The linear call computes its residuals again, so that none of them exists for the whole batch.
@@ -138,37 +156,52 @@ def chunked_jvp(
     if compat.uses_refs(body.effects):
         return _jvp_without_chunks(primals, tangents, body, chunking.name)
     halves = _split(body, types_of(primals), nonzero, in_axes, out_axes, chunking)
-    count, operands = len(out_axes), [*halves.constants, *primals]
+    num_outputs = len(out_axes)
+    operands = [*halves.constants, *primals]
     axes = [
         *[None] * len(halves.constants),
         *in_axes,
-        *halves.out_axes[count:],
+        *halves.out_axes[num_outputs:],
         *select(in_axes, nonzero),
     ]
-    linear_axes = select(axes, halves.used), select(halves.out_axes[:count], halves.nonzero_out)
-    for_value = chunking
-    if chunking.memory_limit is not None:
-        pairs = zip(halves.forward.out_avals, halves.out_axes, strict=True)
-        sizes = [
-            size_in_bytes(a) // (1 if axis is None else chunking.shards.count) for a, axis in pairs
-        ]
-        held = sum(sizes[count:])
-        # The results and their cotangents are now temporary arrays of the program around the calls.
-        held += _AROUND_THE_CALLS + 2 * sum(sizes[:count])
-        chunking = dataclasses.replace(chunking, reserved=chunking.reserved + held, gradient=None)
-        is_tangent = select(
-            [False] * (len(axes) - sum(nonzero)) + [True] * sum(nonzero), halves.used
-        )
-        gradient = functools.partial(
-            _gradient_call, halves.linear, is_tangent, *linear_axes, chunking
-        )
-        for_value = dataclasses.replace(chunking, gradient=gradient)
+    linear_in_axes = select(axes, halves.used)
+    linear_out_axes = select(halves.out_axes[:num_outputs], halves.nonzero_out)
 
-    results = _bind(halves.forward, operands, in_axes, halves.out_axes, for_value)
-    outputs, handed_on = split_at(results, count)
+    forward_chunking = chunking
+    if chunking.memory_limit is not None:
+        reserved = chunking.reserved + _bytes_between_calls(halves, num_outputs, chunking)
+        chunking = dataclasses.replace(chunking, reserved=reserved, gradient=None)
+        num_tangents = sum(nonzero)
+        is_tangent = [False] * (len(axes) - num_tangents) + [True] * num_tangents
+        gradient = functools.partial(
+            _gradient_call,
+            halves.linear,
+            select(is_tangent, halves.used),
+            linear_in_axes,
+            linear_out_axes,
+            chunking,
+        )
+        forward_chunking = dataclasses.replace(chunking, gradient=gradient)
+
+    results = _bind(halves.forward, operands, in_axes, halves.out_axes, forward_chunking)
+    outputs, handed_on = split_at(results, num_outputs)
     linear_operands = select([*operands, *handed_on, *select(tangents, nonzero)], halves.used)
-    out_tangents = _bind(halves.linear, linear_operands, *linear_axes, chunking)
+    out_tangents = _bind(halves.linear, linear_operands, linear_in_axes, linear_out_axes, chunking)
     return outputs, with_zeros(outputs, halves.nonzero_out, out_tangents)
+
+
+def _bytes_between_calls(halves: _Halves, num_outputs: int, chunking: Chunking) -> int:
+    """The bytes on one device that the program around the two calls holds.
+
+    These are the values handed on, the outputs and their cotangents. Neither call counts them as
+    its temporary arrays, so they are taken off the memory limit of both.
+    """
+    sizes = [
+        size_in_bytes(aval) // (1 if axis is None else chunking.shards.count)
+        for aval, axis in zip(halves.forward.out_avals, halves.out_axes, strict=True)
+    ]
+    outputs, handed_on = split_at(sizes, num_outputs)
+    return sum(handed_on) + _AROUND_THE_CALLS + 2 * sum(outputs)
 
 
 def _gradient_call(
@@ -178,10 +211,15 @@ def _gradient_call(
     out_axes: Sequence[Dim],
     chunking: Chunking,
 ) -> dict[str, Any]:
-    """The parameters that `chunked_transpose` would bind."""
+    """The parameters that `chunked_transpose` would bind for the call of `linear`.
+
+    They are needed only if no plan fits the memory limit. See `Chunking.gradient`.
+    """
     avals = (*reject(linear.in_avals, is_tangent), *linear.out_avals)
-    flags = tuple(is_tangent), (True,) * len(out_axes)
-    body, constants = transpose_body(linear, chunking.name, avals, *flags, _evaluate)
+    nonzero = (True,) * len(out_axes)
+    body, constants = transpose_body(
+        linear, chunking.name, avals, tuple(is_tangent), nonzero, _evaluate
+    )
     return {
         "call_jaxpr": body,
         "in_axes": (*[None] * len(constants), *reject(in_axes, is_tangent), *out_axes),
@@ -190,7 +228,10 @@ def _gradient_call(
     }
 
 
-def _jvp_without_chunks(primals: Values, tangents: Values, body: Jaxpr, name: str) -> Any:
+def _jvp_without_chunks(
+    primals: Values, tangents: Tangents, body: Jaxpr, name: str
+) -> tuple[Values, Tangents]:
+    """JAX's JVP of the whole body, for one that uses a Ref and so must run only once."""
     warnings.warn(
         f"The function of {name} uses a Ref, so its derivative cannot compute it again, and runs "
         "on the whole batch. The result is exact. Take the gradient inside the chunked function.",
@@ -199,20 +240,20 @@ def _jvp_without_chunks(primals: Values, tangents: Values, body: Jaxpr, name: st
     )
     varied = [type(tangent) is not ad.Zero for tangent in tangents]
 
-    def function(*xs: Any) -> list[Any]:
+    def function(*xs: Array) -> list[Array]:
         return run(body, *substitute(primals, varied, xs))
 
     return jax.jvp(function, select(primals, varied), select(tangents, varied))
 
 
 def chunked_transpose(
-    cotangents: Values,
+    cotangents: Tangents,
     *operands: Any,
     call_jaxpr: Jaxpr,
     in_axes: RowAxes,
     out_axes: RowAxes,
     chunking: Chunking,
-) -> Values:
+) -> Sequence[Array | None]:
     """transpose(chunked(f)) = chunked(transpose(f))."""
     linear, nonzero = are_linear(operands), are_nonzero(cotangents)
     if not any(nonzero):
@@ -222,9 +263,8 @@ def chunked_transpose(
     transposed, constants = transpose_body(
         call_jaxpr, chunking.name, types_of(args), linear, nonzero, _evaluate
     )
-    return scatter(
-        linear, _bind(transposed, [*constants, *args], axes, select(in_axes, linear), chunking)
-    )
+    in_cotangents = _bind(transposed, [*constants, *args], axes, select(in_axes, linear), chunking)
+    return scatter(linear, in_cotangents)
 
 
 def batch_chunked(
@@ -236,28 +276,29 @@ def batch_chunked(
     in_axes: RowAxes,
     out_axes: RowAxes,
     chunking: Chunking,
-) -> Any:
+) -> tuple[Values, Sequence[Dim]]:
     """vmap(chunked(f)) = chunked(vmap(f)). Each chunk has all of the new axis."""
     body = call_jaxpr
+    # Pooling and collectives in the body can see an axis over which no operand is mapped.
     is_visible = contents_of(body).reads_labels or axis.name in axis_names(body)
     if all(dim is None for dim in dims) and not is_visible:
         return _bind(body, values, in_axes, out_axes, chunking), [None] * len(out_axes)
     mapped: list[bool] = []
 
-    def mapped_body(*operands: Any) -> list[Any]:
+    def mapped_body(*operands: Array) -> list[Array]:
         outputs, mapped[:] = vmap_flat(lambda *xs: run(body, *xs), axis, operands, dims)
         return outputs
 
     chunking = dataclasses.replace(chunking, gradient=None)
     new_body, constants = trace(mapped_body, types_of(values), chunking.name)
-    new_axes = (
-        list(map(moved_by_vmap, in_axes, dims)),
-        list(map(moved_by_vmap, out_axes, dims_of(mapped))),
-    )
-    return _bind(new_body, [*constants, *values], *new_axes, chunking), dims_of(mapped)
+    out_dims = dims_of(mapped)
+    new_in_axes = list(map(moved_by_vmap, in_axes, dims))
+    new_out_axes = list(map(moved_by_vmap, out_axes, out_dims))
+    return _bind(new_body, [*constants, *values], new_in_axes, new_out_axes, chunking), out_dims
 
 
 def prune_chunked(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
+    """Drop the results that are not used, and the operands that only they needed."""
     params = eqn.params
     body, used_in = prune_body(params["call_jaxpr"], tuple(used_out))
     body = params["call_jaxpr"] if body is None else body

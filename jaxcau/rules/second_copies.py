@@ -1,15 +1,19 @@
-"""A `custom_vjp` that is still there after a chunked call has been differentiated once.
+"""Keeps second derivatives of a chunked function right when it contains a `custom_vjp`.
 
-The derivative's call computes the function again, so the rule then stands in two calls. A second
-`grad` would give each copy a part of the cotangent, and clip(a) + clip(b) is not clip(a + b). So
-the value's call hands the rule's results on, where they are small. Where they are wide, the second
-copy raises if it is ever differentiated, unless its rule is linear.
+The JVP of a chunked call is two calls, and the second computes the function again. A `custom_vjp`
+that survives this differentiation therefore appears in both. A second `grad` would give each copy
+a part of the cotangent, which is wrong for a rule that is not linear: clip(a) + clip(b) is not
+clip(a + b).
+
+If the results of the `custom_vjp` are small, the first call hands them on, and there is no second
+copy. If they are large, the second copy raises when it is differentiated, unless its rule is
+linear.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax import Array
 from jax.extend import core
 
 from jaxcau.interpreters.cuts.flattening import flatten
@@ -22,12 +26,14 @@ from jaxcau.rules.zeros import has_tangent
 
 
 def _rules_in(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
+    """The `custom_vjp` calls in `eqn`, at any depth."""
     return [
         inner for inner in equations_in(eqn) if compat.operation_name(inner) == "custom_vjp_call"
     ]
 
 
 def small_results_of_rules(jaxpr: Jaxpr, most_bytes: float) -> list[core.Var]:
+    """The results of the equations that contain a `custom_vjp` and have none over `most_bytes`."""
     return [
         var
         for eqn in jaxpr.eqns
@@ -36,16 +42,22 @@ def small_results_of_rules(jaxpr: Jaxpr, most_bytes: float) -> list[core.Var]:
     ]
 
 
-def bind_second_copy(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+def bind_second_copy(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+    """Bind `eqn` in the derivative's call, behind a guard if it contains a `custom_vjp`.
+
+    The guard is the identity. Its JVP raises unless every such rule is linear.
+    """
     rules, varied = _rules_in(eqn), list(map(has_tangent, types_of(operands)))
     if not (rules and any(varied)):
         return bind_equation(eqn, operands)
 
     @jax.custom_jvp
-    def guard(xs: list[Any]) -> list[Any]:
+    def guard(xs: list[Array]) -> list[Array]:
         return xs
 
-    def check(primals: Any, tangents: Any) -> Any:
+    def check(
+        primals: tuple[list[Array]], tangents: tuple[list[Array]]
+    ) -> tuple[list[Array], list[Array]]:
         if not all(map(_is_linear, rules)):
             raise NotImplementedError(
                 "This is a second derivative of a chunked function with a custom_vjp whose rule is "
@@ -60,19 +72,25 @@ def bind_second_copy(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 
 
 def _is_linear(rule: core.JaxprEqn) -> bool:
+    """Whether the backward function of a `custom_vjp` call is linear in the cotangents.
+
+    It is if JAX can transpose it, and each of its results and each term of its sums either depends
+    on a cotangent or is zero.
+    """
     avals = [atom.aval for atom in rule.invars]
     varied = list(map(has_tangent, avals))
-    varied[: rule.params.get("num_consts", 0)] = [False] * rule.params.get("num_consts", 0)
+    num_consts = rule.params.get("num_consts", 0)
+    varied[:num_consts] = [False] * num_consts
     observed = [has_tangent(var.aval) for var in rule.outvars]
     out_avals = select([var.aval for var in rule.outvars], observed)
 
-    def pull_back(*args: Any) -> Sequence[Any]:
+    def pull_back(*args: Array) -> Sequence[Array]:
         xs, cotangents = args[: len(avals)], list(args[len(avals) :])
 
-        def function(*varied_xs: Any) -> list[Any]:
+        def function(*varied_xs: Array) -> list[Array]:
             return select(bind_equation(rule, substitute(xs, varied, varied_xs)), observed)
 
-        backward = jax.vjp(function, *select(xs, varied))[1]
+        _, backward = jax.vjp(function, *select(xs, varied))
         results = backward(cotangents)
         jax.linear_transpose(backward, cotangents)(results)
         return results
@@ -81,16 +99,20 @@ def _is_linear(rule: core.JaxprEqn) -> bool:
         graph = flatten(trace(pull_back, [*avals, *out_avals], "linearity")[0])
     except Exception:  # JAX refuses to transpose what is not linear, in many ways.
         return False
-    # It does transpose a rule that adds a constant.
-    reached = graph.reached_from(graph.inputs[len(graph.inputs) - len(out_avals) :])
+    # JAX does transpose a rule that adds a constant, so look for such a constant.
+    cotangent_inputs = graph.inputs[len(graph.inputs) - len(out_avals) :]
+    reached = graph.reached_from(cotangent_inputs)
     sums = [
-        n for n in graph.nodes if n.name in ("add", "add_any", "sub") and n.outputs[0] in reached
+        node
+        for node in graph.nodes
+        if node.name in ("add", "add_any", "sub") and node.outputs[0] in reached
     ]
     terms = [*graph.outputs, *(value for node in sums for value in node.inputs)]
     return all(value in reached or _is_zero(value) for value in terms)
 
 
 def _is_zero(value: Value) -> bool:
+    """Whether `value` is a scalar constant 0, perhaps broadcast or converted to another dtype."""
     while value.producer and value.producer.name in ("broadcast_in_dim", "convert_element_type"):
         value = value.producer.inputs[0]
     return value.constant is not None and not value.ndim and bool(value.constant == 0)

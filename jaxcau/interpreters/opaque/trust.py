@@ -8,7 +8,6 @@ examples are done and mask those that are, so the others' presence changes nothi
 
 import collections
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from jax.extend import core
 
@@ -18,12 +17,14 @@ from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import links_of
 from jaxcau.interpreters.cuts.ways import RULES
 from jaxcau.jaxprs import compat
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names
 from jaxcau.jaxprs.mapping import Axis, mapped_outputs
 from jaxcau.jaxprs.tracing import as_function, equations_in, trace
 from jaxcau.primitives.axes import INDEPENDENT
 from jaxcau.primitives.finding_pools import contents_of_equation
 
+# These need no entry in the table of rules: the cutter inlines them, or treats them specially.
 _SEEN_THROUGH = frozenset(
     """call closed_call composite cond custom_jvp_call custom_linear_solve
     custom_vjp_call eval_jaxpr jit linear_call remat2 remat_opt while custom_lin
@@ -33,21 +34,26 @@ _SEEN_THROUGH = frozenset(
 )
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 _EQUINOX_MASK = "select_if_vmap"
-# In such a loop these skip work that no example needs, or state that a counter is shared.
+# In a masked loop, these skip work that no example needs, or state that a counter is shared.
 _EQUINOX_GATES = ("unvmap_any", "unvmap_all", "nonbatchable")
 
 
 def is_opaque(eqn: core.JaxprEqn) -> bool:
+    """Whether the cutter knows nothing of how this equation's primitive treats its rows."""
     name = eqn.primitive.name
+    if name in ("rowwise", *foreign.EQUINOX_REDUCTIONS):
+        return True
     is_known = (
-        name in _SEEN_THROUGH or name.startswith(compat.HIJAX) or eqn.primitive in foreign.RULES
+        name in _SEEN_THROUGH
+        or name.startswith(compat.HIJAX)
+        or eqn.primitive in foreign.RULES
+        or name in RULES
     )
-    return name in ("rowwise", *foreign.EQUINOX_REDUCTIONS) or not (
-        is_known or name in RULES or axis_names(eqn)
-    )
+    return not (is_known or axis_names(eqn))
 
 
 def has_opaque_code(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn`, or an equation at any depth inside it, is opaque."""
     return any(map(is_opaque, equations_in(eqn)))
 
 
@@ -59,22 +65,24 @@ def reduces_under_vmap(eqn: core.JaxprEqn) -> bool:
         return False
     avals = [atom.aval for atom in eqn.invars]
     try:
-        return not any(
-            mapped_outputs(as_function(eqn), Axis(INDEPENDENT, 2), avals, [True] * len(avals))
-        )
+        mapped = mapped_outputs(as_function(eqn), Axis(INDEPENDENT, 2), avals, [True] * len(avals))
+        return not any(mapped)
     except Exception:  # It has no batching rule, or refuses to be mapped.
         return False
 
 
 def has_reducing_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn`, or an equation at any depth inside it, reduces under `vmap`."""
     return any(map(reduces_under_vmap, equations_in(eqn)))
 
 
 def has_masked_loop(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` contains one of Equinox's loops that mask the examples that are done."""
     return any(inner.primitive.name == _EQUINOX_MASK for inner in equations_in(eqn))
 
 
 def may_be_rowwise(eqn: core.JaxprEqn) -> bool:
+    """Whether running `eqn` under `vmap` a chunk at a time gives the same as all at once."""
     if axis_names(eqn) or compat.uses_refs(eqn.effects) or contents_of_equation(eqn).pools:
         return False
     if any(map(_needs_the_batch, equations_in(eqn))):
@@ -83,20 +91,26 @@ def may_be_rowwise(eqn: core.JaxprEqn) -> bool:
 
 
 def _needs_the_batch(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` under `vmap` depends on the whole batch, or on an example's place in it."""
     has_rbg_key = any("rbg" in str(getattr(atom.aval, "dtype", "")) for atom in eqn.invars)
     return has_rbg_key or eqn.primitive.name in ("index", "rng_bit_generator", "check")
 
 
-def only_steers_masked_loops(code: Any) -> bool:
-    """Whether what the reducing rules in an equation or a jaxpr give can reach no result, except by
-    deciding how much work a masked loop does, or whether an error is raised."""
+def only_steers_masked_loops(code: core.JaxprEqn | Jaxpr) -> bool:
+    """Whether the primitives in `code` that reduce under `vmap` leave its results unchanged.
+
+    What they give may decide how much work a masked loop does, or whether an error is raised. This
+    follows all other dependencies from them, and checks that none leads to an output.
+    """
     if isinstance(code, core.JaxprEqn):
         code, _ = trace(as_function(code), [atom.aval for atom in code.invars], "trust")
     graph = flatten(code)
     flows = collections.defaultdict(list)
     for source, target in _flows(graph, is_masked=False):
         flows[source].append(target)
-    reached, stack = set(), list(flows[None])
+    # Invariant: each value that is reached, or on the stack, can depend on the other examples.
+    reached: set[Value] = set()
+    stack = list(flows[None])
     while stack:
         if (value := stack.pop()) not in reached:
             reached.add(value)
@@ -105,17 +119,21 @@ def only_steers_masked_loops(code: Any) -> bool:
 
 
 def _flows(graph: Graph, is_masked: bool) -> Iterator[tuple[Value | None, Value]]:
-    """Pairs `(a, b)` such that `b` can depend on `a`. None stands for the other examples."""
+    """Pairs `(a, b)` such that `b` can depend on `a`. None stands for the other examples.
+
+    `is_masked` says that `graph` is inside a masked loop.
+    """
     for node in graph.nodes:
         if not (is_masked and node.name in _EQUINOX_GATES) and reduces_under_vmap(node.eqn):
             yield from ((None, b) for b in node.outputs)
-        if node.name in _CALLBACKS:  # That of `error_if` is told which message to raise.
+        if node.name in _CALLBACKS:  # `error_if` tells its callback only which message to raise.
             continue
         if not node.bodies:
             yield from ((a, b) for a in node.inputs for b in node.outputs)
             continue
         for outer, inner, _ in links_of(node):
             yield from ((outer, inner), (inner, outer))
+        # A predicate reaches all the results, unless the loop masks them or the `cond` raises.
         is_safe = is_masked or has_masked_loop(node.eqn)
         if node.name == "while" and not is_safe:
             yield from ((node.bodies[0].outputs[0], b) for b in node.outputs)
@@ -126,4 +144,5 @@ def _flows(graph: Graph, is_masked: bool) -> Iterator[tuple[Value | None, Value]
 
 
 def _has_any(node: Node, names: Iterable[str]) -> bool:
+    """Whether the bodies of `node` contain a primitive with one of these names."""
     return any(inner.name in names for body in node.bodies for inner in body.all_nodes())

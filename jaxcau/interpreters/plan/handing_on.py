@@ -1,7 +1,8 @@
-"""Which values a chunked function hands on to its derivative, when that is a call of its own.
+"""Which values a chunked function hands on to its derivative, when that is a separate call.
 
-The derivative can compute everything again from the arguments. But each batch statistic would cost
-it a pass, so it gets the totals, and whatever rows the value's own plan stores.
+The derivative could compute everything again from the arguments, but each batch statistic would
+cost it a pass. So it gets the totals, and the rows that the function's plan stores in any case.
+For `h - h.mean(0)`, the mean is handed on, and a wide `h` is computed again.
 """
 
 import math
@@ -22,9 +23,12 @@ from jaxcau.primitives.chunked import Chunking, RowAxes
 
 
 class Handover(NamedTuple):
+    """What the forward call of a JVP should offer to the linear call."""
+
     worth_it: dict[core.Var, int | None]
-    """The variables, each with the axis of its rows if it is known to have one."""
+    """The variables to hand on, each with the axis of its rows if it is known to have one."""
     out_axes: RowAxes
+    """The function's `out_axes`, with those filled in that cutting it has found."""
     affordable: float
     """The bytes up to which any other variable may be handed on, if there is a reason."""
 
@@ -32,7 +36,10 @@ class Handover(NamedTuple):
 def find_handover(
     forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking
 ) -> Handover:
-    """`forward` returns the function's results, which `out_axes` describes, and then residuals."""
+    """Plan the function by itself, and see which of its values that plan keeps.
+
+    `forward` returns the function's results, which `out_axes` describes, and then the residuals.
+    """
     graph, values = flatten_with_variables(forward)
     # The derivative must find a maximum in its own copy of the values that it compares it with.
     tied = {value for tie in find_ties(graph) for node in tie.path for value in node.outputs}
@@ -41,8 +48,8 @@ def find_handover(
     program = function.program
 
     planner = Planner(program, chunking.recompute, chunking.shards.count)
-    is_frugal = chunking.memory_limit is not None and chunking.recompute is None
-    schedule = planner.schedule(planner.only_narrow() if is_frugal else planner.default())
+    saves_memory = chunking.memory_limit is not None and chunking.recompute is None
+    schedule = planner.schedule(planner.only_narrow() if saves_memory else planner.default())
     stored = [var for pass_ in schedule.passes for var in pass_.stored if var.cut]
     narrow = widest_value(program) // NARROW
     whole = [*(var for pass_ in schedule.passes for var in pass_.written), *_after_passes(program)]
@@ -51,6 +58,7 @@ def find_handover(
     ]
 
     def axis_of(var: Var) -> int | None:
+        """The axis of `var` that is exactly the rows of the batch, if there is one."""
         is_plain = var.cut and var.cut.outer == var.cut.inner == function.scales[var.cut.rows] == 1
         return var.cut.axis if var.cut and is_plain else None
 
@@ -58,10 +66,13 @@ def find_handover(
     worth_it = {
         var: axes[value] for var, value in values.items() if value in axes and value not in tied
     }
-    found = zip(program.outputs, out_axes, strict=True)
+    found_axes = tuple(
+        axis_of(var) if given is None else given
+        for var, given in zip(program.outputs, out_axes, strict=True)
+    )
     weights = [value.nbytes for value in graph.inputs if value not in program.from_batch]
     affordable = math.inf if chunking.recompute is False else max(narrow, SMALL, *weights)
-    return Handover(worth_it, tuple(axis_of(v) if a is None else a for v, a in found), affordable)
+    return Handover(worth_it, found_axes, affordable)
 
 
 def _after_passes(program: Program) -> list[Var]:

@@ -1,8 +1,9 @@
 """Finding the plan with the least work that fits a memory limit.
 
-A model proposes a plan, and XLA's count for the compiled program accepts it or corrects the model.
-The plan is chosen first, for the smallest chunk of a sane speed, and the chunk then grows into the
-room that is left. So more memory never gives more work.
+The model in `memory` proposes a plan. The plan is compiled, and XLA's count of its temporary bytes
+either accepts it or corrects the model. What to store is chosen first, at the *sane* chunk size:
+the smallest that runs at a bearable speed. The chunk then grows into the room that is left, up to
+the *best* size. So more memory never gives more work.
 """
 
 import sys
@@ -18,7 +19,8 @@ from jaxcau.interpreters.plan.storage import Storage
 from jaxcau.primitives.chunked import Chunking
 
 Measure = Callable[[Plan | None], float | None]
-"""The temporary bytes of a plan, or with None of the function as it is. None if it cannot tell."""
+"""Gives XLA's count of a plan's temporary bytes, or None if there is no count. Passing None in
+place of a plan measures the function without chunks."""
 
 # XLA may place a few buffers differently in the user's program than in ours, compiled alone.
 _MARGIN = 1.02
@@ -30,59 +32,75 @@ _CLIFF = 4
 
 
 class NoPlanFitsError(ValueError):
+    """Even the plan with the least memory exceeds `memory_limit`."""
+
     needed = 0
     """The least limit that would do."""
 
 
 def fit(function: CutFunction, chunking: Chunking, measure: Measure) -> Plan | None:
-    """None if the function fits as it is."""
+    """The plan for `chunking.memory_limit`, or None if the function fits without chunks."""
     return _Search(function, chunking, measure).run()
 
 
 class _Search:
+    """One search for a plan. It remembers the plans, models and measurements that it has made.
+
+    Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within `_room`.
+    """
+
     def __init__(self, function: CutFunction, chunking: Chunking, measure: Measure) -> None:
         assert chunking.memory_limit is not None
         self._function, self._chunking, self._measure = function, chunking, measure
         self._room = (chunking.memory_limit - chunking.reserved) / _MARGIN
         self._least_whole = least_whole_bytes(function.graph) / chunking.shards.count
         self._planner = Planner(function.program, chunking.recompute, chunking.shards.count)
-        self._unseen_plans, self._seen_plans = self._planner.by_falling_memory(), list[Storage]()
+        self._unseen_plans = self._planner.by_falling_memory()
+        self._seen_plans: list[Storage] = []
         self._footprints: dict[Storage, Footprint] = {}
         self._measured: dict[tuple[Storage, int], float] = {}
 
     def run(self) -> Plan | None:
-        chunking, whole = self._chunking, None
+        chunking = self._chunking
+        whole_bytes = None
         if chunking.chunk_size is None and self._least_whole <= self._room:
             self._say("trying it whole")
-            whole = self._measure(None)
-            if (4 * self._least_whole if whole is None else whole) <= self._room:
+            whole_bytes = self._measure(None)
+            estimate = 4 * self._least_whole if whole_bytes is None else whole_bytes
+            if estimate <= self._room:
                 return None
-        sane = best = chunking.chunk_size
-        if sane is None or best is None:
+        if chunking.chunk_size is None:
             schedule = self._planner.schedule(self._planner.everything)
             sane, best = speed.chunk_sizes(schedule, self._sizes(1), chunking.rows)
+        else:
+            sane = best = chunking.chunk_size
 
-        error = 0.0
+        # Each trial that does not fit shows by how much the model is too low. The next is planned
+        # for that much less room, and a tenth more.
+        model_error = 0.0
         for _ in range(_MOST_COMPILATIONS):
-            storage = self._least_work(sane, self._room - error)
+            room = self._room - model_error
+            storage = self._least_work(sane, room)
             if storage is None:
                 break
-            size = self._largest_size(storage, sane, best, self._room - error)
-            if self._bytes(storage, size) <= self._room:
+            size = self._largest_size(storage, sane, best, room)
+            needed = self._bytes(storage, size)
+            if needed <= self._room:
                 return self._plan(storage, size)
-            error = max(
-                1.1 * (self._bytes(storage, size) - self._model(storage, size)), 1.1 * error
-            )
-        return self._with_least_memory(sane, whole)
+            model_error = max(1.1 * (needed - self._model(storage, size)), 1.1 * model_error)
+        return self._with_least_memory(sane, whole_bytes)
 
-    def _with_least_memory(self, sane: int, whole: float | None) -> Plan:
-        """The model sees no plan at a sane speed. Shrink the chunk, and go by XLA's count alone."""
+    def _with_least_memory(self, sane: int, whole_bytes: float | None) -> Plan:
+        """The last resort, when no plan was found at a sane speed.
+
+        It takes the plan with the least memory, and shrinks the chunk until XLA's count fits.
+        """
         self._seen_plans += self._unseen_plans
         smallest = self._chunking.chunk_size or 1
         storage = min(self._seen_plans, key=lambda plan: (self._model(plan, smallest), plan.work))
         least = self._bytes(storage, smallest)
         if least > self._room:
-            raise self._no_plan_fits(self._plan(storage, smallest), least, whole)
+            raise self._no_plan_fits(self._plan(storage, smallest), least, whole_bytes)
         size = sane
         while size > smallest:
             size = speed.dividing(self._sizes(1).local_rows(self._chunking.rows), size)
@@ -93,12 +111,15 @@ class _Search:
         if sane > _CLIFF * smallest and self._bytes(storage, 2) > max(self._room, _CLIFF * least):
             # XLA can fuse one row's outer product into a weight's gradient, and so needs no buffer
             # for it. Such a plan fits, but reads and writes the whole gradient for each row.
-            error = self._no_plan_fits(self._plan(storage, sane), self._bytes(storage, sane), whole)
+            error = self._no_plan_fits(
+                self._plan(storage, sane), self._bytes(storage, sane), whole_bytes
+            )
             error.add_note("With chunk_size=1 it would fit, but run many times slower.")
             raise error
         return self._plan(storage, smallest)
 
     def _plans_by_falling_memory(self) -> Iterator[Storage]:
+        """The plans that were already found, and then new ones. Finding one can be slow."""
         yield from list(self._seen_plans)
         for storage in self._unseen_plans:
             self._seen_plans.append(storage)
@@ -106,6 +127,10 @@ class _Search:
             yield storage
 
     def _least_work(self, size: int, room: float) -> Storage | None:
+        """The plan with the least work that the model fits into `room` with chunks of `size`.
+
+        Work mostly rises as memory falls, so the search stops soon after the first plan that fits.
+        """
         fitting: list[Storage] = []
         for storage in self._plans_by_falling_memory():
             if fitting and storage.work > _LUCK * fitting[0].work:
@@ -116,14 +141,21 @@ class _Search:
                     break
         return min(fitting, key=lambda plan: (plan.products, plan.work), default=None)
 
-    def _largest_size(self, storage: Storage, low: int, high: int, room: float) -> int:
-        sane = low
+    def _largest_size(self, storage: Storage, sane: int, best: int, room: float) -> int:
+        """The largest chunk size up to `best` that the model fits into `room`, or else `sane`.
+
+        It is then rounded down to a divisor of the rows, if there is one near.
+        """
+        # Bisection: `low` fits or is `sane`, and the answer is at most `high`.
+        low, high = sane, best
         while low < high:
             middle = (low + high + 1) // 2
-            fits = self._model(storage, middle, cautious=True) <= room
-            low, high = (middle, high) if fits else (low, middle - 1)
+            if self._model(storage, middle, cautious=True) <= room:
+                low = middle
+            else:
+                high = middle - 1
         rows = self._sizes(1).local_rows(self._chunking.rows)
-        return self._chunking.chunk_size or speed.dividing(rows, max(low, sane))
+        return self._chunking.chunk_size or speed.dividing(rows, low)
 
     def _sizes(self, chunk_size: int) -> Sizes:
         return Sizes(chunk_size, self._function.scales, self._chunking.shards)
@@ -132,13 +164,18 @@ class _Search:
         return Plan(self._planner, storage, self._sizes(size))
 
     def _model(self, storage: Storage, size: int, cautious: bool = False) -> float:
-        """The bytes of a chunk are the least certain part. `cautious` allows half as much again."""
+        """The model's bytes for a plan.
+
+        Those of a chunk are the least certain part, so `cautious` counts them 1.5 times.
+        """
         if storage not in self._footprints:
             schedule = self._planner.schedule(storage)
             self._footprints[storage] = Footprint(schedule, self._chunking.shards.count)
-        return self._footprints[storage].at(self._sizes(size + cautious * size // 2))
+        modelled_size = size + size // 2 if cautious else size
+        return self._footprints[storage].at(self._sizes(modelled_size))
 
     def _bytes(self, storage: Storage, size: int) -> float:
+        """XLA's count of a plan's temporary bytes, or the cautious model's if there is no count."""
         if (storage, size) not in self._measured:
             self._say(f"compiling a trial in chunks of {size}")
             measured = self._measure(self._plan(storage, size))
@@ -150,13 +187,17 @@ class _Search:
         if self._chunking.progress:
             print(f"{self._chunking.name}, planning: {text}", file=sys.stderr, flush=True)
 
-    def _no_plan_fits(self, smallest: Plan, least: float, whole: float | None) -> NoPlanFitsError:
+    def _no_plan_fits(
+        self, smallest: Plan, least: float, whole_bytes: float | None
+    ) -> NoPlanFitsError:
+        """The error to raise, given the `smallest` plan and the `least` bytes that it needs."""
         chunking = self._chunking
-        if whole is None and chunking.chunk_size is None and self._least_whole < least:
-            whole = self._measure(None)
-        needed = (
-            int(_MARGIN * min(least, least if whole is None else whole)) + 1 + chunking.reserved
-        )
+        # The function may need less without chunks than with them.
+        if whole_bytes is None and chunking.chunk_size is None and self._least_whole < least:
+            whole_bytes = self._measure(None)
+        if whole_bytes is not None:
+            least = min(least, whole_bytes)
+        needed = int(_MARGIN * least) + 1 + chunking.reserved
         in_units = f" ({show_bytes(needed)})" if needed >= 2**20 else ""
         lines = [
             f"No plan fits memory_limit={chunking.memory_limit}. The smallest, with "

@@ -43,50 +43,70 @@ def show_bytes(count: float) -> str:
 
 
 def _show_type(var: Var, per_row: bool = False) -> str:
+    """Such as `float32[1000, 32]`, or with `per_row` the type of one row: `float32[32]`."""
     shape, cut = list(var.value.shape), var.cut
     if per_row and cut:
-        shape[cut.axis : cut.axis + 1] = [n for n in [cut.outer * cut.inner] if n > 1]
+        length = cut.outer * cut.inner
+        shape[cut.axis : cut.axis + 1] = [length] if length > 1 else []
     return f"{var.value.aval.dtype}{shape}"
 
 
 def whole_arrays(schedule: Schedule) -> list[WholeArray]:
-    """The largest first. Arguments and results are not temporary, and are left out."""
-    program, stored = schedule.program, (var for pass_ in schedule.passes for var in pass_.stored)
-    found = {v: v.producer.node for v in stored if v.cut and v.producer and v.producer.runs_once}
+    """The arrays that grow with the batch and that no plan can avoid, the largest first.
+
+    Arguments and results are not temporary, and are left out.
+    """
+    program = schedule.program
+    found: dict[Var, Node] = {}
+
+    # Rows that are stored because their step may not run twice.
+    for pass_ in schedule.passes:
+        for var in pass_.stored:
+            if var.cut and var.producer and var.producer.runs_once:
+                found[var] = var.producer.node
+
+    # Rows that are computed in chunks, but read in another way.
     readers = collections.defaultdict(list)
     for step in program.steps:
         for var in dependencies(step):
             readers[var].append(step)
-        found.update({var: step.node for var in step.stored_inputs() if var not in found})
+        for var in step.stored_inputs():
+            found.setdefault(var, step.node)
+
+    # Results of steps outside the passes. A view takes memory only if a pass reads it.
     for step in program.steps:
-        is_view = step.node.name in VIEWS and not any(
-            r.rows for v in step.outputs for r in readers[v]
-        )
-        if not (step.rows or is_view):
-            sizes = [var.value.nbytes for var in step.inputs if var.value in program.from_batch]
-            for var in step.outputs:
-                if var.value in program.from_batch or var.value.nbytes >= min(
-                    sizes, default=_LARGE**2
-                ):
-                    found[var] = step.node
+        if step.rows:
+            continue
+        its_readers = (reader for var in step.outputs for reader in readers[var])
+        if step.node.name in VIEWS and not any(reader.rows for reader in its_readers):
+            continue
+        sizes = [var.value.nbytes for var in step.inputs if var.value in program.from_batch]
+        smallest_input = min(sizes, default=_LARGE**2)
+        for var in step.outputs:
+            if var.value in program.from_batch or var.value.nbytes >= smallest_input:
+                found[var] = step.node
+
     outputs = set(program.outputs)
-    arrays = [WholeArray(*pair) for pair in found.items() if pair[0] not in outputs]
+    arrays = [WholeArray(var, node) for var, node in found.items() if var not in outputs]
     arrays += [array for body in schedule.inner.values() for array in whole_arrays(body)]
     return sorted(arrays, key=lambda array: -array.var.value.nbytes)
 
 
 def widest_value(program: Program) -> int:
+    """The bytes of the largest value that grows with the batch, at any depth of `program`."""
     inner = (widest_value(body) for step in program.steps for body in (*step.programs, *step.inner))
     hidden = map(widest_inside, program.steps)
     return max([0, *(value.nbytes for value in program.from_batch), *inner, *hidden])
 
 
 def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeArray]) -> None:
+    """Warn of those `arrays` that are large enough to spoil the saving from chunks."""
     least = max(SMALL, min(widest_value(schedule.program) // NARROW + 1, _LARGE))
     if large := [array for array in arrays if array.var.value.nbytes >= least]:
+        listed = _some(map(str, large), "\n  ")
         warnings.warn(
             f"{name} must hold these for the whole batch, because the operation cannot be cut "
-            f"along it:\n  {_some(map(str, large), chr(10) + '  ')}\nThe result is exact, but its "
+            f"along it:\n  {listed}\nThe result is exact, but its "
             "memory grows with the batch. Apply the operation to something narrower, or "
             "outside. For a foreign primitive, see jaxcau.extend.register_cuts.",
             WholeBatchWarning,
@@ -95,37 +115,41 @@ def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeAr
 
 
 def _some(items: Iterable[str], separator: str = ", ") -> str:
+    """Join the first few items, and count the rest: `a, b, c, d, and 2 more`."""
     texts = list(items)
-    rest = [f"and {len(texts) - _MOST_LISTED} more"] * (len(texts) > _MOST_LISTED)
-    return separator.join([*texts[:_MOST_LISTED], *rest])
+    if len(texts) > _MOST_LISTED:
+        texts = [*texts[:_MOST_LISTED], f"and {len(texts) - _MOST_LISTED} more"]
+    return separator.join(texts)
 
 
 def largest_obstacles(plan: Plan) -> list[str]:
-    """What takes the most memory in `plan`."""
+    """A line for each of the few things that take the most memory in `plan`."""
     schedule, sizes = plan.schedule, plan.sizes
-    found = {str(array): array.var.value.nbytes for array in whole_arrays(schedule)}
-    found = {f"held whole: {text}": size for text, size in found.items()}
+    bytes_of = {f"held whole: {array}": array.var.value.nbytes for array in whole_arrays(schedule)}
+
+    def note(reason: str, var: Var, node: Node) -> None:
+        bytes_of[f"{reason}: {WholeArray(var, node)}"] = var.value.nbytes
+
     for held in held_whole(schedule.program, schedule.items):
         if held.var.value not in schedule.program.from_batch and held.var.producer:
-            found[f"kept between passes: {WholeArray(held.var, held.var.producer.node)}"] = (
-                held.var.value.nbytes
-            )
+            note("kept between passes", held.var, held.var.producer.node)
     for pass_ in schedule.passes:
-        for var in (var for step in pass_.steps for var in step.outputs if var.producer):
-            node = var.producer.node  # type: ignore[union-attr]
+        for var in (var for step in pass_.steps for var in step.outputs):
+            if not var.producer:
+                continue
+            node = var.producer.node
             if var.form is Form.PART and node.name not in (*VIEWS, "transpose"):
-                found[f"each chunk's part of a total: {WholeArray(var, node)}"] = var.value.nbytes
+                note("each chunk's part of a total", var, node)
             elif var in pass_.stored and var.cut:
-                found[f"stored (recompute=True would not): {WholeArray(var, node)}"] = (
-                    var.value.nbytes
-                )
+                note("stored (recompute=True would not)", var, node)
     if passes := schedule.passes:
         size = max(bytes_per_row(pass_) * sizes.chunk(pass_.rows) for pass_ in passes)
-        found[f"the arrays of one chunk: about {show_bytes(size)}"] = round(size)
-    return sorted(found, key=lambda text: -found[text])[:_MOST_LISTED]
+        bytes_of[f"the arrays of one chunk: about {show_bytes(size)}"] = round(size)
+    return sorted(bytes_of, key=lambda text: -bytes_of[text])[:_MOST_LISTED]
 
 
 def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
+    """The text that `jaxcau.explain` gives for one chunked call. Without a plan it runs whole."""
     noun = "row" if chunking.name in ("chunked", "streamed") else "example"
     heading = f"{chunking.name}: {chunking.rows} {noun}s"
     if chunking.shards.names:
@@ -136,7 +160,7 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
     work = _work(plan.schedule) / max(sum(work_of(node).total for node in graph.nodes), 1)
     lines = [
         f"{heading} in chunks of {plan.sizes.chunk_size}",
-        f"{count} pass{'es' * (count != 1)}, {work:.1f} times the work of one, "
+        f"{count} {'pass' if count == 1 else 'passes'}, {work:.1f} times the work of one, "
         f"in about {show_bytes(plan.modelled_bytes)}",
         *_describe_passes(plan.schedule, plan.sizes, noun),
     ]
@@ -149,6 +173,8 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
 
 
 def _work(schedule: Schedule) -> float:
+    """The work of all the steps of a schedule, counting a step again in each pass that runs it."""
+
     def of_step(step: Step) -> float:
         inner = sum(_work(schedule.inner[body]) for body in step.programs)
         return trips(step.node) * inner if step.programs else work_of_step(step).total
@@ -158,6 +184,7 @@ def _work(schedule: Schedule) -> float:
 
 
 def _describe_passes(schedule: Schedule, sizes: Sizes, noun: str) -> Iterator[str]:
+    """The lines for each pass, with those inside control flow indented."""
     passes = schedule.passes
     numbers = {total: n for n, pass_ in enumerate(passes, 1) for total, _ in pass_.terms}
     for item in schedule.items:
@@ -173,12 +200,12 @@ def _describe_passes(schedule: Schedule, sizes: Sizes, noun: str) -> Iterator[st
 
 
 def _goals(pass_: PlannedPass, program: Program, sizes: Sizes, noun: str) -> str:
-    names = collections.Counter(
-        _total_name(total) for total in dict.fromkeys(t for t, _ in pass_.terms)
-    )
-    goals = [f"pools {_some(f'{n} × ' * (n > 1) + name for name, n in names.items())}"] * bool(
-        names
-    )
+    """What a pass is for, such as `pools sum; stores nothing`."""
+    goals = []
+    totals = dict.fromkeys(total for total, _ in pass_.terms)
+    if counts := collections.Counter(map(_total_name, totals)):
+        pooled = (f"{count} × {name}" if count > 1 else name for name, count in counts.items())
+        goals.append(f"pools {_some(pooled)}")
     if returned := [var for var in pass_.written if var in program.outputs]:
         goals.append(f"returns {_some(_show_type(var, per_row=True) for var in returned)}")
     stored = [var for var in (*pass_.written, *pass_.stored) if var not in returned]
@@ -199,11 +226,17 @@ def _total_name(total: Total) -> str:
 
 
 def _awaited(pass_: PlannedPass, numbers: dict[Total, int]) -> list[str]:
-    """The latest totals, and the whole arrays, that the pass cannot start without."""
+    """The latest totals, and the whole arrays, that the pass cannot start without.
+
+    They are found by going back from its inputs, through the steps on whole arrays. `numbers` gives
+    the pass that completes each total.
+    """
     totals: list[Total] = []
     rows: list[str] = []
     seen: set[Var] = set()
-    stack = [(var, None) for var in (*pass_.shared, *(var for var, _ in pass_.sliced))]
+    inputs = [*pass_.shared, *(var for var, _ in pass_.sliced)]
+    # Each variable comes with the node that reads it, or None if the pass itself does.
+    stack: list[tuple[Var, Node | None]] = [(var, None) for var in inputs]
     while stack:
         var, reader = stack.pop()
         if var in seen or not (step := var.producer):
@@ -215,8 +248,8 @@ def _awaited(pass_: PlannedPass, numbers: dict[Total, int]) -> list[str]:
             node = reader or next((s for s in pass_.steps if var in s.inputs), step).node
             rows.append(f"all the rows of {node.name}'s operand at {node.user_line()}")
         else:
-            stack += [(source, step.node) for source in step.inputs]  # type: ignore[misc]
-    last = max(map(numbers.__getitem__, totals), default=0)
+            stack += [(source, step.node) for source in step.inputs]
+    last = max((numbers[total] for total in totals), default=0)
     nodes = [_first_node(total) for total in reversed(totals) if numbers[total] == last]
     return [*(f"{node.name} at {node.user_line()}" for node in nodes), *rows]
 

@@ -1,4 +1,8 @@
-"""A plan, spelled out: what each pass reads, computes and leaves behind."""
+"""A plan written out in full: what each pass reads, computes and stores.
+
+`storage` decides only which values are kept between passes. From that, `spell_out` finds the steps
+of each pass, by going back from its goals until it reaches values that it can read.
+"""
 
 import dataclasses
 import math
@@ -15,6 +19,8 @@ from jaxcau.primitives.shards import Shards
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class PlannedPass(Pass):
+    """A pass, with the steps that it runs on each chunk and the arrays that go in and out."""
+
     steps: list[Step]
     sliced: list[tuple[Var, Cut]]
     """The whole arrays that it takes a chunk of."""
@@ -23,9 +29,9 @@ class PlannedPass(Pass):
     recalled: list[Var]
     """What it reads back, chunk by chunk, from the passes before."""
     stored: list[Var] = dataclasses.field(default_factory=list)
-    """What it leaves for them, chunk by chunk."""
+    """What it stores, chunk by chunk, for the passes after."""
     freed: list[Var] = dataclasses.field(default_factory=list)
-    """What no later pass recalls."""
+    """The recalled values that no later pass recalls."""
 
     def reused_buffers(self) -> list[tuple[Var, Var]]:
         """`(new, old)` for each stored value that overwrites a freed one, chunk by chunk."""
@@ -33,15 +39,21 @@ class PlannedPass(Pass):
         for var in self.freed:
             if var.cut:
                 free.setdefault(buffer_type(var), []).append(var)
-        return [(var, alike.pop()) for var in self.stored if (alike := free.get(buffer_type(var)))]
+        pairs = []
+        for var in self.stored:
+            if alike := free.get(buffer_type(var)):
+                pairs.append((var, alike.pop()))
+        return pairs
 
 
 @dataclasses.dataclass(eq=False)
 class Schedule:
+    """The passes of a program, and the steps on whole arrays between them, in running order."""
+
     program: Program
     items: list[Step | PlannedPass]
     inner: Mapping[Program, "Schedule"]
-    """For the bodies of control flow that stays outside the passes."""
+    """The schedule of each body of the control flow that stays outside the passes."""
 
     @property
     def passes(self) -> list[PlannedPass]:
@@ -54,41 +66,55 @@ class Sizes:
 
     chunk_size: int
     scales: Mapping[int, Fraction]
+    """For each number of rows, the size of its chunks as a multiple of `chunk_size`."""
     shards: Shards
 
     def shards_for(self, rows: int) -> Shards:
+        """The devices that share `rows`. Rows that do not divide evenly are not spread at all."""
         return Shards() if rows % self.shards.count else self.shards
 
     def local_rows(self, rows: int) -> int:
+        """How many of `rows` each device has."""
         return rows // self.shards_for(rows).count
 
     def chunk(self, rows: int) -> int:
+        """How many of `rows` each device takes in one full chunk."""
         return min(math.ceil(self.chunk_size * self.scales.get(rows, 1)), self.local_rows(rows))
 
     def num_chunks(self, rows: int) -> int:
+        """The number of chunks on each device, counting a short last one."""
         return -(-self.local_rows(rows) // self.chunk(rows))
 
 
 def spell_out(
     program: Program, order: Order, problem: Condensed, storage: Storage
 ) -> list[Step | PlannedPass]:
+    """`order`, with each pass filled in for the values that `storage` keeps.
+
+    A value is stored only if a later pass recalls it. The last pass that produced it stores it, and
+    the last that recalls that copy frees it.
+    """
     position = {step: number for number, step in enumerate(program.steps)}
     items: list[Step | PlannedPass] = []
     passes: list[PlannedPass] = []
+    # The rows that the passes so far have written into whole arrays.
     whole: set[Var] = set()
+    # For each value, the last pass so far that could have stored it.
     source: dict[Var, PlannedPass] = {}
-    """For each value, the last pass that could have stored it."""
+    # For each value and the pass that stores it, the last pass so far that recalls it.
     last_recall: dict[tuple[Var, PlannedPass], PlannedPass] = {}
 
     def vars_of(mask: int) -> list[Var]:
-        return list(filter(None, (problem.vars[bit] for bit in bits_of(mask))))
+        variables = (problem.vars[bit] for bit in bits_of(mask))
+        return [var for var in variables if var is not None]
 
     for item in order:
         if isinstance(item, Step):
             items.append(item)
             continue
         number = len(passes)
-        kept, given = set(vars_of(storage.kept[number])), set(vars_of(problem.given[number]))
+        kept = set(vars_of(storage.kept[number]))
+        given = set(vars_of(problem.given[number]))
         new = vars_of(storage.kept[number + 1] & ~storage.kept[number])
         pass_ = _fill_in(item, new, kept | given, (given - kept) & whole, position)
         for var in pass_.recalled:
@@ -107,6 +133,12 @@ def spell_out(
 def _fill_in(
     goals: Pass, new: list[Var], available: set[Var], whole: set[Var], position: dict[Step, int]
 ) -> PlannedPass:
+    """Find the steps that a pass must run, and how it reads each value that it does not compute.
+
+    The pass must reach its `goals` and produce the `new` values to keep. It need not compute the
+    `available` values, of which those in `whole` exist as whole arrays. `position` is the order of
+    the steps in the program.
+    """
     steps = {step for step in goals.goals if step.runs_once}
     results = [*goals.written, *(var for _, term in goals.terms for var in term), *new]
     stack = [*results, *(var for step in steps for var in step.local_inputs())]
@@ -117,11 +149,13 @@ def _fill_in(
             stack += var.producer.local_inputs()
     ordered = sorted(steps, key=position.__getitem__)
 
+    # These dictionaries are ordered sets.
     sliced: dict[tuple[Var, Cut], None] = {}
     shared: dict[Var, None] = {}
     recalled: dict[Var, None] = {}
     reads = [pair for step in ordered for pair in zip(step.inputs, step.reads, strict=True)]
     for var, cut in [*reads, *((var, var.cut) for var in results)]:
+        # A local value is computed in chunks, and is read here in the same chunks.
         is_local = var.producer and var.producer.rows and var.cut == cut
         if is_local and var.producer in steps:
             continue

@@ -17,11 +17,14 @@ from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
 
 
 class _Machine(NamedTuple):
-    """Costs, in operations of a matrix product."""
+    """A rough model of a device. The unit of cost is one operation of a matrix product."""
 
     launch: float
+    """The cost of starting one step."""
     shared_byte: float
+    """The cost of each byte that a step touches whatever the chunk size, such as a weight's."""
     cache_bytes: float
+    """The bytes that the arrays of one chunk should stay within."""
 
 
 _CPU = _Machine(launch=2e4, shared_byte=8, cache_bytes=16 * 2**20)
@@ -31,7 +34,16 @@ _ACCELERATOR = _Machine(launch=5e7, shared_byte=50, cache_bytes=math.inf)
 def chunk_sizes(
     schedule: Schedule, sizes: Sizes, rows: int, per_chunk: float = 0
 ) -> tuple[int, int]:
-    """The smallest size whose fixed costs, `per_chunk` included, are bearable, and the best."""
+    """The smallest chunk size that runs at a bearable speed, and the best size.
+
+    With chunks of `size` rows, the schedule costs
+
+        work + fixed * rows / size
+
+    where `fixed` is the cost that each chunk pays, including `per_chunk` in each pass. The smallest
+    size makes the two terms equal. The best is 8 to 64 times that, as the cache allows. Neither is
+    more than half of a device's rows.
+    """
     machine = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
     fixed, work, widest = 0.0, 1.0, 1.0
     for pass_ in _all_passes(schedule):
@@ -47,16 +59,19 @@ def chunk_sizes(
 
 
 def _all_passes(schedule: Schedule) -> list[PlannedPass]:
-    return [*schedule.passes, *(p for body in schedule.inner.values() for p in _all_passes(body))]
+    """The passes of `schedule`, and those inside its control flow."""
+    inner = [pass_ for body in schedule.inner.values() for pass_ in _all_passes(body)]
+    return [*schedule.passes, *inner]
 
 
 def _fixed_cost(step: Step, machine: _Machine) -> float:
+    """What `step` costs for each chunk, however few rows the chunk has."""
     if step.inner:
-        return trips(step.node) * sum(
-            _fixed_cost(s, machine) for body in step.inner for s in body.steps
-        )
+        inner_steps = (inner for body in step.inner for inner in body.steps)
+        return trips(step.node) * sum(_fixed_cost(inner, machine) for inner in inner_steps)
     if step.is_helper or step.node.name in VIEWS:
         return 0
+    # Indexing touches only a few elements of a large operand.
     is_sparse = step.node.name.startswith(("gather", "scatter")) or step.node.name.endswith("slice")
     shared = [var for var, cut in zip(step.inputs, step.reads, strict=True) if not cut]
     parts = [var for var in step.outputs if var.form is Form.PART]
@@ -65,8 +80,13 @@ def _fixed_cost(step: Step, machine: _Machine) -> float:
 
 
 def dividing(total: int, most: int) -> int:
-    """A size up to `most`. One that leaves no remainder halves the code to compile."""
-    divisors = (
-        size for size in range(most, max(most // 2, most - 10_000), -1) if total % size == 0
-    )
-    return next(divisors, most)
+    """The largest divisor of `total` that is at most `most` and near it, or else `most`.
+
+    A chunk size that leaves no remainder halves the code to compile. For example, 1000 rows with
+    at most 300 in a chunk give 250.
+    """
+    too_small = max(most // 2, most - 10_000)
+    for size in range(most, too_small, -1):
+        if total % size == 0:
+            return size
+    return most

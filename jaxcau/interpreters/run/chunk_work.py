@@ -1,8 +1,12 @@
-"""What one pass does to one chunk, as a function of arrays."""
+"""What one pass does to one chunk, as a function from arrays to arrays.
+
+It knows nothing of the loop around it, so the compiled loop in `loops` and the Python loop of
+`streamed` both use it.
+"""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,44 +18,56 @@ from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.run.devices import on_each_device
 from jaxcau.primitives.shards import Shards
 
+Stored: TypeAlias = Any
+"""What a pass stores of one variable: an array, or for the state of a carry a list of arrays."""
+
 
 class ChunkInputs(NamedTuple):
-    """Each list follows the one of the same name in `PlannedPass`."""
+    """What a chunk reads. The first three follow the lists of the same names in `PlannedPass`."""
 
     shared: list[Array]
     sliced: list[Array]
-    """In the form of `Cut.split`."""
-    recalled: list[Any]
+    """This chunk's slices, reshaped by `Cut.split`."""
+    recalled: list[Stored]
     states: list[Sequence[Array]]
-    """Of the totals that a step folds into."""
+    """The state of each of `ChunkWork.folded`, before this chunk."""
 
 
 class ChunkOutputs(NamedTuple):
+    """What a chunk gives. The first two follow the lists of the same names in `PlannedPass`."""
+
     written: list[Array]
-    """In the form of `Cut.split`."""
-    stored: list[Any]
+    """This chunk's rows, reshaped by `Cut.split`."""
+    stored: list[Stored]
     parts: list[Sequence[Array]]
-    """For each of the other totals."""
+    """This chunk's parts of each of `ChunkWork.combined`."""
     states: list[Sequence[Array]]
+    """The state of each of `ChunkWork.folded`, after this chunk."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ChunkWork:
-    """On a mesh, all but the shared arrays have a device axis: first, or before the rows."""
+    """The steps of a pass, as a function of one chunk.
+
+    On a mesh, every array but the shared ones has an axis for the devices. It comes just before
+    the rows in sliced and written arrays, and first in the others.
+    """
 
     pass_: PlannedPass
     shards: Shards
 
     @property
     def folded(self) -> list[Total]:
+        """The totals whose state a step updates itself, such as the carry of a running sum."""
         return [total for total, _ in self.pass_.terms if total.start]
 
     @property
     def combined(self) -> list[Total]:
+        """The totals of which each chunk gives a part, for the caller to combine."""
         return list(dict.fromkeys(total for total, _ in self.pass_.terms if not total.start))
 
-    def __call__(self, size: int, start: Any, inputs: ChunkInputs) -> ChunkOutputs:
-        """`start` is the first row's position on its own device."""
+    def __call__(self, size: int, start: int | Array, inputs: ChunkInputs) -> ChunkOutputs:
+        """Run on `size` rows of each device, from row number `start` of that device."""
         if not self.shards.names:
             return self._on_one_device(Chunk(start, size), inputs)
         leaves, structure = jax.tree.flatten(inputs)
@@ -62,13 +78,13 @@ class ChunkWork:
 
         def flat(first: Array, *xs: Array) -> list[Array]:
             chunk = Chunk(first, size, self.shards)
-            outputs, out_tree = jax.tree.flatten(
-                self._on_one_device(chunk, structure.unflatten(xs))
-            )
+            results = self._on_one_device(chunk, structure.unflatten(xs))
+            outputs, out_tree = jax.tree.flatten(results)
             structures.append(out_tree)
             return outputs
 
         count = self.shards.count
+        # The position of each device's first row in the whole batch.
         firsts = start + jnp.arange(count) * (self.pass_.rows // count)
         positions = {i: var.cut.row_axis for i, var in enumerate(self.pass_.written) if var.cut}
         outputs = on_each_device(
@@ -78,7 +94,8 @@ class ChunkWork:
 
     def _on_one_device(self, chunk: Chunk, inputs: ChunkInputs) -> ChunkOutputs:
         pass_ = self.pass_
-        arrays: dict[Var, Any] = dict(zip(pass_.recalled, inputs.recalled, strict=True))
+        arrays: dict[Var, Stored] = dict(zip(pass_.recalled, inputs.recalled, strict=True))
+        # What comes from whole arrays. One array may be read with several cuts, or with none.
         outside: dict[tuple[Var, Cut | None], Array] = {
             (var, cut): cut.merge(x)
             for (var, cut), x in zip(pass_.sliced, inputs.sliced, strict=True)
@@ -96,6 +113,7 @@ class ChunkWork:
         for total, term in pass_.terms:
             if not total.start:
                 new = [arrays[var] for var in term]
+                # Only a sum has several terms.
                 parts[total] = [parts[total][0] + new[0]] if total in parts else new
         return ChunkOutputs(
             [var.cut.split(read(var, var.cut)) for var in pass_.written if var.cut],

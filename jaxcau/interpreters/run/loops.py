@@ -1,11 +1,15 @@
-"""A pass as one compiled loop over the full chunks.
+"""Runs a pass as one compiled loop over the full chunks.
 
-A remainder runs apart, as a short chunk: padding would repeat effects, and could turn into NaN. It
-runs first where the order is free, so that its parts are the accumulators' first values.
+With 250 rows in chunks of 100, the loop has two iterations, and the *remainder* of 50 rows runs
+outside it as a short chunk. Padding it to full size would repeat effects, and could produce NaN.
+The remainder runs first if the order is free, so that its parts are the accumulators' first values.
+
+Invariant: after each chunk, the `_Carry` holds the written rows and stored values of all the chunks
+that have run, and their parts have been added to the totals.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +20,7 @@ from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.program import Total
 from jaxcau.interpreters.cuts.ways import SUMMED
 from jaxcau.interpreters.plan.schedule import PlannedPass, Sizes
-from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Stored
 from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
@@ -27,47 +31,66 @@ from jaxcau.primitives.shards import Shards
 
 Index = int | Array
 
+Fetched = dict[int, Stored]
+"""Chunks that were read ahead of time, by their position in `PlannedPass.recalled`."""
+
 
 class Stack(NamedTuple):
     """A value that one pass stores, chunk by chunk, for a later one."""
 
-    full: Any
+    full: Stored
     """Its full chunks, along a new leading axis."""
-    remainder: Any
+    remainder: Stored
+    """Its short last chunk, or None if there is none."""
 
 
 class _Carry(NamedTuple):
+    """The state of the loop."""
+
     written: list[Array]
-    stored: list[Any]
+    """A buffer with room for all the rows, for each of `PlannedPass.written`."""
+    stored: list[Stored]
+    """A stack with room for all the full chunks, for each of `PlannedPass.stored`."""
     totals: list[list[Parts]]
+    """The state of an `Accumulator`, for each of `ChunkWork.combined`."""
     states: list[Parts]
-    fetched: dict[int, Any]
+    """The state of each of `ChunkWork.folded`."""
+    fetched: Fetched
     """The next chunk of each recalled value whose buffer is being overwritten."""
 
 
 def run_pass(pass_: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
+    """Run one pass, and put its results into `arrays`. With a `title` it shows a progress bar."""
     _Loop(pass_, sizes, arrays, title).run()
 
 
 class _Loop:
+    """One pass, with its inputs laid out for slicing. `run` is the place to start."""
+
     def __init__(self, pass_: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
-        self.pass_, self.arrays, self.shards = pass_, arrays, sizes.shards_for(pass_.rows)
-        self.size, self.local_rows = sizes.chunk(pass_.rows), sizes.local_rows(pass_.rows)
+        self.pass_, self.arrays = pass_, arrays
+        self.shards = sizes.shards_for(pass_.rows)
+        self.size = sizes.chunk(pass_.rows)
+        self.local_rows = sizes.local_rows(pass_.rows)
+        # On each device: the number of full chunks, and the rows that are left over.
         self.count, self.remainder = divmod(self.local_rows, self.size)
         self.bar = title and Bar(title, sizes.num_chunks(pass_.rows))
         self.work = ChunkWork(pass_, self.shards)
-        # As a jit, the work is traced once, although its types are needed before the loop is.
+        # Its result types are needed before the loop is traced. As a jit, it is still traced once.
         self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
         self.shared = [self.shards.replicate(arrays.whole_of(var)) for var in pass_.shared]
         self.sources = [
             by_device(arrays.whole_of(var), cut, self.shards) for var, cut in pass_.sliced
         ]
         self.recalled: list[Stack] = [arrays.stored[var] for var in pass_.recalled]
+        # From the position of a recalled value to that of the stored value that overwrites it.
         self.reused = {
-            pass_.recalled.index(a): pass_.stored.index(b) for b, a in pass_.reused_buffers()
+            pass_.recalled.index(old): pass_.stored.index(new)
+            for new, old in pass_.reused_buffers()
         }
 
     def run(self) -> None:
+        """Make the first carry, run all the chunks, and put the results into `arrays`."""
         pass_, arrays, work = self.pass_, self.arrays, self.work
         folding = {step.folds_into: step for step in pass_.steps}
         states: list[Parts] = [
@@ -81,37 +104,46 @@ class _Loop:
             self._new_buffer(aval.update(shape=self._with_all_rows(aval.shape, cut)))
             for aval, cut in zip(types.written, self._written_cuts, strict=True)
         ]
-        so_far = [None if self.shards.names else arrays.totals.pop(t, None) for t in work.combined]
-        carry = _Carry(written, [], [[parts] if parts else [] for parts in so_far], states, {})
+        # A sum may have terms from earlier passes. On one device the loop goes on from them, and
+        # on a mesh `_finish` adds them. An empty list stands for a total with nothing in it yet.
+        totals: list[list[Parts]] = []
+        for total in work.combined:
+            so_far = None if self.shards.names else arrays.totals.pop(total, None)
+            totals.append([so_far] if so_far else [])
+        carry = _Carry(written=written, stored=[], totals=totals, states=states, fetched={})
 
         is_ordered = pass_.reverse is False or any(step.node.has_effects for step in pass_.steps)
-        remainders: list[Any] = [None] * len(pass_.stored)
-        if self.remainder and not is_ordered:
-            carry, remainders = self._run_remainder(carry, 1)
-        carry = self._run_full_chunks(carry, types, int(bool(self.remainder) and not is_ordered))
-        if self.remainder and is_ordered:
-            carry, remainders = self._run_remainder(carry, self.count + 1)
+        remainders: list[Stored] = [None] * len(pass_.stored)
+        if not self.remainder:
+            carry = self._run_full_chunks(carry, types, done=0)
+        elif is_ordered:
+            carry = self._run_full_chunks(carry, types, done=0)
+            carry, remainders = self._run_remainder(carry, done=self.count + 1)
+        else:
+            carry, remainders = self._run_remainder(carry, done=1)
+            carry = self._run_full_chunks(carry, types, done=1)
         self._finish(carry, remainders)
 
     # Reading and writing one chunk
 
     def _start(self, index: Index) -> Array:
+        """The first row of chunk number `index`, counted on its device."""
         return jnp.asarray(index, int) * self.size
 
     def _axis(self, cut: Cut) -> int:
+        """Where the rows are after `by_device`, which on a mesh puts the devices before them."""
         return cut.row_axis + bool(self.shards.names)
 
     def _with_all_rows(self, shape: tuple[int, ...], cut: Cut) -> tuple[int, ...]:
+        """The `shape` of a chunk, with all the rows of a device in place of the chunk's."""
         return Cut(self._axis(cut), self.local_rows).shape_of(shape, self.local_rows)
 
     @property
     def _written_cuts(self) -> list[Cut]:
         return [var.cut for var in self.pass_.written if var.cut]
 
-    def _inputs(
-        self, index: Index, states: list[Parts], fetched: dict[int, Any] | None
-    ) -> ChunkInputs:
-        """For a full chunk, or without `fetched` for the remainder."""
+    def _inputs(self, index: Index, states: list[Parts], fetched: Fetched | None) -> ChunkInputs:
+        """The inputs of chunk number `index`. `fetched` is None if that chunk is the remainder."""
         size = self.remainder if fetched is None else self.size
         sliced = [
             lax.dynamic_slice_in_dim(
@@ -128,6 +160,7 @@ class _Loop:
         return ChunkInputs(self.shared, sliced, recalled, states)
 
     def _write(self, buffers: list[Array], outputs: ChunkOutputs, index: Index) -> list[Array]:
+        """`buffers`, with the rows of chunk number `index` written into them."""
         return [
             lax.dynamic_update_slice_in_dim(
                 buffer,
@@ -141,7 +174,11 @@ class _Loop:
 
     # The chunks
 
-    def _run_remainder(self, carry: _Carry, done: int) -> tuple[_Carry, list[Any]]:
+    def _run_remainder(self, carry: _Carry, done: int) -> tuple[_Carry, list[Stored]]:
+        """Run the short chunk. Returns the new carry, and the values that this chunk stores.
+
+        `done` is the number of chunks that the progress bar shows afterwards.
+        """
         inputs = self._inputs(self.count, carry.states, None)
         outputs = self.on_chunk(self.remainder, self._start(self.count), inputs)
         totals: list[list[Parts]] = [
@@ -153,6 +190,7 @@ class _Loop:
         return carry._replace(written=written, totals=totals, states=outputs.states), outputs.stored
 
     def _run_full_chunks(self, carry: _Carry, types: ChunkOutputs, done: int) -> _Carry:
+        """Run the loop. `types` are those of a full chunk's outputs, and `done` chunks have run."""
         accumulators = [
             Accumulator(total.combined or SUMMED, self.shards, self.count, starts_empty=not old)
             for total, old in zip(self.work.combined, carry.totals, strict=True)
@@ -170,8 +208,9 @@ class _Loop:
         def index_of(step: Index) -> Index:
             return self.count - 1 - step if self.pass_.reverse else step
 
-        def fetch(stored: list[Any], step: Index) -> dict[int, Any]:
-            # Read after the write, a chunk ahead. XLA would copy a whole buffer to read it before.
+        def fetch(stored: list[Stored], step: Index) -> Fetched:
+            # If an iteration read a buffer and then overwrote it, XLA would copy all of it. So each
+            # iteration writes first, and then reads the chunk that the next one needs.
             return {old: _chunk_of(stored[new], index_of(step)) for old, new in self.reused.items()}
 
         def iterate(step: Array, old: _Carry) -> _Carry:
@@ -196,16 +235,21 @@ class _Loop:
     # Before and after
 
     def _for_each_device(self, x: Array) -> Array:
+        """On a mesh, a copy of `x` for each device, along a new leading axis."""
         if not self.shards.names:
             return x
         return self.shards.place(self.shards.device_axis().broadcast(self.shards.replicate(x)))
 
     def _new_stack(self, aval: Aval) -> Array:
+        """A buffer for one value of this type from each full chunk."""
         return self._new_buffer(core.unmapped_aval(self.count, 0, aval))
 
     def _new_buffer(self, aval: Aval) -> Array:
-        """An array that will be overwritten. It is filled with a result of the pass before, or XLA
-        would allocate every such buffer at the start of the program."""
+        """An array that will be overwritten, so that its contents do not matter.
+
+        They are made to depend on a result of the pass before. Otherwise XLA would allocate every
+        such buffer at the start of the program.
+        """
         zeros, latest = zeros_of(aval.update(weak_type=False)), self.arrays.latest
         if latest is None or jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
             return zeros
@@ -213,7 +257,8 @@ class _Loop:
             return zeros
         return zeros + (latest != 0).astype(aval.dtype)
 
-    def _finish(self, carry: _Carry, remainders: list[Any]) -> None:
+    def _finish(self, carry: _Carry, remainders: list[Stored]) -> None:
+        """Put the written rows, the stored values and the totals into `arrays`."""
         pass_, arrays, shards = self.pass_, self.arrays, self.shards
         for var, x, cut in zip(pass_.written, carry.written, self._written_cuts, strict=True):
             arrays.whole[var] = as_type(from_devices(x, cut, shards), var.value.aval)
@@ -223,8 +268,11 @@ class _Loop:
         totals = [*(state[0] for state in carry.totals), *carry.states]
         for total, parts in zip([*self.work.combined, *self.work.folded], totals, strict=True):
             arrays.totals[total] = _across_devices(total, parts, shards, arrays.totals.get(total))
+
+        # Leave a cheap scalar of this pass, for the buffers of the next one to depend on.
         results = [x for total, _ in pass_.terms for x in arrays.totals[total]]
-        results += [] if shards.names else carry.written
+        if not shards.names:
+            results += carry.written
         if numbers := [x for x in results if x.size and jnp.issubdtype(x.dtype, jnp.number)]:
             smallest = min(numbers, key=jnp.size)
             is_sharded = any(jax.typeof(smallest).sharding.spec)
@@ -232,12 +280,13 @@ class _Loop:
 
 
 def _across_devices(total: Total, parts: Parts, shards: Shards, earlier: Parts | None) -> Parts:
+    """Combine the devices' `parts` of a total, and add what `earlier` passes gave."""
     if shards.names and total.combined:
         parts = total.combined.reduce(parts)
     return parts if earlier is None else merge(SUMMED, Shards(), earlier, parts)
 
 
-def _chunk_of(stack: Any, index: Index) -> Any:
+def _chunk_of(stack: Stored, index: Index) -> Stored:
     return jax.tree.map(
         lambda x: lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False), stack
     )

@@ -1,4 +1,8 @@
-"""What `chunked_p` computes: flatten its body, cut it, plan it, and run the plan."""
+"""What `chunked_p` computes: flatten its body, cut it, plan it, and run the plan.
+
+The three entry points are at the end: the lowering, the eager implementation, and the text for
+`jaxcau.explain`. Each makes a `_Call`, which does those steps.
+"""
 
 import dataclasses
 import functools
@@ -32,6 +36,8 @@ _QUICK: dict[str, Any] = {
     "xla_llvm_disable_expensive_passes": True,
 }
 
+# The outcome of each search under a memory limit: what to store and the chunk size, or () if the
+# function fits without chunks.
 _choices: LruCache[tuple[Storage, int] | tuple[()]] = LruCache(64)
 _executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
 
@@ -47,10 +53,11 @@ class _Call:
 
     def __post_init__(self) -> None:
         self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr)
-        self._traces: dict[Hashable, tuple[Jaxpr, list[Any]]] = {}
+        self._traces: dict[Hashable, tuple[Jaxpr, list[Array]]] = {}
 
     @functools.cached_property
     def key(self) -> Hashable:
+        """Equal for two calls that compute the same thing, even if they were traced apart."""
         options = dataclasses.replace(self.chunking, gradient=None)
         return tracing_context(), self.graph.fingerprint(), self.in_axes, self.out_axes, options
 
@@ -59,7 +66,7 @@ class _Call:
         return cut(self.graph, self.in_axes, self.out_axes, self.chunking)
 
     def plan(self) -> Plan | None:
-        """None to run the body as it is."""
+        """The plan for this call, or None if the body is to run without chunks."""
         chunking = self.chunking
         if has_symbolic_shapes(self.body):
             warnings.warn(
@@ -70,17 +77,22 @@ class _Call:
             )
             return None
         if chunking.memory_limit is None:
-            return None if chunking.is_one_chunk else self._plan(None, chunking.chunk_size or 1)
+            if chunking.is_one_chunk:
+                return None
+            return self._plan(None, chunking.chunk_size or 1)
         if (choice := _choices.get(self.key)) is not None:
             return self._plan(*choice) if choice else None
         try:
             plan = limit.fit(self.function, chunking, self._measure)
         except limit.NoPlanFitsError as error:
-            raise max([error, *self._errors_of_the_gradient()], key=lambda e: e.needed) from None
+            # Name a limit that is enough for the gradient too, so that the user raises it once.
+            errors = [error, *self._errors_of_the_gradient()]
+            raise max(errors, key=lambda each: each.needed) from None
         _choices.put(self.key, (plan.storage, plan.sizes.chunk_size) if plan else ())
         return plan
 
     def _errors_of_the_gradient(self) -> list[limit.NoPlanFitsError]:
+        """The error of this call's gradient, if it has one and no plan fits that either."""
         try:
             if self.chunking.gradient:
                 _Call(**self.chunking.gradient()).plan()
@@ -91,13 +103,13 @@ class _Call:
         return []
 
     def _plan(self, storage: Storage | None, size: int) -> Plan:
+        """The plan with this `storage`, or with the default one, in chunks of `size`."""
         shards = self.chunking.shards
         planner = Planner(self.function.program, self.chunking.recompute, shards.count)
-        return Plan(
-            planner, storage or planner.default(), Sizes(size, self.function.scales, shards)
-        )
+        sizes = Sizes(size, self.function.scales, shards)
+        return Plan(planner, storage or planner.default(), sizes)
 
-    def trace(self, plan: Plan | None) -> tuple[Jaxpr, list[Any]]:
+    def trace(self, plan: Plan | None) -> tuple[Jaxpr, list[Array]]:
         """The plan in plain JAX, and the constants that are its leading inputs."""
 
         def run_plan(*operands: Array) -> list[Array]:
@@ -109,10 +121,13 @@ class _Call:
         key = plan and (plan.storage, plan.sizes.chunk_size)
         if key not in self._traces:
             jaxpr, constants = trace(run_plan, self.body.in_avals, self.chunking.name)
-            self._traces[key] = with_fast_convolutions(pruned(jaxpr)) if plan else jaxpr, constants
+            if plan:
+                jaxpr = with_fast_convolutions(pruned(jaxpr))
+            self._traces[key] = jaxpr, constants
         return self._traces[key]
 
     def planned(self) -> Callable[..., list[Array]]:
+        """The plan as a function of the operands. Warns of large arrays that stay whole."""
         plan = self.plan()
         if plan and self.chunking.memory_limit is None:
             report.warn_of_whole_arrays(
@@ -122,6 +137,7 @@ class _Call:
         return functools.partial(run, jaxpr, *constants)
 
     def _measure(self, plan: Plan | None) -> float | None:
+        """Compile `plan` by itself, and return XLA's count of its temporary bytes, or None."""
         jaxpr, constants = self.trace(plan)
         avals = self.body.in_avals
         is_manual = varying_axes(avals) or jax.sharding.get_abstract_mesh().manual_axes
@@ -142,7 +158,8 @@ class _Call:
             raise
         return analysis and analysis.temp_size_in_bytes
 
-    def _placed(self, aval: Aval, axis: int | None) -> Any:
+    def _placed(self, aval: Aval, axis: int | None) -> Aval | jax.ShapeDtypeStruct:
+        """The type of an operand for a trial compilation, with its rows spread over the devices."""
         shards = self.chunking.shards
         if axis is None or not shards.names or shards.are_explicit:
             return aval
@@ -153,17 +170,22 @@ class _Call:
 
 
 def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
+    """Whether any array in `jaxpr` has a symbolic dimension, as under `jax.export`."""
     avals = [*jaxpr.in_avals, *(var.aval for eqn in all_equations(jaxpr) for var in eqn.outvars)]
     return any(jax.export.is_symbolic_dim(n) for aval in avals for n in getattr(aval, "shape", ()))
 
 
 def lower_chunked(*operands: Array, **params: Any) -> Sequence[Array]:
+    """The lowering of `chunked_p`, written as a JAX function."""
     with with_64_bits_if_used(params["call_jaxpr"]):
         return _Call(**params).planned()(*operands)
 
 
 def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
-    """Each eager call has a new trace. An equal one finds the executable of the first."""
+    """The implementation of `chunked_p` outside `jit`.
+
+    Each eager call comes with a new jaxpr, so executables are cached by what the jaxpr computes.
+    """
     with with_64_bits_if_used(params["call_jaxpr"]):
         call = _Call(**params)
         executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
@@ -171,6 +193,7 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
 
 
 def describe_chunked(**params: Any) -> str:
+    """The text that `jaxcau.explain` gives for an equation with these parameters."""
     with with_64_bits_if_used(params["call_jaxpr"]):
         call = _Call(**params)
         return report.describe(call.graph, call.plan(), call.chunking)
