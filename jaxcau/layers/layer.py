@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., PyTree])
 
 
 class DroppedUpdateWarning(UserWarning):
-    """`layer(...)` threw away a change of state or carry."""
+    """A call lost a change of state or carry, or one made in place to an argument or a module."""
 
 
 def _placeholder(hook: F) -> F:

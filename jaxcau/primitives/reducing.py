@@ -82,6 +82,12 @@ def reduce_locally(reduction: Reduction, parts: Parts, axes: Axes) -> list[Array
             f"of shapes {[x.shape for x in parts]} and axes {axes}. It must give a total for each "
             "part, and keep the axes with length one. To resize trailing axes, set inner_axes."
         )
+    if [total.dtype for total in totals] != [part.dtype for part in parts]:
+        raise TypeError(
+            f"{type(reduction).__name__}.reduce must keep each part's dtype, but turned "
+            f"{[str(x.dtype) for x in parts]} into {[str(x.dtype) for x in totals]}. Pass dtype= "
+            "to the sum or product, or widen the parts before pool."
+        )
     return [jnp.squeeze(total, axes) for total in totals]
 
 

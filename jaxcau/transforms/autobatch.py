@@ -30,7 +30,7 @@ def autobatch(
 
     Each micro-batch gets the state of the one before, and the same `rng`. The result is the
     outputs, joined along their leading axis, and the last state. So statistics are per
-    micro-batch: for those of the whole batch, use `vmap_chunked` or `apply_chunked`.
+    micro-batch: for those of the whole batch, use `chunked`.
 
     >>> import numpy as np
     >>> def center(params, X, training, state, rng):

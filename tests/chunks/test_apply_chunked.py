@@ -5,10 +5,11 @@ import pytest
 from flax import linen
 from helpers import assert_close, normal
 from jax import lax
+from jax.extend.core import Primitive
 from pooling_cases import KEY, normalise, with_gradients
 
 import jaxcau
-from jaxcau import apply_chunked, nn
+from jaxcau import apply_chunked, extend, nn
 
 W, XS = normal(0, 3, 3), normal(1, 7, 3)
 
@@ -208,3 +209,12 @@ def test_bad_sizes():
         apply_chunked(dense, chunk_size=0)
     with pytest.raises(ValueError, match=r"is 16, but .* is 17"):
         apply_chunked(jnp.add, (0, 0), chunk_size=4)(np.ones(16), np.ones(17))
+
+
+def test_a_registered_pooling_primitive_is_not_trusted_with_a_chunk():
+    running_p = Primitive("running")
+    running_p.def_abstract_eval(lambda x: x)
+    extend.implement(running_p, jnp.cumsum)
+    extend.register_pooling_primitive(running_p)
+    sums = jaxcau.apply_chunked(running_p.bind, chunk_size=2)(np.float32([1, 2, 3, 4]))
+    assert sums.tolist() == [1, 3, 6, 10]

@@ -232,3 +232,12 @@ def test_a_total_of_another_shape_must_be_declared():
 
     with pytest.raises(ValueError, match=r"Undeclared\.reduce gave shapes .* set inner_axes"):
         jax.vmap(lambda x: top_two(x, reduction=Undeclared()))(XS)
+
+
+def test_a_reduction_must_keep_the_dtype():
+    class Product(TopTwo):
+        def reduce(self, parts, axes):
+            return [jnp.prod(parts[0], axes, keepdims=True)]
+
+    with pytest.raises(TypeError, match=r"keep each part's dtype, but turned \['int8'\] into"):
+        jax.vmap(lambda x: top_two(x, reduction=Product()))(np.int8([1, 2]))

@@ -22,6 +22,7 @@ from jaxcau.jaxprs.tracing import (
     types_of,
 )
 from jaxcau.primitives.chunked import Chunking, RowAxes
+from jaxcau.primitives.finding_pools import contents_of_equation
 from jaxcau.primitives.rowwise import RowFunction, bind_rowwise
 
 Traces = Mapping[int, tuple[Jaxpr, list[Array]]]
@@ -146,6 +147,7 @@ def _is_leaf(eqn: core.JaxprEqn) -> bool:
         trust.is_opaque(eqn)
         and eqn.primitive.name not in ("call_exported", "rowwise")
         and not any(inner_jaxprs(eqn))
+        and not contents_of_equation(eqn).pools
     )
 
 
