@@ -110,8 +110,8 @@ MUTATIONS = {
         "rules/chunked.py",
         " and not is_visible:",
         ":",
-        "chunks/test_chunks_equal_the_whole_batch.py",
-        "outer",
+        "whole_batch/test_arguments_effects_and_extensions.py",
+        "outer_vmap",
     ),
     "its dead-code rule keeps every result": Mutation(
         "rules/chunked.py",

@@ -36,7 +36,7 @@ class _Cell(Layer):
         # A gate at a time, so that fans and orthogonality are those of one gate.
         def by_gate(name: str, init: Initializer, key: jax.Array, *shape: int) -> jax.Array:
             keys = jax.random.split(key, num_gates)
-            gates = [initial_values.weight(self, name, init, own, shape, dtype) for own in keys]
+            gates = [initial_values.weight(self, name, init, k, shape, dtype) for k in keys]
             return jnp.concatenate(gates, axis=-1)
 
         if input_weight_init is None:

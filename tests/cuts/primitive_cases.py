@@ -151,6 +151,8 @@ def pooled(x, first=-np.inf, combine=lax.max):
 
 IMAGES = floats(6, 8, 3)
 exact("reduce_window_max", 2, pooled, IMAGES)
+padded = lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 1), (2, 1), [(1, 1), (0, 0)])
+exact("reduce_window_max", 1, padded, X, title="padded")
 case("reduce_window_sum", 2, lambda x: pooled(x, 0.0, lax.add), IMAGES)
 case("reduce_window", 2, lambda x: pooled(x, 1.0, lax.mul), IMAGES)
 case("select_and_scatter_add", 2, jax.grad(lambda x: jnp.sum(pooled(x) ** 2)), IMAGES)

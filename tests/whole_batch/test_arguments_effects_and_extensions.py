@@ -273,3 +273,8 @@ def test_a_whole_batch_function_in_64_bits():
 
     mapped = jaxcau.vmap_chunked(example, out_axes=None, chunk_size=3)
     assert_close(mapped(1e6 + np.arange(10.0)), np.float32(8.25), atol=1e-3)
+
+
+def test_an_outer_vmap_is_seen_even_if_it_maps_no_argument():
+    f = chunked(lambda x: x * jax.lax.axis_index("i"), chunk_size=3)
+    assert_close(jax.vmap(lambda: f(X), axis_name="i", axis_size=2)(), np.stack([0 * X, X]))
