@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcau import calls
 from jaxcau.calls import Tagging
-from jaxcau.jaxprs.lists import select, substitute
+from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.shardings import varying_axes
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
@@ -54,9 +54,8 @@ def whole_batch(
             is_data(x) if is_batched else is_array(x)
             for x, is_batched in zip(leaves, batched, strict=True)
         ]
-        operands, batched = select(leaves, traced), select(batched, traced)
-        holes = tuple(substitute(leaves, traced, [None] * len(leaves)))
-        arguments = Skeleton(structure, tuple(traced), holes)
+        operands, arguments = Skeleton.from_leaves(structure, leaves, traced)
+        batched = select(batched, traced)
         # Shared arguments play the part of a layer: an axis that maps them is not the batch.
         tagging = Tagging(
             inputs=[

@@ -38,8 +38,6 @@ from jaxcau.primitives.shards import Shards
 Layout = Cut | Combined | None
 """How a chunk holds a value: as rows, as a part of a sum, or whole."""
 
-RunBody = Callable[[int, Sequence[Any]], list[Any]]
-"""From the number of a body and its arguments to its outputs."""
 
 # If each step of a scan waits for a total from the step before, unrolling gives a loop to compile
 # for each. Otherwise the steps share their passes, and unrolling only adds equations.
