@@ -1,6 +1,6 @@
 """Make each of these faults in a copy of the source, and expect a test to fail.
 
-python -m tests.mutations [a part of a name]
+python -m tests.mutations [parts of names]
 """
 
 import shutil
@@ -22,7 +22,11 @@ class Mutation(NamedTuple):
 
 
 WHOLE_BATCH = "whole_batch/test_chunked_equals_the_function.py"
+ARGUMENTS = "whole_batch/test_arguments_effects_and_extensions.py"
 MORE_POOLING = "core/test_more_ways_to_pool.py"
+OPAQUE = "chunks/test_rules_and_solvers_in_chunks.py"
+ROWWISE = "chunks/test_opaque_code_is_transformed.py"
+CONTROL_FLOW = "whole_batch/test_chunks_through_control_flow.py"
 
 MUTATIONS = {
     # Layers and pooling
@@ -68,6 +72,36 @@ MUTATIONS = {
     "an outer batch axis does not stride the index": Mutation(
         "rules/batching.py", " * jnp.asarray(count, np.int32)", "", "core/test_example_keys.py"
     ),
+    "a tag forgets that it is mapped": Mutation(
+        "rules/batching.py",
+        "shape=(axis.size, *shape)), 0",
+        "shape=shape), None",
+        "core/test_which_axis.py",
+    ),
+    "a whole-batch function pools over no axis": Mutation(
+        "rules/batching.py",
+        "    if is_batch_axis(axis):\n        mapped",
+        "    if False:\n        mapped",
+        "core/test_whole_batch_functions.py",
+    ),
+    "shared state may become mapped": Mutation(
+        "rules/batching.py",
+        "if new_dim is not None and old_dim is None:",
+        "if False:",
+        "core/test_state_that_is_not_shared.py",
+    ),
+    "a running sum puts an outer batch axis last": Mutation(
+        "rules/running_sum.py",
+        "(0,) * pools + tuple(position + 1 for position in axes)",
+        "tuple(position + 1 for position in axes) + (0,) * pools",
+        MORE_POOLING,
+    ),
+    "an outer batch axis cannot join a segment sum": Mutation(
+        "rules/segment_sum.py",
+        "return pool(SUM, [table], spans=spans)[0], None",
+        "return table, None",
+        MORE_POOLING,
+    ),
     "a running sum is its own transpose": Mutation(
         "rules/running_sum.py", "reverse=not reverse", "reverse=reverse", MORE_POOLING, "shares"
     ),
@@ -110,7 +144,7 @@ MUTATIONS = {
         "rules/chunked.py",
         " and not is_visible:",
         ":",
-        "whole_batch/test_arguments_effects_and_extensions.py",
+        ARGUMENTS,
         "outer_vmap",
     ),
     "its dead-code rule keeps every result": Mutation(
@@ -119,6 +153,88 @@ MUTATIONS = {
         "",
         WHOLE_BATCH,
         "unused",
+    ),
+    "its JVP repeats an io_callback": Mutation(
+        "rules/chunked.py",
+        "        *unrepeatable_results(forward),\n",
+        "",
+        "chunks/test_chunked_effects.py",
+    ),
+    "its JVP lets a rule see half a cotangent": Mutation(
+        "rules/second_copies.py",
+        "if not all(map(_is_linear, rules)):",
+        "if False:",
+        WHOLE_BATCH,
+        "wide_rule",
+    ),
+    "its eager cache takes any function for another": Mutation(
+        "interpreters/run/lowering.py", "self.graph.fingerprint(), ", "", ARGUMENTS
+    ),
+    "its lowering narrows 64-bit types": Mutation(
+        "interpreters/run/lowering.py",
+        'with with_64_bits_if_used(params["call_jaxpr"]):\n        return _Call',
+        "if True:\n        return _Call",
+        ARGUMENTS,
+        "64_bits",
+    ),
+    # The rules of rowwise_p and unmapped_p
+    "a row-wise JVP prints again": Mutation(
+        "rules/rowwise.py",
+        "function=function, is_quiet=True",
+        "function=function, is_quiet=False",
+        ROWWISE,
+    ),
+    "a row-wise JVP takes the tangents in reverse": Mutation(
+        "rules/rowwise.py", "(residuals)(*dxs)", "(residuals)(*dxs[::-1])", ROWWISE
+    ),
+    "a row-wise transpose takes the cotangents in reverse": Mutation(
+        "rules/rowwise.py", "*avals)(out_cotangents)", "*avals)(out_cotangents[::-1])", ROWWISE
+    ),
+    "a row-wise batching rule does not move the rows": Mutation(
+        "rules/rowwise.py",
+        "in_axes = tuple(map(moved_by_vmap, function.in_axes, dims))",
+        "in_axes = function.in_axes",
+        ROWWISE,
+    ),
+    "a rule on a shared value becomes row-wise": Mutation(
+        "rules/rowwise.py", " and not _has_shared_work(function, sample, values)", "", ROWWISE
+    ),
+    # Control flow
+    "each chunk adds a loop's first carry": Mutation(
+        "interpreters/cuts/control_flow.py",
+        "as_part(x, chunk) if self.layouts.get(slot) is SUMMED else x",
+        "x",
+        CONTROL_FLOW,
+    ),
+    "each chunk adds a branch's shared result": Mutation(
+        "interpreters/cuts/control_flow.py",
+        "if isinstance(layout, Cut) else as_part(x, chunk)",
+        "if isinstance(layout, Cut) else x",
+        CONTROL_FLOW,
+    ),
+    "a loop stops by one chunk's part of a sum": Mutation(
+        "interpreters/cuts/control_flow.py",
+        "            if not isinstance(test, Cut):\n                raise NeedsOtherChunksError\n",
+        "",
+        CONTROL_FLOW,
+    ),
+    "a stacked result keeps its axis": Mutation(
+        "interpreters/cuts/control_flow.py",
+        "axis=layout.axis + 1",
+        "axis=layout.axis",
+        CONTROL_FLOW,
+    ),
+    "each chunk repeats a body's effects": Mutation(
+        "interpreters/cuts/bodies.py", "if node.has_effects:", "if False:", CONTROL_FLOW
+    ),
+    "a body reads a part as if it were the total": Mutation(
+        "interpreters/cuts/bodies.py", "way.carry or reads_a_part or", "way.carry or", CONTROL_FLOW
+    ),
+    "a reversed scan is unrolled forwards": Mutation(
+        "interpreters/cuts/flattening.py",
+        'reversed(order) if scan.params["reverse"] else order',
+        "order",
+        CONTROL_FLOW,
     ),
     # Planning and running
     "the remainder starts one row early": Mutation(
@@ -132,6 +248,25 @@ MUTATIONS = {
         "interpreters/plan/schedule.py",
         "last_recall[var, source[var]] = pass_",
         "last_recall.setdefault((var, source[var]), pass_)",
+        WHOLE_BATCH,
+        "any_chunk_size",
+    ),
+    "a stored value is never freed": Mutation(
+        "interpreters/plan/schedule.py",
+        "        reader.freed.append(var)\n",
+        "",
+        "whole_batch/test_memory_limits.py",
+    ),
+    "a buffer is reused while a later pass needs it": Mutation(
+        "interpreters/plan/schedule.py",
+        "for var in self.freed:",
+        "for var in self.recalled:",
+        "whole_batch/test_memory_limits.py",
+    ),
+    "a reused buffer is read a chunk late": Mutation(
+        "interpreters/run/loops.py",
+        "fetch(stored, step + 1)",
+        "fetch(stored, step)",
         WHOLE_BATCH,
         "any_chunk_size",
     ),
@@ -188,11 +323,17 @@ MUTATIONS |= {
     )
     for family, old, new, keywords in FAMILIES
 }
+MUTATIONS["a wrong way to cut rowwise"] = Mutation(
+    "interpreters/cuts/families/rowwise.py",
+    "widened(y) if value in from_rows else as_part(y, piece.chunk)",
+    "as_part(y, piece.chunk)",
+    ROWWISE,
+)
 MUTATIONS["any batching rule is trusted"] = Mutation(
     "interpreters/cuts/families/foreign.py",
     "for axis in range(values[0].ndim + 1))",
     "for axis in range(1))",
-    "whole_batch/test_arguments_effects_and_extensions.py",
+    ARGUMENTS,
     "no_rule",
 )
 
@@ -216,7 +357,7 @@ def first_failure(mutation):
 
 def main():
     failures = []
-    for name in (name for name in MUTATIONS if "".join(sys.argv[1:]) in name):
+    for name in (name for name in MUTATIONS if any(map(name.count, sys.argv[1:] or [""]))):
         failures.append(first_failure(MUTATIONS[name]))
         print(f"{name}\n  {failures[-1] or 'NO TEST FAILED'}", flush=True)
     return None in failures

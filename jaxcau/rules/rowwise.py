@@ -6,7 +6,7 @@ applies the transformation, and binds again. The wrapper must still work for any
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -118,15 +118,16 @@ def _quietly(function: RowFunction) -> FlatFunction:
 def rowwise_jvp(
     primals: Values, tangents: Tangents, *, function: RowFunction, **params: Any
 ) -> tuple[Values, Tangents]:
-    """jvp(rowwise(f)) = rowwise(f), rowwise(linearize(f)).
+    """jvp(rowwise(f)) = rowwise(forward), rowwise(linear), for the two halves of linearize(f).
 
+    The value comes from the forward half and not from `f`, since a custom rule may give another.
     The linear call starts again from the primals, and takes no residuals, because nothing says
     which axis of a residual holds the rows.
     """
-    outputs = rowwise_p.bind(*primals, function=function, **params)
     varied = are_nonzero(tangents)
     observed = [has_tangent(aval) for aval in params["out_avals"]]
     if not any(observed):
+        outputs = rowwise_p.bind(*primals, function=function, **params)
         return outputs, with_zeros(outputs, observed, [])
     if has_side_effects(without_debug_effects(params["out_effects"])):
         raise NotImplementedError(
@@ -134,14 +135,28 @@ def rowwise_jvp(
             "an io_callback. Call that outside it, or use jax.pure_callback."
         )
 
+    def linearize(*xs: Array) -> tuple[Values, Callable[..., Values]]:
+        def of_varied(*varied_xs: Array) -> Values:
+            return function.apply(*substitute(xs, varied, varied_xs))
+
+        return jax.linearize(of_varied, *select(xs, varied))
+
+    forward = dataclasses.replace(function, apply=lambda *xs: linearize(*xs)[0])
+    if params["is_quiet"]:
+        forward = dataclasses.replace(forward, apply=_quietly(forward))
+    outputs = _bind(forward, primals)
+
     def push_forward(observed: Sequence[bool], *args: Array) -> list[Array]:
         xs, dxs = split_at(args, len(varied))
+        structures = []
 
-        def of_varied(*varied_xs: Array) -> list[Array]:
-            return select(_quietly(function)(*substitute(xs, varied, varied_xs)), observed)
+        def residuals_of(*xs: Array) -> list[Array]:
+            residuals, structure = jax.tree.flatten(linearize(*xs)[1])
+            structures.append(structure)
+            return residuals
 
-        _, linearized = jax.linearize(of_varied, *select(xs, varied))
-        return linearized(*dxs)
+        residuals = _quietly(dataclasses.replace(function, apply=residuals_of))(*xs)
+        return select(structures[0].unflatten(residuals)(*dxs), observed)
 
     def linear(observed: Sequence[bool]) -> RowFunction:
         """The function `(*primals, *nonzero tangents) -> tangents of the observed outputs`."""

@@ -1,96 +1,155 @@
-"""Running a program whole and in chunks, in float64, and comparing the two."""
+"""Running a program whole and in chunks, and comparing the results and the effects."""
 
 import traceback
 import warnings
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 import jaxcau
 
+from ..searching import run_compiled, run_interpreted
+from .higher_order import EVENTS
+from .memory import unlisted_memory
 from .programs import arguments, function_of, transformed
+from .tools import MESHES, TOOLS, placed
 
-DOCUMENTED_ERRORS = "No plan fits", "recompute=False"
-
-
-def two_devices():
-    return jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+# The relative and absolute tolerances, and the noise that shows whether rounding could exceed them.
+ROUNDING = {"float64": (1e-6, 1e-7, 1e-13), "float32": (2e-3, 2e-4, 1e-5)}
 
 
-def sharded(program, x):
-    return jax.device_put(x, jax.P(*[None] * program.axis, "data"))
+class Verdict(NamedTuple):
+    outcome: str
+    details: str = ""
 
 
-def in_chunks(program, f, w, x):
-    in_axes, size = (None, program.axis), {"chunk_size": program.chunk_size}
-    options = {"recompute": program.recompute}
-    if program.tool == "streamed":
-        return jaxcau.streamed(f, in_axes, **size, **options)(w, x)
-    if program.tool == "mesh":
-        with jax.set_mesh(two_devices()):
-            x = sharded(program, x)
-            cut = jaxcau.chunked(f, in_axes, axis_0_is_sharded=True, **size, **options)
-            return jax.jit(transformed(cut, program.outside))(w, x)
-    if program.tool == "apply_chunked":
-        cut = jaxcau.apply_chunked(f, in_axes, **size)
-    elif program.tool == "limit":
-        cut = jaxcau.chunked(f, in_axes, memory_limit=20_000 * program.chunk_size, **size)
-    else:
-        cut = jaxcau.chunked(f, in_axes, **size, **options)
-    return jax.jit(transformed(cut, program.outside))(w, x)
-
-
-def other_references(program, reference, w, x):
-    """In JAX 0.10.2, XLA miscompiles some dynamic slices that are out of range."""
-    with jax.disable_jit():
-        eager = reference(jax.numpy.asarray(w), jax.numpy.asarray(x))
-    if program.tool != "mesh":
-        return [eager]
-    with jax.set_mesh(two_devices()):
-        return [eager, reference(w, sharded(program, x))]
-
-
-def are_close(actual, expected):
-    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    return all(
-        (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, 1e-6, 1e-7, equal_nan=True)
-        for a, b in pairs
-    )
+AGREES = Verdict("agrees")
 
 
 def check(program):
-    """An outcome, and details if it "fails"."""
-    with jax.enable_x64(), warnings.catch_warnings(action="error"):
+    with jax.enable_x64(program.dtype == "float64"), warnings.catch_warnings(action="error"):
         warnings.simplefilter("ignore", jaxcau.WholeBatchWarning)
-        f, (w, x) = function_of(program), arguments(program)
-        reference = jax.jit(transformed(f, program.outside))
-        try:
-            expected = reference(w, x)
-        except (TypeError, NotImplementedError):  # Such as forward mode through a custom_vjp.
-            return "JAX refuses", ""
-        try:
-            actual = in_chunks(program, f, w, x)
-        except Exception as error:
-            if isinstance(error, ValueError) and any(map(str(error).count, DOCUMENTED_ERRORS)):
-                return "documented error", ""
-            return "fails", "".join(traceback.format_exception(error, limit=-6, chain=False))
-        if are_close(actual, expected):
-            return "agrees", ""
-        # Rounding may decide a comparison of two values that are equal in exact arithmetic.
-        noise = 1 + 1e-13 * np.random.default_rng(0).normal(size=(8, *x.shape))
-        if not all(are_close(reference(w, x * own), expected) for own in noise):
-            return "ill-conditioned", ""
-        if any(are_close(actual, other) for other in other_references(program, reference, w, x)):
-            return "XLA disagrees with itself", ""
-        return "fails", f"Another number:\n{actual}\nwhere the function gives\n{expected}"
+        if program.tool == "memory":
+            return _check_memory(program)
+        can_be_interpreted = program.rows < 10 and program.tool not in MESHES
+        if can_be_interpreted and not program.compiles:
+            verdict = _check_results(program, run_interpreted)
+            # The interpreter lacks a few operations and rounds in its own way, so XLA has the last
+            # word.
+            if verdict.outcome != "fails" and "interpreter" not in verdict.details:
+                return verdict
+        return _check_results(program, run_compiled)
 
 
-def shrink(program):
-    """A failing program from which nothing more can be left out."""
-    steps = program.steps
-    smaller = [program._replace(steps=steps[:i] + steps[i + 1 :]) for i in range(len(steps))]
-    smaller += [program._replace(inside=()), program._replace(outside=())]
-    for candidate in smaller:
-        if candidate != program and check(candidate)[0] == "fails":
-            return shrink(candidate)
+def _failure(error):
+    return Verdict("fails", "".join(traceback.format_exception(error, limit=-6, chain=False)))
+
+
+def _refusal(error):
+    """Such as forward mode through a custom_vjp, or a sharding that JAX cannot infer."""
+    return Verdict("JAX refuses", f"{type(error).__name__}: {str(error)[:50]}")
+
+
+def _check_memory(program):
+    f = function_of(program)
+    struct = lambda *shape: jax.ShapeDtypeStruct(shape, program.dtype)
+    args = struct(3, 3), (struct(*program.shape), struct(program.rows))
+    try:
+        jax.jit(f).lower(*args)
+    except Exception as error:
+        return _refusal(error)
+    try:
+        complaint = unlisted_memory(program, f, args)
+    except Exception as error:
+        return _failure(error)
+    if complaint is None:
+        return Verdict("warns of its memory")
+    return Verdict("fails", complaint) if complaint else AGREES
+
+
+def _observed(program, call, *args):
+    """The result of a call, and what its callbacks saw."""
+    EVENTS.clear()
+    result = jax.device_get(call(*args))
+    jax.effects_barrier()
+    seen = {}
+    for tag, x in EVENTS:
+        seen.setdefault(tag, []).append(x)
+    if "checkpoint" in program.inside and "jvp" in program.outside:
+        # As the manual says, the checkpoint is recomputed, and so repeats its callbacks.
+        return result, {tag: np.mean(list(map(np.mean, xs))) for tag, xs in seen.items()}
+    # Callbacks come in any order. apply_chunked may also give them a chunk at a time.
+    values = {tag: np.sort(np.concatenate(xs, None)) for tag, xs in seen.items()}
+    shapes = {tag: np.array(sorted(x.size for x in xs)) for tag, xs in seen.items()}
+    return result, values, {} if program.tool == "apply_chunked" else shapes
+
+
+def _are_close(program, actual, expected):
+    rtol, atol, _ = ROUNDING[program.dtype]
+    return jax.tree.structure(actual) == jax.tree.structure(expected) and all(
+        (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, rtol, atol, equal_nan=True)
+        for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+    )
+
+
+def _check_results(program, run):
+    f, args = function_of(program), arguments(program)
+    reference = jax.jit(transformed(f, program.outside))
+    try:
+        if program.tool in MESHES:
+            with placed(program, *args) as sharded:
+                reference.lower(*sharded).compile()
+        expected = _observed(program, run, reference, *args)
+    except Exception as error:
+        return _refusal(error)
+    try:
+        with placed(program, *args) as sharded:
+            actual = _observed(program, TOOLS[program.tool], program, f, sharded, run)
+    except Exception as error:
+        return Verdict("documented error") if _is_documented(error, program) else _failure(error)
+    if _are_close(program, actual, expected):
+        return AGREES
+    if run is run_compiled and (excuse := _excuse(program, reference, args, actual, expected)):
+        return Verdict(excuse)
+    return Verdict("fails", f"Another number:\n{actual}\nwhere the function gives\n{expected}")
+
+
+def _is_documented(error, program):
+    if program.tool == "streamed with a limit":
+        return "No plan fits" in str(error) and "must hold whole on the device" in str(error)
+    # A second derivative, taken outside, through a custom_vjp that is not linear.
+    has_rule = any(name.startswith("custom") for name, *_ in program.steps)
+    return has_rule and len(program.outside) > 1 and "recompute=False" in str(error)
+
+
+def _excuse(program, reference, args, actual, expected):
+    """Why the function's own result cannot be relied on, if it cannot."""
+    # Rounding may decide a comparison of two values that are equal in exact arithmetic.
+    rng, noise = np.random.default_rng(0), ROUNDING[program.dtype][2]
+    for _ in range(8):
+        near = jax.tree.map(lambda x: x * rng.normal(1, noise, x.shape).astype(x.dtype), args)
+        if not _are_close(program, _observed(program, reference, *near), expected):
+            return "ill-conditioned"
+    # In JAX 0.10.2, XLA miscompiles some dynamic slices that are out of range.
+    with jax.disable_jit():
+        others = [_observed(program, reference, *jax.device_put(args))]
+    with placed(program, *args) as sharded:
+        others.append(_observed(program, reference, *sharded))
+    if any(_are_close(program, actual, other) for other in others):
+        return "XLA disagrees with itself"
+    return None
+
+
+def shrink(program, check=check):
+    """A failing program from which nothing more can be left out.
+
+    A trial costs a compilation, so there is time for dozens. Hypothesis's shrinker wants thousands.
+    """
+    for field in "steps", "inside", "outside":
+        items = getattr(program, field)
+        for i in range(len(items)):
+            candidate = program._replace(**{field: items[:i] + items[i + 1 :]})
+            if check(candidate).outcome == "fails":
+                return shrink(candidate, check)
     return program

@@ -1,59 +1,22 @@
-"""Operations on two real arrays of any shapes. None of them knows where the batch is.
-
-Each takes `(a, b, pick)` and gives a real array. `pick(n)` is its next choice among `n`.
-"""
-
-import math
+"""Operations from each family of primitive."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-OPERATIONS = {}
+from .operands import (
+    coarse,
+    indices_from,
+    like,
+    one_of,
+    operation,
+    small_integers,
+    spread,
+    vector_of,
+)
+
 KEY = 11
-
-
-def operation(function):
-    OPERATIONS[function.__name__] = function
-    return function
-
-
-def one_of(pick, *options):
-    return options[pick(len(options))]
-
-
-def like(b, shape, pick):
-    """`b`, brought to a shape that broadcasts to `shape`. Axes of equal length are paired."""
-    paired = {}
-    for axis in np.roll(range(b.ndim), pick(3)).tolist():
-        free = [i for i, n in enumerate(shape) if n == b.shape[axis] and i not in paired.values()]
-        if free:
-            paired[axis] = one_of(pick, *free)
-    b = b.mean([axis for axis in range(b.ndim) if axis not in paired])
-    places = [paired[axis] for axis in sorted(paired)]
-    return jnp.expand_dims(
-        b.transpose(np.argsort(places).tolist()), [i for i in range(len(shape)) if i not in places]
-    )
-
-
-def spread(b, a, pick):
-    return jnp.broadcast_to(like(b, a.shape, pick), a.shape)
-
-
-def indices_from(b, length):
-    """Some are negative, some repeated and some out of range."""
-    return jnp.floor(jnp.sin(3 * b + 0.4) * (length + 2)).astype(int)
-
-
-def vector_of(b, pick):
-    axis = pick(b.ndim)
-    return b.mean([i for i in range(b.ndim) if i != axis])
-
-
-def coarse(a):
-    """With many ties, and the derivative of `a`."""
-    return jnp.floor(2 * lax.stop_gradient(a) + 0.3) / 2 + (a - lax.stop_gradient(a))
 
 
 @operation
@@ -136,9 +99,7 @@ def reshape(a, b, pick):
         case 2:
             return lax.collapse(a, axis, min(axis + 2, a.ndim))
         case 3:
-            factor = one_of(
-                pick, *(n for n in range(1, a.shape[axis] + 1) if a.shape[axis] % n == 0)
-            )
+            factor = one_of(pick, *(n for n in range(1, 100) if a.shape[axis] % n == 0))
             return a.reshape(*a.shape[:axis], factor, -1, *a.shape[axis + 1 :])
     return a.reshape(a.shape[::-1])
 
@@ -248,7 +209,7 @@ def convolve(a, b, pick):
 @operation
 def other_types(a, b, pick):
     axis = pick(a.ndim)
-    whole_numbers = jnp.floor(3 * jnp.sin(a + 0.3))
+    whole_numbers = small_integers(a)
     match pick(5):
         case 0:
             return jnp.fft.fft(a + 1j * like(b, a.shape, pick), axis=axis).imag
@@ -274,109 +235,140 @@ def solve(a, b, pick):
     return jnp.linalg.solve(matrix, rows.T).T
 
 
-@jax.custom_vjp
-def _squash_cotangent(x):
-    return x
-
-
-_squash_cotangent.defvjp(lambda x: (x, None), lambda _, g: (jnp.tanh(3 * g) + 0.1 * g.mean(),))
-
-
-@jax.custom_jvp
-def _mix_tangent(x):
-    return jnp.sin(x)
-
-
-_mix_tangent.defjvp(lambda xs, ts: (_mix_tangent(*xs), xs[0] * (ts[0] - ts[0].mean(0))))
+@operation
+def factorise(a, b, pick):
+    """A small matrix for each entry of one axis."""
+    v = vector_of(a, pick)
+    columns = jnp.sin(v[:, None, None] + jnp.arange(4.0).reshape(2, 2) ** 2)
+    matrices = columns @ columns.mT + jnp.diag(jnp.array([1.0, 5.0]))
+    match pick(4):
+        case 0:
+            return jnp.linalg.cholesky(matrices)
+        case 1:
+            return jnp.linalg.eigvalsh(matrices)
+        case 2:
+            return jnp.linalg.slogdet(matrices)[1]
+    return lax.linalg.triangular_solve(matrices, columns + b.mean(), left_side=bool(pick(2)))
 
 
 @operation
-def custom_vjp(a, b, pick):
-    return _squash_cotangent(a)
+def iterative_solve(a, b, pick):
+    """The operator mixes the entries along one axis."""
+    axis = pick(a.ndim)
+    scale = 2 + jnp.tanh(like(b, a.shape, pick))
+    operator = lambda v: 3 * v + scale.mean() * v.mean(axis, keepdims=True)
+
+    def inverse(_, v):
+        return (v - scale.mean() / (3 + scale.mean()) * v.mean(axis, keepdims=True)) / 3
+
+    return lax.custom_linear_solve(operator, a * scale, inverse, symmetric=True)
 
 
 @operation
-def custom_jvp(a, b, pick):
-    return _mix_tangent(a)
-
-
-def _same_shape(pick):
-    """A step for control flow, with its choices made now."""
-    function, choices = (
-        one_of(pick, binary, softmax, padded_mean, positions_in_place, cumulative),
-        [pick(1000) for _ in range(20)],
-    )
-
-    def step(a, b):
-        remaining = iter(choices)
-        return jnp.tanh(function(a, b, lambda n: next(remaining) % n))
-
-    return step
-
-
-def positions_in_place(a, b, pick):
-    return a + lax.broadcasted_iota(a.dtype, a.shape, pick(a.ndim)) / 9
+def narrow_product(a, b, pick):
+    dtype, axis = one_of(pick, jnp.bfloat16, jnp.float16, np.int16, np.int8), pick(a.ndim)
+    lhs = (small_integers(a) % 2).astype(dtype)
+    rhs = (small_integers(spread(b, a, pick)) % 3 - 1).astype(dtype)
+    batch = [i for i in range(a.ndim) if i != axis]
+    result_type = one_of(pick, None, np.int32 if lhs.dtype.kind == "i" else np.float32)
+    product = lax.dot_general(lhs, rhs, (([axis], [axis]), (batch, batch)), None, result_type)
+    return a + jnp.expand_dims(product, axis).astype(a.dtype) / 3
 
 
 @operation
-def scan(a, b, pick):
-    step, axis, reverse = _same_shape(pick), pick(a.ndim), bool(pick(2))
+def integers(a, b, pick):
+    axis, numbers = pick(a.ndim), (small_integers(a) + 3).astype(np.uint8)
+    match pick(6):
+        case 0:
+            result = lax.cumsum(numbers * 40, axis)
+        case 1:
+            result = jnp.prod(2 * numbers + 1, axis, np.uint8, keepdims=True)
+        case 2:
+            result = jnp.bitwise_xor.reduce(numbers, axis, keepdims=True)
+        case 3:
+            result = jnp.bincount(numbers.ravel(), length=4)[numbers]
+        case 4:
+            result = jnp.searchsorted(jnp.sort(vector_of(b, pick)), a + 0.013)
+        case _:
+            pairs = jnp.stack([numbers, numbers // 2], -1)
+            result = lax.bitcast_convert_type(pairs, np.uint16)
+    return a + jnp.sin(result.astype(a.dtype))
+
+
+@operation
+def non_finite(a, b, pick):
+    """NaN and infinity must spread as far as in the function, and no further."""
+    axis, filling = pick(a.ndim), one_of(pick, jnp.nan, jnp.inf, -jnp.inf)
+    padded = jnp.where(like(b, a.shape, pick) > 0.9, filling, lax.stop_gradient(a))
+    function = one_of(pick, jnp.max, jnp.min, jnp.sum, jnp.argmax, jnp.argmin, jnp.nanmax, None)
+    if function is None:
+        total = one_of(pick, lax.cumsum, lax.cummin, jnp.sort)(padded, axis)
+    else:
+        total = function(padded, axis, keepdims=True).astype(a.dtype)
+    return a * jnp.nan_to_num(total, nan=0.3, posinf=0.6, neginf=-0.9)
+
+
+@operation
+def variadic(a, b, pick):
+    axis, other = pick(a.ndim), spread(b, a, pick)
     if pick(2):
-        along = jnp.moveaxis(a, axis, 0)[..., None]
-
-        def over_entries(h, x):
-            return step(h / 2 + x, b), h * x
-
-        last, ys = lax.scan(over_entries, jnp.zeros_like(along[0]), along, reverse=reverse)
-        return one_of(pick, last, ys[..., 0], (ys + last)[..., 0])
-
-    decay = one_of(pick, 1, 0.5)
-
-    def layer(carry, scale):
-        h, total = carry
-        return (step(h * scale, b), total * decay + h.mean()), h.sum(axis)
-
-    layer = one_of(pick, layer, jax.checkpoint(layer))
-    (h, total), sums = lax.scan(layer, (a, 1.0), b.mean() + jnp.arange(2.0), reverse=reverse)
-    return one_of(pick, h, h * total, sums, h + sums.mean())
+        return lax.sort((coarse(a), other), axis, num_keys=1)[1]
+    combine = lambda x, y: (jnp.maximum(x[0], y[0]), x[1] + y[1])
+    start = jnp.array(-jnp.inf, a.dtype), jnp.array(0, a.dtype)
+    largest, total = lax.reduce(lax.stop_gradient((a, other)), start, combine, [axis])
+    return a * jnp.expand_dims(jnp.sin(largest + total), axis)
 
 
 @operation
-def cond(a, b, pick):
-    first, second = _same_shape(pick), _same_shape(pick)
-    if pick(2):
-        return lax.cond(b.mean() > 0.05, first, second, a, b)
-    return jax.vmap(lambda row: lax.cond(row.sum() > 0.05, first, second, row[None], b)[0])(a)
+def max_pool(a, b, pick):
+    axis = pick(a.ndim)
+    sizes = [min(2, n) if i == axis else 1 for i, n in enumerate(a.shape)]
+    strides = one_of(pick, sizes, [1] * a.ndim)
+    return lax.reduce_window(one_of(pick, a, coarse(a)), -jnp.inf, lax.max, sizes, strides, "VALID")
 
 
 @operation
-def while_loop(a, b, pick):
-    step, b = _same_shape(pick), lax.stop_gradient(b)
-
-    def loop(h):
-        limit = 2 + jnp.sin(5 * h.mean() + 0.2)
-        return lax.while_loop(lambda c: c[0] < limit, lambda c: (c[0] + 1, step(c[1], b)), (0, h))[
-            1
-        ]
-
-    h = lax.stop_gradient(a)
-    return a * (loop(h) if pick(2) else jax.vmap(loop)(h[:, None])[:, 0])
+def ragged(a, b, pick):
+    rows = a.reshape(-1, a.shape[-1])
+    first = indices_from(b.mean(), 99) % (len(rows) + 1)
+    sizes = jnp.stack([first, 0, len(rows) - first]).astype(np.int32)
+    experts = jnp.sin(jnp.arange(6.0).reshape(3, 1, 2) + rows[0, :, None])
+    return lax.ragged_dot(rows, experts, sizes)
 
 
 @operation
-def call(a, b, pick):
-    return one_of(pick, jax.jit, jax.checkpoint)(_same_shape(pick))(a, b)
+def index(a, b, pick):
+    """NumPy's indexing, with integers and with captured arrays."""
+    a = jnp.moveaxis(a, pick(a.ndim), 0)
+    rows, at = np.arange(len(a)), pick(len(a))
+    match pick(7):
+        case 0:
+            return a * a[at]
+        case 1:
+            return a.at[at].set(b.mean())
+        case 2:
+            return a.at[at :: 1 + pick(2)].multiply(3.0)
+        case 3:
+            return a[rows[::-1] - pick(2)]
+        case 4:
+            return jnp.zeros_like(a).at[(rows + at) % len(a)].set(a, unique_indices=True)
+        case 5:
+            return (a.T * np.cos(rows)).T
+    table = a.reshape(len(a), -1)
+    labels = indices_from(jnp.broadcast_to(like(b, rows.shape, pick), rows.shape), table.shape[1])
+    return one_of(pick, table[rows, labels], table.T[labels, rows], table.at[rows, labels].add(1))
 
 
 @operation
-def collective(a, b, pick):
-    function = one_of(
-        pick, lax.pmean, lax.psum, lambda x, name: lax.pmax(lax.stop_gradient(x), name)
-    )
-    return jax.vmap(
-        lambda x: x * function(x, "i") + lax.axis_index("i"), pick(a.ndim), axis_name="i"
-    )(a)
-
-
-def is_small(shape):
-    return len(shape) <= 4 and 0 < math.prod(shape) <= 1500
+def more_random(a, b, pick):
+    key = jax.random.key(KEY, impl=one_of(pick, *["threefry2x32"] * 5, "rbg"))
+    match pick(4):
+        case 0:
+            return a + jax.random.randint(key, a.shape, -3, 4)
+        case 1:
+            dtype = one_of(pick, np.uint8, np.uint16, np.uint32)
+            return a * (jax.random.bits(key, a.shape[::-1], dtype).T % 3)
+        case 2:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(a.shape[-1]))
+            return a + jax.vmap(jax.random.uniform)(keys)
+    return a + jax.random.uniform(key, (a.size,)).reshape(a.shape)

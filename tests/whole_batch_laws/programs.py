@@ -1,15 +1,16 @@
-"""Drawing a program, and making it a function."""
+"""A program as plain data, and the function that it stands for."""
 
+import math
 import random
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from .operations import OPERATIONS, is_small
-
-TOOLS = "chunked", "chunked", "chunked", "limit", "apply_chunked", "streamed", "mesh"
+from . import higher_order, operations  # noqa: F401  (they register themselves)
+from .operands import OPERATIONS
 
 
 class Program(NamedTuple):
@@ -20,70 +21,98 @@ class Program(NamedTuple):
     shape: tuple[int, ...]
     axis: int
     tool: str
+    """A key of `tools.TOOLS`."""
     chunk_size: int
     recompute: bool | None
     inside: tuple[str, ...]
     outside: tuple[str, ...]
+    dtype: str = "float64"
+    compiles: bool = True
+    """False lets StableHLO's interpreter run it, which takes a fraction of the time."""
 
+    @property
+    def rows(self):
+        return self.shape[self.axis]
 
-def draw(seed):
-    rng = random.Random(seed)
-    steps = [
-        (
-            rng.choice(list(OPERATIONS)),
-            rng.choice([0, 0, 0, 1]),
-            rng.randrange(5),
-            rng.randrange(999),
-        )
-        for _ in range(rng.randint(2, 6))
-    ]
-    rows, tool = rng.choice([6, 8]), rng.choice(TOOLS)
-    shape = rng.choice([[], [3], [3], [rows], [2, 3], [4, 4]])
-    shape.insert(axis := rng.randint(0, len(shape)), rows)
-    transformations = ["grad", "grad", "grad", "jvp", "vmap", "checkpoint"]
-    inside, outside = (tuple(rng.choices(transformations, k=rng.choice([0, 1, 1]))) for _ in "io")
-    recompute = rng.choice([None, None, True, False])
-    outside = () if tool == "streamed" else outside
-    return Program(steps, tuple(shape), axis, tool, rng.randint(1, 5), recompute, inside, outside)
+    @property
+    def in_axes(self):
+        return None, (self.axis, 0)
 
 
 def arguments(program):
+    """A weight, and two arrays with rows."""
     rng = np.random.default_rng(len(program.steps))
-    return rng.normal(size=(3, 3)), rng.normal(size=program.shape)
+    shapes = (3, 3), program.shape, (program.rows,)
+    w, x, y = (rng.normal(size=shape).astype(program.dtype) for shape in shapes)
+    return w, (x, y)
 
 
 def function_of(program):
     """Its results are the last value and the one in the middle."""
+    most_entries = max(1500, 24 * program.rows**2)
 
-    def function(w, x):
-        values = [jnp.asarray(w), x, x * jnp.cos(w[0, 0])]
+    def function(w, rows):
+        x, y = rows
+        values = [jnp.asarray(y), jnp.asarray(w), x, x * jnp.cos(w[0, 0])]
         for name, first, second, seed in program.steps:
             a, b = values[-1 - first], values[(-1 - second) % len(values)]
             result = jnp.atleast_1d(OPERATIONS[name](a, b, random.Random(seed).randrange))
-            values.append(result.astype(x.dtype) if is_small(result.shape) else a)
+            is_small = result.ndim <= 4 and 0 < math.prod(result.shape) <= most_entries
+            values.append(result.astype(x.dtype) if is_small else a)
         return values[-1], values[-1 - len(program.steps) // 2]
 
     return transformed(function, program.inside)
 
 
 def _grad(f):
-    def loss(w, x):
-        result = f(w, x)
+    def loss(w, rows):
+        result = f(w, rows)
         ys = [y.ravel() for y in jax.tree.leaves(result)]
-        return sum(jnp.sum(jnp.sin(y) * np.cos(np.arange(len(y)) + 1)) for y in ys), result
+        return sum(jnp.sum(jnp.sin(y) * jnp.cos(lax.iota(y.dtype, len(y)) + 1)) for y in ys), result
 
     return jax.grad(loss, (0, 1), has_aux=True)
 
 
-_TRANSFORMATIONS = {
+def _pull_back(f):
+    """The cotangent of the weight alone, as in a training step."""
+
+    def pulled_back(w, rows):
+        result, pull_back = jax.vjp(lambda w: f(w, rows), w)
+        return pull_back(jax.tree.map(jnp.cos, result))
+
+    return pulled_back
+
+
+def _jvp(f):
+    return lambda *args: jax.jvp(f, args, jax.tree.map(jnp.sin, args))
+
+
+def _linearize(f):
+    return lambda *args: jax.linearize(f, *args)[1](*jax.tree.map(jnp.sin, args))
+
+
+def _vmap_over_rows(f):
+    def mapped(w, rows):
+        x, y = rows
+        return jax.vmap(lambda x: f(w, (x, y)), -1)(jnp.stack([x, jnp.sin(x)], -1))
+
+    return mapped
+
+
+TRANSFORMATIONS = {
     "grad": _grad,
-    "jvp": lambda f: lambda w, x: jax.jvp(f, (w, x), (jnp.cos(w), jnp.sin(x))),
-    "vmap": lambda f: lambda w, x: jax.vmap(f, (0, None))(jnp.stack([w, w.T]), x),
+    "vjp": _pull_back,
+    "jvp": _jvp,
+    "linearize": _linearize,
+    "vmap": lambda f: lambda w, rows: jax.vmap(f, (0, None))(jnp.stack([w, w.T]), rows),
+    "vmap over rows": _vmap_over_rows,
+    "scan": lambda f: lambda w, rows: lax.map(lambda w: f(w, rows), jnp.stack([w, w.T])),
     "checkpoint": jax.checkpoint,
+    "jit": jax.jit,
 }
 
 
 def transformed(function, names):
     for name in names:
-        function = _TRANSFORMATIONS[name](function)
+        function = TRANSFORMATIONS[name](function)
     return function

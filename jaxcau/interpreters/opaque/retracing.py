@@ -6,6 +6,7 @@ axis whose length follows the number of rows is taken to hold them.
 
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
 from jax import Array
 from jax.extend import core
 
@@ -141,10 +142,12 @@ def _opaque_equations(jaxpr: Jaxpr) -> list[core.JaxprEqn]:
 def _is_leaf(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` is opaque and has no JAX code inside.
 
-    An exported function, or anything that holds a jaxpr, is JAX code and may well pool.
+    An exported function, or anything that holds a jaxpr, is JAX code and may well pool. A Ref
+    is one buffer, which cannot be passed a chunk at a time.
     """
     return (
         trust.is_opaque(eqn)
+        and not any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars + eqn.outvars)
         and eqn.primitive.name not in ("call_exported", "rowwise")
         and not any(inner_jaxprs(eqn))
         and not contents_of_equation(eqn).pools
