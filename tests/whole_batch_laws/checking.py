@@ -1,5 +1,6 @@
 """Running a program whole and in chunks, and comparing the results and the effects."""
 
+import contextlib
 import traceback
 import warnings
 from typing import NamedTuple
@@ -27,8 +28,19 @@ class Verdict(NamedTuple):
 AGREES = Verdict("agrees")
 
 
+@contextlib.contextmanager
+def _in_precision(dtype):
+    """`jax.enable_x64` is for one thread, and callbacks may run on others."""
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
+
+
 def check(program):
-    with jax.enable_x64(program.dtype == "float64"), warnings.catch_warnings(action="error"):
+    with _in_precision(program.dtype), warnings.catch_warnings(action="error"):
         warnings.simplefilter("ignore", jaxcau.WholeBatchWarning)
         if program.tool == "memory":
             return _check_memory(program)
