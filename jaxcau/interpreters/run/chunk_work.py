@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut
+from jaxcau.interpreters.cuts.chunks import Chunk, Cut, largest_position
 from jaxcau.interpreters.cuts.program import Total, Var, run_steps
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.run.devices import on_each_device
@@ -55,6 +55,13 @@ class ChunkWork:
 
     pass_: PlannedPass
     shards: Shards
+
+    def __post_init__(self) -> None:
+        if self.pass_.rows > largest_position():  # The start of a late chunk would wrap around.
+            raise ValueError(
+                f"Cutting {self.pass_.rows:,} rows into chunks needs positions which int32 cannot "
+                "hold. Enable jax_enable_x64."
+            )
 
     @property
     def folded(self) -> list[Total]:
