@@ -76,10 +76,10 @@ def _hash_positions(keys: Array, shape: Sequence[int], axis: int, piece: Piece) 
     piece_shape = (*keys.shape, *replaced(shape, axis, piece.size))
     high = low = jnp.zeros(piece_shape, np.uint32)
     for i, length in enumerate(shape):
-        index = piece.positions if i == axis else jnp.arange(length, dtype=np.uint32)
-        index = lax.broadcast_in_dim(index.astype(np.uint32), piece_shape, (keys.ndim + i,))
+        index = piece.positions if i == axis else jnp.arange(length, dtype=_index_type(length))
+        index = lax.broadcast_in_dim(index, piece_shape, (keys.ndim + i,))
         if math.prod(shape) <= 2**32:
-            low = low * np.uint32(length % 2**32) + index
+            low = low * np.uint32(length % 2**32) + index.astype(np.uint32)
         else:
             high, low = _multiply_and_add(high, low, length, index)
     words = [
@@ -90,8 +90,16 @@ def _hash_positions(keys: Array, shape: Sequence[int], axis: int, piece: Piece) 
     return threefry2x32_p.bind(*(x | low & 0 for x in (*words, high)), low)
 
 
+def _index_type(length: int) -> type[np.unsignedinteger]:
+    return np.uint32 if length <= 2**32 else np.uint64
+
+
 def _multiply_and_add(high: Array, low: Array, factor: int, term: Array) -> tuple[Array, Array]:
     """`(high, low) * factor + term` in 64 bits, which JAX lacks unless x64 is enabled."""
-    multiplier = np.uint32(factor)
+    if factor >= 2**32:  # Only with x64 can an axis be this long.
+        wide = high.astype(np.uint64) << 32 | low.astype(np.uint64)
+        wide = wide * np.uint64(factor) + term.astype(np.uint64)
+        return (wide >> 32).astype(np.uint32), wide.astype(np.uint32)
+    multiplier, term = np.uint32(factor), term.astype(np.uint32)
     new_low = low * multiplier + term
     return high * multiplier + lax.mulhi(low, multiplier) + (new_low < term), new_low
