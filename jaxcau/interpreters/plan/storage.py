@@ -26,6 +26,8 @@ from jaxcau.interpreters.plan.condensing import NARROW, Condensed, bits_of
 _WORK_PER_STORED_BYTE = 2
 _STEP_DOWN = 0.93
 _EXCHANGES_PER_BUDGET = 24
+# An exchange looks at every pass and mends only a few, so beyond this many passes fewer are tried.
+_MANY_PASSES = 128
 # Exchanges are slow where a pass is long, as in a transformer. Their effort is counted in units
 # visited, and not in seconds, so that every host finds the same plan.
 _EFFORT_PER_BUDGET = 20_000
@@ -326,7 +328,8 @@ class Search:
         tried: set[_Span] = set()
         spans = self._possible_spans(None)
         most_effort = self._effort + _EFFORT_PER_BUDGET
-        while len(tried) < _EXCHANGES_PER_BUDGET and self._effort < most_effort:
+        most_tried = _EXCHANGES_PER_BUDGET * min(1, _MANY_PASSES / self._count)
+        while len(tried) < most_tried and self._effort < most_effort:
             span = next((span for _, span in spans if span not in tried), None)
             if span is None:
                 return
