@@ -4,6 +4,7 @@ What JAX does not export is recognised by its name or by an attribute. If JAX re
 would fail in silence, so `tests/core/test_jax_internals.py` checks these against real traces.
 """
 
+import functools
 import inspect
 import pathlib
 from collections.abc import Callable, Sequence
@@ -221,12 +222,24 @@ def dce_rule(rule: Callable[[list[bool], core.JaxprEqn], Any]) -> Callable[..., 
 def register_lowering(
     primitive: core.Primitive, implementation: Callable[..., Any], platform: str | None = None
 ) -> None:
-    """Lower `primitive` by tracing `implementation`."""
+    """Lower `primitive` by tracing `implementation`.
+
+    If that has a parameter `platforms`, it is told what the program is lowered for. Under
+    `jax.export` that need not be this machine.
+    """
+    takes_platforms = "platforms" in inspect.signature(implementation).parameters
+
+    def rule(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        function = implementation
+        if takes_platforms:
+            platforms = tuple(context.platforms or context.module_context.platforms)
+            function = functools.partial(implementation, platforms=platforms)
+        return mlir.lower_fun(function, primitive.multiple_results)(context, *operands, **params)
+
     options: dict[str, Any] = {"platform": platform}
     # From JAX 0.12, `jax_partitioning` asks each primitive for this rule.
     if "shard_map_collective_rule" in inspect.signature(mlir.register_lowering).parameters:
         options["shard_map_collective_rule"] = lambda *_, **__: None
-    rule = mlir.lower_fun(implementation, multiple_results=primitive.multiple_results)
     mlir.register_lowering(primitive, rule, **options)
     # A primitive whose jaxpr holds hijax operations is expanded through this hook instead.
     primitive.to_lojax = implementation  # type: ignore[method-assign]

@@ -38,9 +38,9 @@ class NoPlanFitsError(ValueError):
     """The least limit that would do."""
 
 
-def fit(function: CutFunction, chunking: Chunking, measure: Measure) -> Plan | None:
+def fit(function: CutFunction, chunking: Chunking, measure: Measure, is_cpu: bool) -> Plan | None:
     """The plan for `chunking.memory_limit`, or None if the function fits without chunks."""
-    return _Search(function, chunking, measure).run()
+    return _Search(function, chunking, measure, is_cpu).run()
 
 
 class _Search:
@@ -49,9 +49,12 @@ class _Search:
     Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within `_room`.
     """
 
-    def __init__(self, function: CutFunction, chunking: Chunking, measure: Measure) -> None:
+    def __init__(
+        self, function: CutFunction, chunking: Chunking, measure: Measure, is_cpu: bool
+    ) -> None:
         assert chunking.memory_limit is not None
         self._function, self._chunking, self._measure = function, chunking, measure
+        self._is_cpu = is_cpu
         self._room = (chunking.memory_limit - chunking.reserved) / _MARGIN
         self._least_whole = least_whole_bytes(function.graph) / chunking.shards.count
         self._planner = Planner(function.program, chunking.recompute, chunking.shards.count)
@@ -71,7 +74,7 @@ class _Search:
                 return None
         if chunking.chunk_size is None:
             schedule = self._planner.schedule(self._planner.everything)
-            sane, best = speed.chunk_sizes(schedule, self._sizes(1), chunking.rows)
+            sane, best = speed.chunk_sizes(schedule, self._sizes(1), chunking.rows, self._is_cpu)
         else:
             sane = best = chunking.chunk_size
 

@@ -8,8 +8,6 @@ arrays stay in the cache.
 import math
 from typing import NamedTuple
 
-import jax
-
 from jaxcau.interpreters.cuts.costs import VIEWS, trips, work_of_step
 from jaxcau.interpreters.cuts.program import Form, Step
 from jaxcau.interpreters.plan.memory import bytes_per_row
@@ -32,7 +30,7 @@ _ACCELERATOR = _Machine(launch=5e7, shared_byte=50, cache_bytes=math.inf)
 
 
 def chunk_sizes(
-    schedule: Schedule, sizes: Sizes, rows: int, per_chunk: float = 0
+    schedule: Schedule, sizes: Sizes, rows: int, is_cpu: bool, per_chunk: float = 0
 ) -> tuple[int, int]:
     """The smallest chunk size that runs at a bearable speed, and the best size.
 
@@ -44,7 +42,7 @@ def chunk_sizes(
     size makes the two terms equal. The best is 8 to 64 times that, as the cache allows. Neither is
     more than half of a device's rows.
     """
-    machine = _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    machine = _CPU if is_cpu else _ACCELERATOR
     fixed, work, widest = 0.0, 1.0, 1.0
     for pass_ in _all_passes(schedule):
         scale = float(sizes.scales.get(pass_.rows, 1))

@@ -4,6 +4,7 @@ The three entry points are at the end: the lowering, the eager implementation, a
 `jaxcau.explain`. Each makes a `_Call`, which does those steps.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -50,6 +51,8 @@ class _Call:
     in_axes: RowAxes
     out_axes: RowAxes
     chunking: Chunking
+    platforms: tuple[str, ...] = ()
+    """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
 
     def __post_init__(self) -> None:
         self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr)
@@ -80,22 +83,30 @@ class _Call:
             if chunking.is_one_chunk:
                 return None
             return self._plan(None, chunking.chunk_size or 1)
-        if (choice := _choices.get(self.key)) is not None:
+        if not self._can_compile_here:
+            warnings.warn(
+                "memory_limit is applied to an estimate, because no trial can be compiled here for "
+                f"{' and '.join(self.platforms)}. Pass chunk_size to be sure.",
+                stacklevel=2,
+            )
+        key = self.key, self.platforms
+        if (choice := _choices.get(key)) is not None:
             return self._plan(*choice) if choice else None
+        is_cpu = (self.platforms or (jax.default_backend(),)) == ("cpu",)
         try:
-            plan = limit.fit(self.function, chunking, self._measure)
+            plan = limit.fit(self.function, chunking, self._measure, is_cpu)
         except limit.NoPlanFitsError as error:
             # Name a limit that is enough for the gradient too, so that the user raises it once.
             errors = [error, *self._errors_of_the_gradient()]
             raise max(errors, key=lambda each: each.needed) from None
-        _choices.put(self.key, (plan.storage, plan.sizes.chunk_size) if plan else ())
+        _choices.put(key, (plan.storage, plan.sizes.chunk_size) if plan else ())
         return plan
 
     def _errors_of_the_gradient(self) -> list[limit.NoPlanFitsError]:
         """The error of this call's gradient, if it has one and no plan fits that either."""
         try:
             if self.chunking.gradient:
-                _Call(**self.chunking.gradient()).plan()
+                _Call(**self.chunking.gradient(), platforms=self.platforms).plan()
         except limit.NoPlanFitsError as error:
             return [error]
         except (ValueError, TypeError, NotImplementedError):  # It has only a forward derivative.
@@ -136,8 +147,28 @@ class _Call:
         jaxpr, constants = self.trace(plan)
         return functools.partial(run, jaxpr, *constants)
 
+    @property
+    def _can_compile_here(self) -> bool:
+        """Whether this machine has the call's one platform. Another's count would say little."""
+        if len(self.platforms) > 1:
+            return False
+        try:
+            return all(jax.local_devices(backend=platform) for platform in self.platforms)
+        except RuntimeError:
+            return False
+
+    def _on_its_platform(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which a trial is compiled for the call's platform."""
+        if self.platforms:
+            device = jax.local_devices(backend=self.platforms[0])[0]
+            if device.platform != jax.default_backend():
+                return jax.default_device(device)
+        return contextlib.nullcontext()
+
     def _measure(self, plan: Plan | None) -> float | None:
         """Compile `plan` by itself, and return XLA's count of its temporary bytes, or None."""
+        if not self._can_compile_here:
+            return None
         jaxpr, constants = self.trace(plan)
         avals = self.body.in_avals
         is_manual = varying_axes(avals) or jax.sharding.get_abstract_mesh().manual_axes
@@ -149,7 +180,8 @@ class _Call:
             )
             return None
         function = jax.jit(lambda *operands: run(jaxpr, *constants, *operands))
-        lowered = function.lower(*map(self._placed, avals, self.in_axes))
+        with self._on_its_platform():
+            lowered = function.lower(*map(self._placed, avals, self.in_axes))
         try:
             analysis = lowered.compile(_QUICK).memory_analysis()
         except jax.errors.JaxRuntimeError as error:
@@ -175,10 +207,12 @@ def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
     return any(jax.export.is_symbolic_dim(n) for aval in avals for n in getattr(aval, "shape", ()))
 
 
-def lower_chunked(*operands: Array, **params: Any) -> Sequence[Array]:
+def lower_chunked(
+    *operands: Array, platforms: tuple[str, ...] = (), **params: Any
+) -> Sequence[Array]:
     """The lowering of `chunked_p`, written as a JAX function."""
     with with_64_bits_if_used(params["call_jaxpr"]):
-        return _Call(**params).planned()(*operands)
+        return _Call(**params, platforms=platforms).planned()(*operands)
 
 
 def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:

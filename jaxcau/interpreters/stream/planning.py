@@ -7,6 +7,8 @@ to move a value there, decide what is stored, and the memory limit decides only 
 import dataclasses
 import math
 
+import jax
+
 from jaxcau.interpreters.cuts.cutting import cut
 from jaxcau.interpreters.cuts.graph import Graph
 from jaxcau.interpreters.cuts.program import Var
@@ -119,7 +121,8 @@ def _most_at_once(schedule: Schedule, held: list[report.WholeArray]) -> int:
 
 def _first_size(schedule: Schedule, sizes: Sizes, rows: int, room: float) -> int:
     """The fastest chunk size of which two should fit. XLA's count may then lower it."""
-    _, best = speed.chunk_sizes(schedule, sizes, rows, _WORK_PER_CALL)
+    is_cpu = jax.default_backend() == "cpu"
+    _, best = speed.chunk_sizes(schedule, sizes, rows, is_cpu, _WORK_PER_CALL)
     widths = (bytes_per_row(p) * float(sizes.scales.get(p.rows, 1)) for p in schedule.passes)
     most = min(room, _BYTES_WITHOUT_A_LIMIT) / (2 * max(widths, default=0) + 1)
     return max(min(best, int(most)), 1)
