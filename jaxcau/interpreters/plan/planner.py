@@ -38,8 +38,9 @@ class Planner:
         if self._recompute is not None:
             yield self.default()
             return
-        for number, plan in enumerate(self._search().by_falling_memory()):
-            if number and plan.work > most_work * self.everything.work:
+        most = most_work * self.everything.work
+        for number, plan in enumerate(self._search().by_falling_memory(most)):
+            if number and plan.work > most:
                 return
             yield plan
 

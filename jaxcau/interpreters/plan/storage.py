@@ -31,6 +31,8 @@ _MANY_PASSES = 128
 # Exchanges are slow where a pass is long, as in a transformer. Their effort is counted in units
 # visited, and not in seconds, so that every host finds the same plan.
 _EFFORT_PER_BUDGET = 20_000
+# Exchanges are not expected to divide the work by more than this.
+_MOST_GAIN = 4
 # By default a narrow value is stored only if that saves this share of the work.
 _LEAST_SAVING = 0.02
 
@@ -117,8 +119,12 @@ class Search:
                     self._set(_Span(bit, passes[-1], passes[0]), True)
         return self._snapshot()
 
-    def by_falling_memory(self) -> Iterator[Storage]:
-        """Plans with less and less memory, down to one that stores nothing."""
+    def by_falling_memory(self, most_work: float) -> Iterator[Storage]:
+        """Plans with less and less memory, down to one that stores nothing.
+
+        Those with far more than `most_work` are not improved. They would be of no use, and in a
+        chain of L passes that stores nothing, looking for exchanges takes O(L³).
+        """
         self.everything()
         self._drop_what_is_cheap()
         floor = max(self._fixed, default=0)
@@ -129,7 +135,8 @@ class Search:
             budget = floor + _STEP_DOWN * (plan.peak - floor)
             self._evict(budget)
             self._fill(budget)
-            self._improve(budget)
+            if self._work() <= _MOST_GAIN * most_work:
+                self._improve(budget)
 
     # The state
 
