@@ -26,9 +26,13 @@ from jaxcau.interpreters.plan.condensing import NARROW, Condensed, bits_of
 _WORK_PER_STORED_BYTE = 2
 _STEP_DOWN = 0.93
 _EXCHANGES_PER_BUDGET = 24
+# An exchange looks at every pass and mends only a few, so beyond this many passes fewer are tried.
+_MANY_PASSES = 128
 # Exchanges are slow where a pass is long, as in a transformer. Their effort is counted in units
 # visited, and not in seconds, so that every host finds the same plan.
 _EFFORT_PER_BUDGET = 20_000
+# Exchanges are not expected to divide the work by more than this.
+_MOST_GAIN = 4
 # By default a narrow value is stored only if that saves this share of the work.
 _LEAST_SAVING = 0.02
 
@@ -115,8 +119,12 @@ class Search:
                     self._set(_Span(bit, passes[-1], passes[0]), True)
         return self._snapshot()
 
-    def by_falling_memory(self) -> Iterator[Storage]:
-        """Plans with less and less memory, down to one that stores nothing."""
+    def by_falling_memory(self, most_work: float) -> Iterator[Storage]:
+        """Plans with less and less memory, down to one that stores nothing.
+
+        Those with far more than `most_work` are not improved. They would be of no use, and in a
+        chain of L passes that stores nothing, looking for exchanges takes O(L³).
+        """
         self.everything()
         self._drop_what_is_cheap()
         floor = max(self._fixed, default=0)
@@ -127,7 +135,8 @@ class Search:
             budget = floor + _STEP_DOWN * (plan.peak - floor)
             self._evict(budget)
             self._fill(budget)
-            self._improve(budget)
+            if self._work() <= _MOST_GAIN * most_work:
+                self._improve(budget)
 
     # The state
 
@@ -326,7 +335,8 @@ class Search:
         tried: set[_Span] = set()
         spans = self._possible_spans(None)
         most_effort = self._effort + _EFFORT_PER_BUDGET
-        while len(tried) < _EXCHANGES_PER_BUDGET and self._effort < most_effort:
+        most_tried = _EXCHANGES_PER_BUDGET * min(1, _MANY_PASSES / self._count)
+        while len(tried) < most_tried and self._effort < most_effort:
             span = next((span for _, span in spans if span not in tried), None)
             if span is None:
                 return
