@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 import jaxcau
+from tests.searching import run_compiled, run_interpreted
 
-from ..searching import run_compiled, run_interpreted
 from .higher_order import EVENTS
 from .memory import unlisted_memory
 from .programs import arguments, function_of, transformed

@@ -12,7 +12,7 @@ from jax.extend import core
 
 import jaxcau
 
-from .tools import chunked
+from . import tools
 
 UNITS = {"bytes": 1, "MiB": 2**20, "GiB": 2**30}
 # XLA may hold a listed array again in another layout, or as an operation's scratch space.
@@ -34,7 +34,7 @@ def widest(jaxpr):
 
 def unlisted_memory(program, f, types):
     """A complaint, or "" if the law holds, or None if there was a warning."""
-    cut = chunked(program, f)
+    cut = tools.chunked(program, f)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", jaxcau.WholeBatchWarning)
         lowered = jax.jit(cut).lower(*types)

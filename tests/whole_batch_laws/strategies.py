@@ -2,13 +2,15 @@
 
 from hypothesis import strategies as st
 
-from ..searching import distinct
+from tests.searching import distinct
+
 from .operands import OPERATIONS
 from .programs import TRANSFORMATIONS, Program
 
 TOOLS = {
-    "chunked": 54,
-    "apply_chunked": 22,
+    "chunked": 46,
+    "any plan": 15,
+    "apply_chunked": 15,
     "eager": 2,
     "streamed": 5,
     "auto mesh": 5,
@@ -42,7 +44,9 @@ _transformations = weighted(dict.fromkeys(TRANSFORMATIONS, 1) | {"grad": 4, "vjp
 @st.composite
 def programs(draw, tool=None):
     tool = tool or draw(weighted(TOOLS))
-    steps = [draw(_steps) for _ in range(draw(weighted({2: 2, 3: 3, 4: 3, 5: 2, 6: 1})))]
+    # Plans differ only where there are several passes.
+    length = draw(weighted({2: 2, 3: 3, 4: 3, 5: 2, 6: 1})) + 3 * (tool == "any plan")
+    steps = [draw(_steps) for _ in range(length)]
     rows = draw(st.sampled_from(ROWS.get(tool, [6, 8] if "mesh" in tool else [6, 7, 8])))
     # For memory, only the batch may be large.
     as_long = [5] if tool == "memory" else [rows]

@@ -1,39 +1,81 @@
 """A seeded sample of the long search, and the programs in which it has found a fault."""
 
+import ast
+from itertools import islice
+
+import jax.numpy as jnp
 import pytest
 
-from .checking import check
-from .programs import Program, draw
+import jaxcau
 
+from . import tools
+from .checking import AGREES, check
+from .programs import Program
+from .strategies import TOOLS, distinct_programs
+
+# As the search prints them.
 SHRUNK = {
     "a minimum whose operand XLA computes twice in one pass": (
-        [("binary", 0, 4, 32), ("reduce", 0, 3, 784)],
-        (6, 4, 4),
-        0,
-        "chunked",
-        3,
-        None,
-        (),
-        ("grad",),
+        "[('binary', 0, 1, 32), ('reduce', 0, 3, 784)], (6, 4, 4), 0, "
+        "'chunked', 3, None, (), ('grad',)"
     ),
     "a maximum whose axes vmap has made NumPy integers": (
-        [("cond", 0, 4, 220), ("select", 0, 0, 294)],
-        (8, 8),
-        1,
-        "apply_chunked",
-        5,
-        None,
-        ("vmap",),
-        (),
+        "[('cond', 0, 1, 220), ('select', 0, 0, 294)], (8, 8), 1, "
+        "'apply_chunked', 5, None, ('vmap',), ()"
+    ),
+    "a Ref with rows is not a callback": (
+        "[('effect', 0, 0, 541)], (6,), 0, 'apply_chunked', 2, None, (), ()"
+    ),
+    "a stored value outlives a pass over another number of rows": (
+        "[('index', 0, 5, 398), ('ragged', 0, 4, 429), ('scan', 0, 3, 4214)], (7, 3), 0, "
+        "'chunked', 1, False, (), ('grad',)"
+    ),
+    "the limit that the error names is met only without chunks": (
+        "[('variadic', 1, 5, 225), ('effect', 0, 0, 143), ('variadic', 1, 5, 225), "
+        "('effect', 0, 0, 143), ('effect', 0, 0, 143)], (97, 97), 0, "
+        "'limit', 2, None, ('grad', 'grad', 'vjp'), ()"
     ),
 }
 
 
 @pytest.mark.parametrize("name", SHRUNK)
 def test_a_shrunk_program_agrees(name):
-    assert check(Program(*SHRUNK[name])) == ("agrees", "")
+    assert check(Program(*ast.literal_eval(SHRUNK[name]))) == AGREES
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_random_program_agrees(seed):
-    assert check(draw(seed)) == ("agrees", "")
+@pytest.mark.parametrize("tool", TOOLS)
+def test_random_programs_agree(tool):
+    outcomes = []
+    for program in islice(distinct_programs(0, tool), 12):
+        verdict = check(program)
+        assert verdict.outcome != "fails", f"{tuple(program)}\n{verdict.details}"
+        outcomes.append(verdict)
+        if outcomes.count(AGREES) == 1 + TOOLS[tool] // 10:
+            return
+    pytest.fail(f"Too few programs were compared: {outcomes}")
+
+
+def with_a_fault(fault):
+    return lambda program, f: (
+        lambda w, rows: fault(jaxcau.chunked(f, (None, 0), chunk_size=2), w, rows)
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "tool", "fault"),
+    [
+        (("softmax", 0, 0, 0), "chunked", lambda f, w, rows: f(w, (rows[0][::-1], rows[1]))),
+        (("effect", 0, 0, 6699), "chunked", lambda f, *args: [f(*args), f(*args)][0]),
+        (
+            ("softmax", 0, 0, 0),
+            "memory",
+            lambda f, w, rows: f(w, (jnp.sort(jnp.tile(rows[0], 4), 0)[:, :3], rows[1])),
+        ),
+    ],
+    ids=["another number", "a repeated effect", "unlisted memory"],
+)
+def test_a_fault_is_noticed(step, tool, fault, monkeypatch):
+    program = Program([step], (30_000 if tool == "memory" else 6, 3), 0, tool, 2, None, (), ())
+    assert check(program) == AGREES
+    monkeypatch.setattr(tools, "chunked", with_a_fault(fault))
+    assert check(program).outcome == "fails"

@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import jax
 from jax.sharding import AxisType
 
 import jaxcau
+from jaxcau.interpreters.plan.planner import Planner
 
 from .programs import transformed
 
@@ -67,12 +69,24 @@ def _streamed_with_a_limit(program, f, args, run):
     return _within_a_limit(program, f, attempt, args)
 
 
+def _any_plan(program, f, args, run):
+    """One of the plans that a limit chooses among. No limit would choose them for so few rows."""
+
+    def one_of_the_plans(planner):
+        plans = list(planner.by_falling_memory())
+        return plans[program.steps[-1][-1] % len(plans)] if program.steps else plans[0]
+
+    with mock.patch.object(Planner, "default", one_of_the_plans):
+        return _traced(program._replace(recompute=None), f, args, run)
+
+
 def _traced(program, f, args, run):
     return run(chunked(program, f), *args)
 
 
 TOOLS = {
     "chunked": _traced,
+    "any plan": _any_plan,
     "auto mesh": _traced,
     "explicit mesh": _traced,
     "apply_chunked": _apply_chunked,

@@ -55,6 +55,8 @@ class Condensed:
     """For each pass."""
     given: list[int]
     """For each pass, what it can read back whatever the plan: that is stored in any case."""
+    in_chunks: list[int]
+    """For each pass, the values that have its number of rows. It can produce no others."""
 
 
 def bits_of(mask: int) -> Iterator[int]:
@@ -72,7 +74,7 @@ def condense(program: Program, order: Order) -> Condensed:
     passes = passes_of(order)
     goals = {step for pass_ in passes for step in pass_.goals}
     crossing = _crossing(passes)
-    result = Condensed([], [], [], [], 0, [], [], [])
+    result = Condensed([], [], [], [], 0, [], [], [], [])
     masks: dict[Var | Step, int] = {}
     behind: dict[Step, tuple[int, frozenset[Step]]] = {}
     """For a step that is not a unit: the values that it starts from, and the steps since."""
@@ -188,8 +190,13 @@ def _add_passes(
 ) -> None:
     last_reads = last_whole_reads(program, order)
     expiring: dict[int, int] = collections.defaultdict(int)
+    by_rows: dict[int, int] = collections.defaultdict(int)
+    for bit, var in enumerate(result.vars):
+        if var and var.cut:
+            by_rows[var.cut.rows] |= 1 << bit
     given = 0
     for number, pass_ in enumerate(passes_of(order)):
+        result.in_chunks.append(by_rows[pass_.rows])
         given &= ~expiring[number]
         result.given.append(given)
         goals = 0

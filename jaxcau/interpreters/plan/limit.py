@@ -6,6 +6,7 @@ the smallest that runs at a bearable speed. The chunk then grows into the room t
 the *best* size. So more memory never gives more work.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 
@@ -62,16 +63,12 @@ class _Search:
         self._seen_plans: list[Storage] = []
         self._footprints: dict[Storage, Footprint] = {}
         self._measured: dict[tuple[Storage, int], float] = {}
+        self._measured_whole: float | None = None
 
     def run(self) -> Plan | None:
         chunking = self._chunking
-        whole_bytes = None
-        if chunking.chunk_size is None and self._least_whole <= self._room:
-            self._say("trying it whole")
-            whole_bytes = self._measure(None)
-            estimate = 4 * self._least_whole if whole_bytes is None else whole_bytes
-            if estimate <= self._room:
-                return None
+        if self._least_whole <= self._room and self._bytes_whole() <= self._room:
+            return None
         if chunking.chunk_size is None:
             schedule = self._planner.schedule(self._planner.everything)
             sane, best = speed.chunk_sizes(schedule, self._sizes(1), chunking.rows, self._is_cpu)
@@ -91,9 +88,9 @@ class _Search:
             if needed <= self._room:
                 return self._plan(storage, size)
             model_error = max(1.1 * (needed - self._model(storage, size)), 1.1 * model_error)
-        return self._with_least_memory(sane, whole_bytes)
+        return self._with_least_memory(sane)
 
-    def _with_least_memory(self, sane: int, whole_bytes: float | None) -> Plan:
+    def _with_least_memory(self, sane: int) -> Plan | None:
         """The last resort, when no plan was found at a sane speed.
 
         It takes the plan with the least memory, and shrinks the chunk until XLA's count fits.
@@ -103,7 +100,7 @@ class _Search:
         storage = min(self._seen_plans, key=lambda plan: (self._model(plan, smallest), plan.work))
         least = self._bytes(storage, smallest)
         if least > self._room:
-            raise self._no_plan_fits(self._plan(storage, smallest), least, whole_bytes)
+            return self._whole_or_raise(self._plan(storage, smallest), least)
         size = sane
         while size > smallest:
             size = speed.dividing(self._sizes(1).local_rows(self._chunking.rows), size)
@@ -114,11 +111,8 @@ class _Search:
         if sane > _CLIFF * smallest and self._bytes(storage, 2) > max(self._room, _CLIFF * least):
             # XLA can fuse one row's outer product into a weight's gradient, and so needs no buffer
             # for it. Such a plan fits, but reads and writes the whole gradient for each row.
-            error = self._no_plan_fits(
-                self._plan(storage, sane), self._bytes(storage, sane), whole_bytes
-            )
-            error.add_note("With chunk_size=1 it would fit, but run many times slower.")
-            raise error
+            note = "With chunk_size=1 it would fit, but run many times slower."
+            return self._whole_or_raise(self._plan(storage, sane), self._bytes(storage, sane), note)
         return self._plan(storage, smallest)
 
     def _plans_by_falling_memory(self) -> Iterator[Storage]:
@@ -190,16 +184,23 @@ class _Search:
         if self._chunking.progress:
             print(f"{self._chunking.name}, planning: {text}", file=sys.stderr, flush=True)
 
-    def _no_plan_fits(
-        self, smallest: Plan, least: float, whole_bytes: float | None
-    ) -> NoPlanFitsError:
-        """The error to raise, given the `smallest` plan and the `least` bytes that it needs."""
+    def _bytes_whole(self) -> float:
+        """The temporary bytes without chunks, or infinity if the user has named a chunk size."""
+        if self._chunking.chunk_size is not None:
+            return math.inf
+        if self._measured_whole is None:
+            self._say("trying it whole")
+            measured = self._measure(None)
+            self._measured_whole = 4 * self._least_whole if measured is None else measured
+        return self._measured_whole
+
+    def _whole_or_raise(self, smallest: Plan, least: float, *notes: str) -> Plan | None:
+        """No plan in chunks fits: the `smallest` needs `least` bytes. The whole function may."""
         chunking = self._chunking
-        # The function may need less without chunks than with them.
-        if whole_bytes is None and chunking.chunk_size is None and self._least_whole < least:
-            whole_bytes = self._measure(None)
-        if whole_bytes is not None:
-            least = min(least, whole_bytes)
+        if self._least_whole < least:
+            least = min(least, self._bytes_whole())
+        if least <= self._room:
+            return None
         needed = int(_MARGIN * least) + 1 + chunking.reserved
         in_units = f" ({show_bytes(needed)})" if needed >= 2**20 else ""
         lines = [
@@ -214,5 +215,7 @@ class _Search:
                 "derivative"
             )
         error = NoPlanFitsError("\n  ".join(lines))
+        for note in notes:
+            error.add_note(note)
         error.needed = needed
-        return error
+        raise error

@@ -116,6 +116,7 @@ def spell_out(
         kept = set(vars_of(storage.kept[number]))
         given = set(vars_of(problem.given[number]))
         new = vars_of(storage.kept[number + 1] & ~storage.kept[number])
+        assert all(var.cut and var.cut.rows == item.rows for var in new)
         pass_ = _fill_in(item, new, kept | given, (given - kept) & whole, position)
         for var in pass_.recalled:
             last_recall[var, source[var]] = pass_

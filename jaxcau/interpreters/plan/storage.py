@@ -102,7 +102,9 @@ class Search:
             done.append(done[-1] | runs[-1].computed & problem.storable)
         kept = [0] * (self._count + 1)
         for p in reversed(range(self._count)):
-            kept[p] = (kept[p + 1] | runs[p].read) & done[p] & ~problem.given[p]
+            # A pass can store what it is given, but only if that is cut into its own chunks.
+            renewable = problem.given[p] & problem.in_chunks[p]
+            kept[p] = (kept[p + 1] | runs[p].read) & done[p] & ~renewable
         self._load(kept)
         return self._snapshot()
 
