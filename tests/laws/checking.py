@@ -19,11 +19,18 @@ from .running import run_compiled, run_eagerly, run_interpreted
 
 # Relative to the largest entry of each result, by the narrowest type in the program.
 TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}
+NEAR_ZERO = 1e-3
+"""A smaller output or derivative is what remains of terms of about one, and has their rounding.
+Its error is taken relative to this."""
 
 
 class Verdict(NamedTuple):
     outcome: str
-    """"agrees", "documented error", "trivial", "ill-conditioned" or "fails"."""
+    """"agrees", "documented error", "trivial", "ill-conditioned" or "fails".
+
+    A trivial program agrees too, but its output or a derivative is near zero, as many faults'
+    would be.
+    """
     kind: str = ""
     """Equal for errors that are likely to have one cause."""
     details: str = ""
@@ -45,23 +52,33 @@ def _check(program, product, run):
             actual = _run_product(product(), options, root, inputs, run)
         except Exception as error:
             return _judge_error(error, root)
+        if promised := errors.promised(root):
+            return Verdict("fails", f"missing error: {promised.name}", f"It returned\n{actual}")
         try:
             expected = run(partial(Reference().results, options, root), inputs)
         except Exception as error:
             return Verdict("fails", f"reference: {_summary(error)}", traceback.format_exc())
 
-    if _is_trivial(expected):
-        return Verdict("trivial")
     tolerance = TOLERANCES[_narrowest_type(options, root)]
+    return compare(actual, expected, tolerance, partial(_agrees_with_more_digits, program, product))
+
+
+def compare(actual, expected, tolerance, agrees_with_more_digits):
+    """The verdict on all the results. The names of derivatives have a space in them."""
+    floors = {name: NEAR_ZERO for name in expected if name == "y" or " " in name}
+    wrong = {}
     for name in sorted(expected, key=lambda name: " " in name):
-        error = _relative_error(actual[name], expected[name])
-        if error <= tolerance:
-            continue
-        if error < 30 * tolerance and _agrees_with_more_digits(program, product):
-            return Verdict("ill-conditioned")
-        details = f"{name} is off by {error:.2g}:\n{actual[name]}\nshould be\n{expected[name]}"
-        return Verdict("fails", f"wrong {'derivative' if ' ' in name else 'value'}", details)
-    return Verdict("agrees")
+        error = _relative_error(actual[name], expected[name], floors.get(name, 0))
+        if not error <= tolerance:
+            wrong[name] = error
+    if not wrong:
+        is_trivial = any(_scale(expected[name]) < NEAR_ZERO for name in floors)
+        return Verdict("trivial" if is_trivial else "agrees")
+    if all(error < 30 * tolerance for error in wrong.values()) and agrees_with_more_digits():
+        return Verdict("ill-conditioned")
+    name, error = next(iter(wrong.items()))
+    details = f"{name} is off by {error:.2g}:\n{actual[name]}\nshould be\n{expected[name]}"
+    return Verdict("fails", f"wrong {'derivative' if ' ' in name else 'value'}", details)
 
 
 def _run_product(evaluator, options, root, inputs, run):
@@ -95,17 +112,11 @@ def _summary(error):
     return f"{type(error).__name__} in {Path(frame.filename).name}: {' '.join(words)}"
 
 
-def _is_trivial(expected):
-    """Whether the output or a derivative is zero throughout, which most faults would match."""
-    telling = [result for name, result in expected.items() if name == "y" or " " in name]
-    return any(_scale(result) < 1e-3 for result in telling)
-
-
 def _scale(tree):
     return max((np.abs(leaf).max() for leaf in jax.tree.leaves(tree)), default=1.0)
 
 
-def _relative_error(actual, expected):
+def _relative_error(actual, expected, floor):
     """Infinite for a NaN, and for another structure, shape or dtype."""
     types = lambda tree: jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), tree)
     if types(actual) != types(expected):
@@ -113,7 +124,7 @@ def _relative_error(actual, expected):
     differences = jax.tree.leaves(jax.tree.map(np.subtract, actual, expected))
     if not all(np.isfinite(difference).all() for difference in differences):
         return np.inf
-    return _scale(differences) / _scale(expected) if differences else 0.0
+    return _scale(differences) / max(_scale(expected), floor) if differences else 0.0
 
 
 def _narrowest_type(options, root):
@@ -132,4 +143,4 @@ def _agrees_with_more_digits(program, product):
         return kind, options | {"value": "real"} if is_narrow else options, *map(widen, children)
 
     wide = program[0] | {"x64": True}, widen(program[1])
-    return wide != program and check(wide, product).outcome == "agrees"
+    return wide != program and check(wide, product).outcome in ("agrees", "trivial")

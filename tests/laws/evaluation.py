@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .programs import DERIVATIVES, LEAVES
+from .programs import DERIVATIVES, LEAVES, RULES
 
 FEATURES = 2
 MOST_TOKENS = 3
+SEGMENTS = 3
 EPS, MOMENTUM = 0.5, 0.75
 
 
@@ -105,6 +106,31 @@ def noise(key, dtype):
     return lax.rem(data[..., :1], np.uint32(1024)).astype(dtype) / 1024
 
 
+def bend(rule, cotangent):
+    """Far from linear at the size of these programs' cotangents, and of their sums."""
+    if rule == "clip":
+        return jnp.clip(cotangent, -0.1, 0.15)
+    return lax.tanh(4 * cotangent) / 2 if rule == "tanh" else cotangent
+
+
+def with_rule(rule, x):
+    """`x`, with a derivative that is not the true one. The rules do not call their function."""
+    if rule == "jvp":
+        identity = jax.custom_jvp(lambda x: x)
+        identity.defjvp(lambda xs, dxs: (xs[0], (0.5 + lax.cos(2 * xs[0])) * dxs[0]))
+    else:
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, cotangent: (bend(rule, cotangent),))
+    return identity(x) if rule else x
+
+
+def segment_id(node, x):
+    """From -1 to `SEGMENTS`, so some are outside the table at either end."""
+    if node.options.one_segment:
+        return np.int32(1)
+    return jnp.round(1 + 1.7 * lax.sin(5 * lax.stop_gradient(x[1]))).astype(np.int32)
+
+
 def whole_function(name, xs, w=0.7):
     """`(per-example, shared)` results. Each depends on the order of the examples."""
     if name == "cumsum":
@@ -171,6 +197,14 @@ class Evaluator:
         hidden = lax.sin(inputs.carry[node.path] * inputs.w[node.path] + inputs.x)
         return Outputs(mix(inputs.x, hidden), {}, {node.path: hidden})
 
+    def run_rule(self, node, inputs):
+        x, w, rule = inputs.x, inputs.w[node.path], node.options.rule
+        term = x * with_rule(rule, w) if node.options.on_weight else with_rule(rule, x * w)
+        return inputs.unchanged(mix(x, term))
+
+    def run_unpooled_state(self, node, inputs):
+        return Outputs(inputs.x, {node.path: inputs.state[node.path] + inputs.x}, {})
+
     def run_noise(self, node, inputs):
         x, key = inputs.x, inputs.key
         if node.options.example_key:
@@ -184,8 +218,12 @@ class Evaluator:
             # Added, not selected, so that a NaN in the padding's gradient would reach x.
             padding = jnp.where(where, 0, np.nan)
             value = jax.tree.map(lambda leaf: leaf + padding.astype(leaf.dtype), value)
-        pooled = jax.tree.leaves(self.pool(node, value, where))
+        ids = segment_id(node, x) if options.fn == "segment_sum" else None
+        pooled = jax.tree.leaves(self.pool(node, value, where, ids))
         term = sum(_as_real(part, x.dtype) / (2 + i) for i, part in enumerate(pooled))
+        if options.fn in ("top_k", "segment_sum"):
+            term = average_rows(term)
+        term = with_rule(options.rule, term)
         if not node.has_state:
             return inputs.unchanged(mix(x, term * w))
         state = inputs.state[node.path]
@@ -306,9 +344,6 @@ class Evaluator:
         return Outputs(y if node.splits_input else average_rows(y), state, carry)
 
     run_shard_map = run_map
-
-
-RULES = ("custom_jvp", "custom_vjp")
 
 
 def _differentiate(function, kind):

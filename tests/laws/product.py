@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import jaxcau
 
 from . import evaluation
-from .evaluation import EPS, FEATURES, MOMENTUM, Evaluator, Inputs, Outputs, mix
+from .evaluation import EPS, FEATURES, MOMENTUM, SEGMENTS, Evaluator, Inputs, Outputs, mix
 from .programs import STEPS, Node
 
 POLICIES = {
@@ -112,13 +112,14 @@ class Product(Evaluator):
 
     # Pooling
 
-    def pool(self, node, value, where):
+    def pool(self, node, value, where, ids):
         fn, names = node.options.fn, device_names(node)
         if fn in ("size", "index"):
             return getattr(jaxcau, f"batch_{fn}")(value, axis_name=names)
         if fn == "moments_of_all":
             return jaxcau.batch_moments(value, None, where=where, axis_name=names)
-        return getattr(jaxcau, f"batch_{fn}")(value, where=where, axis_name=names)
+        args = {"top_k": (node.options.k,), "segment_sum": (ids, SEGMENTS)}.get(fn, ())
+        return getattr(jaxcau, f"batch_{fn}")(value, *args, where=where, axis_name=names)
 
     def example_key(self, node, key, x):
         return jaxcau.example_key(key, x, axis_name=device_names(node))
@@ -229,7 +230,7 @@ class Product(Evaluator):
         def define(plain, gain):
             def backward(args, cotangent):
                 _, pull_back = jax.vjp(lambda own: plain(own, args[1]), args[0])
-                return *pull_back(gain * cotangent), None
+                return *pull_back(gain * evaluation.bend(node.options.rule, cotangent)), None
 
             function = jax.custom_vjp(plain)
             function.defvjp(lambda *args: (plain(*args), args), backward)

@@ -19,13 +19,26 @@ LEAVES = {
     "affine": {},
     "cell": {},
     "noise": {"example_key": False},
-    "pool": {"fn": "mean", "value": "real", "mask": None, "local": False},
+    "pool": {
+        "fn": "mean",
+        "value": "real",
+        "mask": None,
+        "local": False,
+        "k": 2,  # Of top_k.
+        "one_segment": False,  # All the examples share their segment id.
+        "rule": None,  # On the pooled value.
+    },
     "whole": {"fn": "cumsum", "operand": False},
     "hook": {"plain": False, "carry": False, "rng": False},
     "batch_norm": {"mask": None, "eval": False},
     "collective": {"fn": "psum"},
     "pool_in_rule": {"mode": "jvp"},
+    "rule": {"rule": "tanh", "on_weight": False},
+    "unpooled_state": {},
 }
+NONLINEAR = ("clip", "tanh")
+"""The values of `rule` that are not linear in the cotangent. The other is "jvp"."""
+RULES = ("custom_jvp", "custom_vjp")
 FORWARD, REVERSE = ("jvp", "jacfwd", "linearize"), ("grad", "vjp", "jacrev")
 WRAPPERS = {
     "map": {
@@ -49,7 +62,8 @@ WRAPPERS = {
     "shard_map": {"mesh": (2,), "check_vma": True},
     "checkpoint": {"policy": None},
     "scan": {"stacked": False, "reverse": False},
-    **{kind: {} for kind in ("layer", "jit", "while", "example_cond", "custom_jvp", "custom_vjp")},
+    "custom_vjp": {"rule": None},
+    **{kind: {} for kind in ("layer", "jit", "while", "example_cond", "custom_jvp")},
     **{kind: {} for kind in FORWARD + REVERSE},
 }
 PAIRS = {"chain": {}, "product": {}, "cond": {"take": 0}}
@@ -84,8 +98,6 @@ class Axis:
     shared_x: bool = False
     has_keys: bool = False
     is_named: bool = False
-    is_cut: bool = False
-    """Into chunks, or into kinds."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -114,6 +126,10 @@ class Node:
 
     def is_under(self, *kinds):
         return any(node.kind in kinds for node in self.above)
+
+    def up_to(self, ancestor):
+        """The nodes between `ancestor` and this one."""
+        return self.above[len(ancestor.above) + 1 :]
 
     def flag(self, name):
         return getattr(self.options, name, None)
@@ -153,8 +169,8 @@ class Node:
     @property
     def has_state(self):
         if self.kind == "pool":
-            return self.is_under("layer") and self.options.fn != "index"
-        return self.kind in ("hook", "batch_norm")
+            return self.is_under("layer") and self.options.fn not in ("index", "cumsum")
+        return self.kind in ("hook", "batch_norm", "unpooled_state")
 
     @property
     def has_carry(self):
@@ -247,14 +263,14 @@ def _axis_of(node):
         shared_x=options.shared_x,
         has_keys=options.keys,
         is_named=options.name == "own",
-        is_cut=options.via != "vmap",
     )
 
 
 def _decide(node, axes, has_carry):
     """`axes`, with the role that each has for the call `node`."""
     has_parameters = node.kind in OWN_LAYERS or node.flag("operand")
-    pools_parameter = node.flag("value") == "parameter" and not node.flag("mask")
+    has_own_id = node.flag("fn") == "segment_sum" and not node.flag("one_segment")
+    pools_parameter = node.flag("value") == "parameter" and not (node.flag("mask") or has_own_id)
     decided, found = [], False
     for axis in reversed(axes):
         role = axis.role
@@ -278,8 +294,15 @@ def _problems(node):
     yield "a rule that transposes a loop", kind == "while" and node.is_under("custom_vjp")
     if kind == "pool_in_rule":
         yield "the rule is no true derivative", len(node.derivatives) > 1
+    if flag("rule"):
+        yield from _problems_of_rule(node)
+    if kind == "unpooled_state":
+        layer = node.above[-1]
+        differs = any(not (axis.members or axis.shared_x) for axis in layer.batch)
+        yield "state may differ along other axes", layer.kind != "layer" or not differs
+        yield "the state is dropped", node.is_under("example_cond", *RULES)
     if kind == "pool":
-        is_extreme = flag("fn") in ("max", "min")
+        is_extreme = flag("fn") in ("max", "min", "top_k", "logsumexp")
         yield "complex values have no order", is_extreme and flag("value") == "complex"
         yield "takes no mask", flag("fn") in ("size", "index") and flag("mask")
     if kind == "collective":
@@ -309,6 +332,48 @@ def _problems(node):
         yield "objects are not sharded", flag("shards") and flag("via") == "objects"
 
 
+def _problems_of_rule(node):
+    """Where JAX's own answer depends on how the program is written, or the manual says so."""
+    yield "the rule is not used", not node.derivatives
+    if not node.derivatives:
+        return
+    # The innermost derivative uses the rule up, if the rule's operand has a tangent there.
+    if len(node.derivatives) > 1:
+        may_remain = node.derivatives[-1] in ("jacfwd", "jacrev") or node.kind == "custom_vjp"
+        may_remain |= node.is_under(*RULES) or node.flag("value") == "integer"
+        yield "JAX may drop a rule under a second derivative", may_remain
+    if node.flag("rule") not in NONLINEAR:
+        return
+    yield "custom_vjp has no JVP", node.derivatives[-1] in FORWARD
+    yield "a rule that differentiates a custom_vjp", node.is_under("custom_jvp")
+    for mapped in node.above:
+        if mapped.kind not in ("map", "shard_map"):
+            continue
+        is_shared = not mapped.flag("members") if node.flag("on_weight") else node.kind == "pool"
+        if mapped.derivatives != node.derivatives:
+            # Under vmap(grad) each example has its own cotangent, but not under shard_map(grad).
+            yield "devices add their cotangents", mapped.kind == "shard_map" and node.kind == "pool"
+        elif is_shared or mapped.flag("shared_x"):
+            yield "the rule sees a part of its cotangent", _splits_cotangent(mapped, node)
+
+
+def _splits_cotangent(mapped, node):
+    """Whether a rule on a value that the map shares may run for each entry, or for each kind."""
+    between = node.up_to(mapped)
+    if any(above.kind in ("example_cond", "custom_vjp") for above in between):
+        return True
+    if mapped.kind == "shard_map":
+        return not mapped.options.check_vma
+    if mapped.options.shared_x and not node.flag("on_weight"):
+        broadcasts = ("scan", "cond", "example_cond", "custom_vjp", "whole", "hook")
+        return any(below.kind in broadcasts for below in mapped.walk())
+    return mapped.options.via == "objects" and any(
+        not any(mapped.path == axis.name for n in above.walk() if n.pools for axis in n.batch)
+        for above in between
+        if above.kind in ("scan", "cond") or above.flag("chunk")
+    )
+
+
 def ways_to_batch(root):
     """The names of the ways in which a program's pooling and keys meet their batch."""
     maps = {node.path: node for node in root.walk()}
@@ -336,8 +401,9 @@ def features(options, root):
         found.add(node.kind)
         for name, value in vars(node.options).items():
             is_default = value == DEFAULTS[node.kind][name]
-            if name in ("fn", "value", "name", "mask", "ragged", "recompute") and value is not None:
+            is_choice = name in ("fn", "value", "name", "mask", "ragged", "recompute", "rule")
+            if is_choice and value is not None:
                 found.add(f"{node.kind} {name}={value}")
-            elif not is_default and name not in ("size", "via", "kinds", "mesh", "take"):
+            elif not is_default and name not in ("size", "via", "kinds", "mesh", "take", "k"):
                 found.add(f"{node.kind} {name}")
     return found

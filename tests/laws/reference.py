@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from . import evaluation
-from .evaluation import EPS, MOMENTUM, MOST_TOKENS, Evaluator, Inputs, Outputs, mix
+from .evaluation import EPS, MOMENTUM, MOST_TOKENS, SEGMENTS, Evaluator, Inputs, Outputs, mix
 from .programs import STEPS
 
 
@@ -62,6 +62,9 @@ def reduce_rows(fn, rows, where, axis=0):
     if fn == "sum":
         return jnp.sum(rows, axis)
     rows = rows if jnp.issubdtype(rows.dtype, jnp.inexact) else rows.astype(np.float32)
+    if fn == "logsumexp":
+        total = jnp.sum(keep(lax.exp(rows)), axis)
+        return jnp.where(total > 0, lax.log(jnp.where(total > 0, total, 1)), -np.inf)
     counts = np.ones(rows.shape, np.int32) if where is None else where
     count = jnp.maximum(counts.sum(axis), 1).astype(rows.dtype)
     mean = jnp.sum(rows, axis) / count
@@ -71,6 +74,22 @@ def reduce_rows(fn, rows, where, axis=0):
     return mean, jnp.sum((deviations * deviations.conj()).real, axis) / count.real
 
 
+def sum_chosen(is_chosen, rows, where):
+    """Entry `i` is the sum of the rows `j` that count, and for which `is_chosen[i, j]`."""
+    return jnp.sum(jnp.where(is_chosen if where is None else is_chosen & where, rows, 0), 1)
+
+
+def top_rows(k, rows, where):
+    """A row's place is the number of rows that are larger, or are equal and come before it."""
+    order = np.arange(len(rows), dtype=np.int32)[:, None]
+    own = rows[:, None]
+    is_ahead = (rows > own) | ((rows == own) & (order < order[:, None]))
+    is_chosen = sum_chosen(is_ahead, 1, where) == np.arange(k)[:, None, None]
+    indices = sum_chosen(is_chosen, order + 1, where) - 1
+    lowest = -(2**31) if jnp.issubdtype(rows.dtype, jnp.integer) else -np.inf
+    return jnp.where(indices < 0, lowest, sum_chosen(is_chosen, rows, where)), indices
+
+
 def scale_derivative(y, gain):
     return lax.stop_gradient(y) + gain * (y - lax.stop_gradient(y))
 
@@ -78,7 +97,7 @@ def scale_derivative(y, gain):
 class Reference(Evaluator):
     # Pooling
 
-    def pool(self, node, value, where):
+    def pool(self, node, value, where, ids):
         fn, axes = node.options.fn, node.span
         if fn == "size":
             return jnp.int32(math.prod(axis.size for axis in axes))
@@ -91,11 +110,20 @@ class Reference(Evaluator):
         def pool_leaf(leaf):
             is_narrow = leaf.dtype.itemsize == 2
             rows = gather(leaf.astype(np.float32) if is_narrow else leaf, axes)
-            pooled = reduce_rows(fn, rows, where, None if fn == "moments_of_all" else 0)
+            if fn == "top_k":
+                return top_rows(node.options.k, rows, where)
+            if fn == "cumsum":
+                is_before = np.arange(len(rows), dtype=np.int32)[None, :, None] <= position(axes)
+                pooled = sum_chosen(is_before, rows, where)[0]
+            elif fn == "segment_sum":
+                segments = np.arange(SEGMENTS, dtype=np.int32)[:, None, None]
+                pooled = sum_chosen(segments == gather(ids, axes)[:, None], rows, where)
+            else:
+                pooled = reduce_rows(fn, rows, where, None if fn == "moments_of_all" else 0)
             return pooled.astype(leaf.dtype) if is_narrow and "moments" not in fn else pooled
 
         pooled = list(map(pool_leaf, leaves))
-        return list(zip(*pooled, strict=True)) if "moments" in fn else pooled
+        return list(zip(*pooled, strict=True)) if "moments" in fn or fn == "top_k" else pooled
 
     def example_key(self, node, key, x):
         if node.devices:
@@ -188,7 +216,8 @@ class Reference(Evaluator):
 
     def run_custom_jvp(self, node, inputs):
         y = self.inner(node, inputs._replace(state=lax.stop_gradient(inputs.state))).y
-        return inputs.unchanged(scale_derivative(y, self.rule_gain(node)))
+        y = scale_derivative(y, self.rule_gain(node))
+        return inputs.unchanged(evaluation.with_rule(node.flag("rule"), y))
 
     run_custom_vjp = run_custom_jvp
 

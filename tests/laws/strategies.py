@@ -6,7 +6,7 @@ import math
 import hypothesis
 from hypothesis import strategies as st
 
-from .programs import DEFAULTS, FORWARD, PROGRAM, REVERSE, is_valid
+from .programs import DEFAULTS, FORWARD, NONLINEAR, PROGRAM, REVERSE, is_valid
 
 WAYS = {
     "vmap": 4,
@@ -25,7 +25,7 @@ WAYS = {
 MESHES = {(2,): 3, (4,): 1, (2, 2): 1}
 TRANSFORMATIONS = {
     **{"layer": 4, "jit": 2, "checkpoint": 2, "scan": 3, "cond": 2, "while": 1},
-    **{"example_cond": 0.5, "custom_jvp": 1, "custom_vjp": 1},
+    **{"example_cond": 1, "custom_jvp": 1, "custom_vjp": 2},
     **dict.fromkeys(FORWARD + REVERSE, 0.5),
     **{"grad": 2, "jvp": 1},
 }
@@ -35,6 +35,7 @@ class _Builder:
     def __init__(self, draw):
         self.draw = draw
         self.has_name = False
+        self.rules = []
 
     def pick(self, weights):
         """One key of `weights`, or one item of a list."""
@@ -48,8 +49,22 @@ class _Builder:
     def node(self, kind, *children, **options):
         return kind, _without_defaults(options, DEFAULTS[kind]), *children
 
+    def rule(self, percent):
+        return self.pick(self.rules) if self.rules and self.chance(percent) else None
+
     def leaf(self):
-        kinds = {"pool": 10, "whole": 2, "hook": 2, "batch_norm": 1.5, "noise": 2, "cell": 1}
+        """Often with a custom rule before or after it, whose cotangent then passes through it."""
+        leaf = self.plain_leaf()
+        if not (rule := self.rule(40)):
+            return leaf
+        other = self.node("rule", rule=rule, on_weight=self.chance(50))
+        other = self.node("layer", other) if self.chance(25) else other
+        return self.node("chain", *((other, leaf) if self.chance(65) else (leaf, other)))
+
+    def plain_leaf(self):
+        if self.chance(1):
+            return self.node("layer", self.node("unpooled_state"))
+        kinds = {"pool": 13, "whole": 2, "hook": 2, "batch_norm": 1.5, "noise": 2, "cell": 1}
         kinds |= {"affine": 0.5, "pool_in_rule": 0.5, "collective": 6 * self.has_name}
         kind = self.pick(kinds)
         leaf = self.node(kind, **self.leaf_options(kind))
@@ -62,12 +77,19 @@ class _Builder:
             fn = self.pick(
                 {"mean": 2, "sum": 2, "max": 1.5, "min": 1, "moments": 2, "moments_of_all": 1}
                 | {"size": 0.5, "index": 1.5}
+                | {"logsumexp": 1.5, "top_k": 2, "cumsum": 2, "segment_sum": 2}
             )
             if fn in ("size", "index"):
                 return {"fn": fn}
             values = {"real": 6, "tree": 1, "integer": 1, "parameter": 1.5}
-            values |= {"bfloat16": 0.5, "float16": 0.5, "ties" if fn in "max min" else "complex": 3}
-            return {"fn": fn, "value": self.pick(values), "mask": self.pick(masks)}
+            special = "ties" if fn in ("max", "min", "top_k", "logsumexp") else "complex"
+            values |= {"bfloat16": 0.5, "float16": 0.5, special: 3}
+            options = {"fn": fn, "value": self.pick(values), "mask": self.pick(masks)}
+            if fn == "top_k":
+                options["k"] = self.pick([1, 2, 2, 3, 5])
+            if fn == "segment_sum":
+                options["one_segment"] = self.chance(15)
+            return options | {"rule": self.rule(20)}
         if kind == "whole":
             return {"fn": self.pick(["cumsum", "contrast", "shared"]), "operand": self.chance(60)}
         if kind == "hook":
@@ -99,6 +121,8 @@ class _Builder:
             return self.node(kind, inner, stacked=self.chance(35), reverse=self.chance(25))
         if kind == "checkpoint":
             return self.node(kind, inner, policy=self.pick([None, None, "everything", "dots"]))
+        if kind == "custom_vjp":
+            return self.node(kind, inner, rule=self.pick([None, *NONLINEAR]))
         return self.node(kind, inner)
 
     def model(self, budget):
@@ -175,13 +199,18 @@ class _Builder:
         return self.side_axis(inner) if self.chance(35) else self.transformed(inner)
 
     def program(self, way):
+        derivatives = {None: 4, "grad": 9, "jvp": 2}
+        derivatives |= {"jvp of grad": 0.5, "grad of grad": 0.5, "grad of jvp": 0.5}
+        derivative = self.pick(derivatives)
+        # With no derivative outside, a rule makes a valid program only if there is one inside.
+        if derivative or self.chance(40):
+            is_forward = derivative in ("jvp", "grad of jvp")
+            self.rules = ["jvp"] if is_forward else ["tanh", "tanh", "clip", "clip", "jvp"]
         tree = self.batched(way or self.pick(WAYS))
         for _ in range(self.pick({0: 5, 1: 4, 2: 1})):
             tree = self.transformed_trunk(tree)
-        derivatives = {None: 4, "grad": 8, "jvp": 2}
-        derivatives |= {"jvp of grad": 0.5, "grad of grad": 0.5, "grad of jvp": 0.5}
         options = {
-            "derivative": self.pick(derivatives),
+            "derivative": derivative,
             "x64": self.chance(35),
             "run": self.pick({None: 47.5, "compiled": 2, "eagerly": 0.5}),
             "legacy_key": self.chance(20),
