@@ -34,6 +34,14 @@ PROGRAMS = {
         {"derivative": "grad"},
         batch(node("custom_jvp", node("whole")), via="objects"),
     ),
+    "kinds agree on a custom_vjp whose rule cannot be traced": (
+        {},
+        batch(node("custom_vjp", node("collective")), name="own", via="objects"),
+    ),
+    "kinds open a checkpoint that both pools and has a custom_vjp": (
+        {"derivative": "grad"},
+        batch(node("checkpoint", node("pool", rule="tanh")), via="objects"),
+    ),
     "kinds agree on whose pooling a second derivative is": (
         {},
         batch(node("jvp", node("grad", node("pool"))), via="objects"),

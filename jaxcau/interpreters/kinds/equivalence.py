@@ -18,8 +18,10 @@ from jaxcau.rules.zeros import has_tangent
 
 def meaning_of(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
     """Return a fingerprint that is equal only for functions with equal values and derivatives."""
-    values, has_rules = _describe(function, avals)
-    return values, has_rules and _describe_derivative(function, avals)
+    values, rules = _describe(function, avals)
+    # A custom_vjp has no JVP. One can still be traced, but holds a new closure each time.
+    has_jvp = rules != ["custom_vjp_call"]
+    return values, bool(rules) and _describe_derivative(function, avals, has_jvp)
 
 
 def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
@@ -27,8 +29,8 @@ def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
     return any(name in fingerprint.CUSTOM_DERIVATIVES for name in names)
 
 
-def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, bool]:
-    """Return a fingerprint of the function's jaxpr, and whether that has a custom derivative."""
+def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, list[str]]:
+    """Return a fingerprint of the jaxpr, and the names of its equations that hold a custom rule."""
 
     def spell_out(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         # Operators are new objects in every trace, so each stands here for what it computes.
@@ -41,10 +43,10 @@ def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, 
     live, _ = pe.dce_jaxpr(compat.bare(jaxpr), [True] * len(jaxpr.out_avals), instantiate=True)
     spelled = rewrite(live, spell_out, concerns=lambda eqn: contents_of_equation(eqn).pools)
     described = fingerprint.of_jaxpr(spelled), *map(fingerprint.of_array, captured)
-    return described, any(map(has_custom_derivative, live.eqns))
+    return described, list(map(compat.operation_name, filter(has_custom_derivative, live.eqns)))
 
 
-def _describe_derivative(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
+def _describe_derivative(function: FlatFunction, avals: Sequence[Aval], has_jvp: bool) -> Hashable:
     """Return a fingerprint of the VJP, or else of the JVP, or None if neither can be traced.
 
     A custom rule is a Python function, so two can be compared only by tracing them.
@@ -65,7 +67,7 @@ def _describe_derivative(function: FlatFunction, avals: Sequence[Aval]) -> Hasha
         ys, pull_back = jax.vjp(at(xs), *select(xs, varied))
         return pull_back(ys)
 
-    for derivative in backward, forward:
+    for derivative in [backward, forward] if has_jvp else [backward]:
         try:
             return _describe(derivative, avals)[0]
         except Exception:  # A rule may refuse, and then it refuses the user too.

@@ -131,10 +131,9 @@ class _Opener:
         eqn, name = op.eqn, compat.operation_name(op.eqn)
         is_checkpoint, pools = name == "remat2", mapped is None
         # A checkpoint is opened if something in it is shared, so that it runs once for all kinds.
-        has_unmapped_work = is_checkpoint and (
-            len(set(mapped or ())) > 1 or unmapped_work.must_not_repeat(op)
-        )
-        if mapped is not None and not has_unmapped_work:
+        if mapped is not None and not (
+            is_checkpoint and (len(set(mapped)) > 1 or unmapped_work.must_not_repeat(op))
+        ):
             return self._step(op, mapped)
         if is_checkpoint:
             return self.jaxpr(next(inner_jaxprs(eqn)), op.inputs, inside)
