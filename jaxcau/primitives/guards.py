@@ -31,6 +31,11 @@ class Error(str):
         return "..."
 
 
+class BranchError(Error):
+    """The message of a guard on a branch tag. Nothing reads that guard's result, so it is not dead
+    code, and any outer batch axis may be the one that maps the tag."""
+
+
 def detach(values: Sequence[Array]) -> list[Array]:
     return list(detach_p.bind(*values)) if values else []
 

@@ -6,7 +6,7 @@ operand is not mapped). JAX calls it even when no operand is mapped.
 
 import contextlib
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +40,7 @@ from jaxcau.primitives.axes import (
 )
 from jaxcau.primitives.call import layer_cau_p, run_body, run_through_jit, runs_through_jit
 from jaxcau.primitives.finding_pools import contents_of
-from jaxcau.primitives.guards import detach_p, keep_shared_p
+from jaxcau.primitives.guards import BranchError, detach_p, keep_shared_p
 from jaxcau.primitives.index import index_p
 from jaxcau.primitives.operators import Pooled, Repeated
 from jaxcau.primitives.pool import pool, pool_p
@@ -53,7 +53,6 @@ from jaxcau.rules import missing_batch
 Values = Sequence[Array]
 Dims = Sequence[Dim]
 Batched = tuple[Sequence[ArrayLike], Dims]
-T = TypeVar("T")
 
 
 def _is_mapped(dims: Dims) -> list[bool]:
@@ -95,7 +94,7 @@ def batch_call(axis: Axis, values: Values, dims: Dims, **params: Any) -> Batched
     )
 
     if label.role is BATCH:
-        missing_batch.guard_outer_branch(name, body)
+        missing_batch.guard_outer_branch(name, body, Tags(*tags).branch)
         is_eager = runs_through_jit(body) and not (body.effects or any(map(is_tracer, operands)))
         run = _map_body_compiled if is_eager else _map_body
         outputs, mapped = run(body, name, axis, label, operands, operand_dims)
@@ -272,20 +271,24 @@ def batch_detach(axis: Axis, values: Values, dims: Dims) -> Batched:
     return detach_p.bind(*values), dims
 
 
-def batch_keep_shared(
-    axis: Axis, values: Sequence[T], dims: Dims, *, errors: Sequence[str]
-) -> tuple[Sequence[T], Dims]:
+def check_shared(mapped: Sequence[bool], errors: Sequence[str]) -> None:
+    """Raise if a batch axis maps a new value of `keep_shared_p`, and not the old one."""
+    for error, new, old in zip(errors, *split_at(mapped, len(errors)), strict=True):
+        if new and not old:
+            raise ValueError(str(error))
+
+
+def batch_keep_shared(axis: Axis, values: Values, dims: Dims, *, errors: Sequence[str]) -> Batched:
     """On a batch axis, raise if shared state has become mapped.
 
-    On any other axis, bind again so that an outer vmap checks.
+    On any other axis, bind again so that an outer vmap checks. A branch tag is checked on all.
     """
-    new_dims, old_dims = split_at(dims, len(errors))
-    if label_of(axis.name).role is not BATCH:
-        return keep_shared_p.bind(*values, errors=errors), new_dims
-    for error, new_dim, old_dim in zip(errors, new_dims, old_dims, strict=True):
-        if new_dim is not None and old_dim is None:
-            raise ValueError(str(error))
-    return values[: len(errors)], new_dims
+    new_dims = dims[: len(errors)]
+    if label_of(axis.name).role is BATCH:
+        check_shared(_is_mapped(dims), errors)
+        if not isinstance(errors[0], BranchError):
+            return values[: len(errors)], new_dims
+    return keep_shared_p.bind(*values, errors=errors), new_dims
 
 
 def batch_probe(

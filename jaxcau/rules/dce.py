@@ -13,7 +13,7 @@ from jaxcau.jaxprs.effects import has_side_effects
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.tracing import all_equations
 from jaxcau.primitives.call import effects_of_call, layer_cau_p
-from jaxcau.primitives.guards import detach_p, keep_shared_p
+from jaxcau.primitives.guards import BranchError, detach_p, keep_shared_p
 from jaxcau.primitives.tags import NUM_TAGS
 
 Pruned = tuple[list[bool], core.JaxprEqn | None]
@@ -61,6 +61,8 @@ def prune_detach(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
 
 
 def prune_keep_shared(used_out: list[bool], eqn: core.JaxprEqn) -> Pruned:
+    if isinstance(eqn.params["errors"][0], BranchError):
+        return [True] * len(eqn.invars), eqn
     errors = tuple(select(eqn.params["errors"], used_out))
     return prune_equation(eqn, [*used_out, *used_out], used_out, params={"errors": errors})
 

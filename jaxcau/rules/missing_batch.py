@@ -10,8 +10,8 @@ from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.sealed import edit_sealed, is_sealed
 from jaxcau.primitives.axes import BATCH, Label, strictness
 from jaxcau.primitives.finding_pools import contents_of, contents_of_equation
-from jaxcau.primitives.guards import Error, keep_shared, keep_shared_p
-from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED
+from jaxcau.primitives.guards import BranchError, Error, keep_shared_p
+from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED, Tag
 
 
 def per_example_branch(name: str) -> str:
@@ -24,13 +24,15 @@ def per_example_branch(name: str) -> str:
     )
 
 
-def guard_outer_branch(name: str, body: Jaxpr) -> None:
+def guard_outer_branch(name: str, body: Jaxpr, branch: Tag = BRANCH_WITNESS) -> None:
     """Leave a guard that raises if an outer batch axis maps the predicate of a `cond` around it.
 
-    The call's branch tag checked that, but the call is being replaced by its body.
+    The call's branch tag checked that, but the call is being replaced by its body. The guard takes
+    over that tag: a new constant would not be hoisted out of a loop that is already traced.
     """
     if contents_of(body).pools:
-        keep_shared([BRANCH_WITNESS], [NEVER_MAPPED], [per_example_branch(name)])
+        branch = branch if branch.ndim else BRANCH_WITNESS  # A linear call has no tag of its own.
+        keep_shared_p.bind(branch, NEVER_MAPPED, errors=(BranchError(per_example_branch(name)),))
 
 
 def check_has_batch(name: str, body: Jaxpr, met_ambiguous_axis: bool) -> None:

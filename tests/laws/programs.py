@@ -318,6 +318,8 @@ def _problems(node):
         yield "cond broadcasts what is shared", node.draws or flag("value") == "parameter"
         yield "devices must agree on a branch", kind in ("collective", "shard_map")
         yield "devices must agree on a branch", node.is_under("shard_map")
+    if node.pools:
+        yield "jit hides a per-example cond from the calls in it", _is_hidden_from_cond(node)
     if node.has_mesh:
         yield "only the program's input is sharded", not node.splits_input
     if kind == "map":
@@ -330,6 +332,20 @@ def _problems(node):
         yield "only objects are ragged", flag("ragged") and flag("via") != "objects"
         yield "uneven shards", flag("shards") and node.size % math.prod(flag("mesh"))
         yield "objects are not sharded", flag("shards") and flag("via") == "objects"
+
+
+def _is_hidden_from_cond(node):
+    """A call sees the cond through a constant that is hoisted out of it, and jit hoists none.
+
+    A layer around the jit has its own constant, and a layer around the cond reads the predicate.
+    """
+    for cond in node.above:
+        if cond.kind == "example_cond" and cond.axes:
+            around = [n.kind for n in cond.above if n.kind in ("layer", "map", "shard_map")]
+            inside = [n.kind for n in node.up_to(cond) if n.kind in ("layer", "jit")]
+            if around[-1] != "layer" and inside[:1] == ["jit"]:
+                return True
+    return False
 
 
 def _problems_of_rule(node):

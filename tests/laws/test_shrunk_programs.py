@@ -79,3 +79,27 @@ def test_pooling_that_has_met_an_inner_batch_still_sees_a_per_example_cond(way):
     branch = node("example_cond", batch(node("pool", fn="sum"), **way))
     verdict = check(({"derivative": "grad"}, batch(branch, name="BATCH")))
     assert verdict[:2] == ("documented error", "per-example cond")
+
+
+def per_example(branch):
+    return node("example_cond", branch)
+
+
+POOL = node("pool", fn="sum")
+UNDER_A_BATCH = {
+    "in a scan": per_example(batch(node("scan", POOL))),
+    "in a while_loop": per_example(batch(node("while", POOL))),
+    "in a shared cond": per_example(batch(node("cond", POOL, node("affine")))),
+    "in a checkpoint's gradient": per_example(node("grad", node("checkpoint", batch(POOL)))),
+    "under grad": node("grad", per_example(batch(POOL))),
+    "under grad, in chunks": node("grad", per_example(batch(POOL, via="chunks", chunk=2))),
+    "under grad, over kinds": node("grad", per_example(batch(POOL, via="objects"))),
+    "under a second inner batch": per_example(batch(batch(POOL), name="BATCH")),
+    "under a second one, of kinds": per_example(batch(batch(POOL), name="BATCH", via="objects")),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_A_BATCH)
+def test_the_guard_that_a_call_leaves_for_a_per_example_cond_reaches_the_outer_batch(name):
+    verdict = check(({}, batch(UNDER_A_BATCH[name], name="BATCH")))
+    assert verdict[:2] == ("documented error", "per-example cond")

@@ -35,7 +35,7 @@ from jaxcau.primitives.pool import pool_p
 from jaxcau.primitives.tags import NUM_TAGS, Tags, tag_p
 from jaxcau.primitives.whole import whole_p
 from jaxcau.rules import missing_batch
-from jaxcau.rules.batching import answer_for_axis, batch_keep_shared
+from jaxcau.rules.batching import answer_for_axis, check_shared
 
 _TRANSPARENT_CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr"})
 
@@ -168,8 +168,8 @@ class _Opener:
         if primitive is whole_p:
             return whole_points.add(self.builder, op)
         if primitive is keep_shared_p:
-            dims = [0 if flag else None for flag in op.mapped]
-            return list(batch_keep_shared(op.axis(), op.inputs, dims, **params)[0])
+            check_shared(op.mapped, params["errors"])
+            return op.inputs[: len(params["errors"])]
         return None
 
     def _mapped_outputs(self, op: Operation, eqn: core.JaxprEqn) -> list[bool] | None:
