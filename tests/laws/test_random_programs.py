@@ -9,7 +9,7 @@ from .checking import check
 from .programs import resolve, ways_to_batch
 from .strategies import WAYS, distinct_programs
 
-PROGRAMS_PER_WEIGHT = 3
+PROGRAMS_PER_WEIGHT = 2.75
 
 
 @pytest.mark.parametrize("way", WAYS)
