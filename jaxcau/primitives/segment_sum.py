@@ -46,7 +46,10 @@ def look_up_rows(table: Array, ids: Array) -> Array:
     """The transpose for one example: its row of the table, or zeros."""
     if ids.ndim:
         return jax.vmap(look_up_rows)(table, ids)
-    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    # JAX does not infer it once a vmap over an Explicit mesh axis has sharded the ids.
+    sharding = explicit_sharding(table, spec_of(jax.typeof(table))[1:])
+    at = table.at[ids]
+    return at.get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
 
 
 def add_one_example(x: Array, ids: Array, *, num_segments: int, spans: Names) -> Array:

@@ -61,6 +61,10 @@ PROGRAMS = {
             size=2,
         ),
     ),
+    "each example's share of a segment sum can take on an explicit sharding": (
+        {},
+        batch(node("grad", node("pool", fn="segment_sum")), shards="explicit", size=4),
+    ),
     "the index can take on an explicit sharding": (
         {},
         batch(node("layer", node("pool", fn="index")), shards="explicit", mesh=(2, 2), size=4),
