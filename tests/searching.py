@@ -44,6 +44,10 @@ def _draw(strategy, seed):
     return drawn
 
 
+def run_eagerly(function, *args):
+    return jax.device_get(function(*jax.device_put(args)))
+
+
 def run_compiled(function, *args):
     return jax.device_get(jax.jit(function)(*args))
 

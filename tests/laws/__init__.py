@@ -8,7 +8,6 @@
     reference    pooling by named axes, and Python loops; no jaxcau
     product      the same program, run by jaxcau
     errors       which errors are documented, and for which programs
-    running      eagerly, by XLA, or by StableHLO's interpreter
     checking     one program's verdict
     shrinking    a smaller program that fails in the same way
 """

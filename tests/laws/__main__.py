@@ -3,12 +3,13 @@
 import argparse
 import ast
 import collections
-import gc
 import sys
 import time
 from itertools import islice
 
 import jax
+
+import conftest  # noqa: F401  (the devices, and quick compilation)
 
 from .checking import check
 from .programs import features, resolve, ways_to_batch
@@ -62,10 +63,7 @@ def search(programs, arguments):
 
 def main():
     arguments = parse_arguments()
-    jax.config.update("jax_num_cpu_devices", 4)
-    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    gc.set_threshold(50_000)  # Tracing makes many objects and little garbage.
     programs = [arguments.replay]
     if arguments.replay is None:
         programs = islice(distinct_programs(arguments.seed, arguments.way), arguments.programs)

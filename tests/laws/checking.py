@@ -10,12 +10,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from tests.searching import run_compiled, run_eagerly, run_interpreted
+
 from . import errors
 from .evaluation import make_inputs
 from .product import Product, mesh_context
 from .programs import resolve
 from .reference import Reference
-from .running import run_compiled, run_eagerly, run_interpreted
 
 # Relative to the largest entry of each result, by the narrowest type in the program.
 TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4, "float64": 1e-9}

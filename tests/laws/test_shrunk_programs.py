@@ -107,3 +107,9 @@ UNDER_A_BATCH = {
 def test_the_guard_that_a_call_leaves_for_a_per_example_cond_reaches_the_outer_batch(name):
     verdict = check(({}, batch(UNDER_A_BATCH[name], name="BATCH")))
     assert verdict[:2] == ("documented error", "per-example cond")
+
+
+def test_the_gradient_of_a_maximum_in_chunks_inside_shard_map():
+    maximum = node("pool", fn="max", value="parameter", mask="entries")
+    chunks = batch(maximum, via="chunks", axis=-1, chunk=2, recompute=True)
+    assert check(({"derivative": "grad"}, node("shard_map", chunks))).outcome == "agrees"

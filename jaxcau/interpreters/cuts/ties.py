@@ -25,6 +25,8 @@ from jaxcau.interpreters.cuts.choosing import Choices
 from jaxcau.interpreters.cuts.chunks import Chunk, largest_position
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.ways import Combined
+from jaxcau.jaxprs.shardings import vary, varying_axes
+from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.reductions import LOG_SUM_EXP, MOMENTS, SUM, Extreme, accumulator_dtype
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
@@ -161,7 +163,7 @@ def locate_extreme(extreme: Node, chunk: Chunk, best: Array) -> list[Array]:
 
     `best` is the extreme within this chunk. A chunk is identified by its start.
     """
-    start = jnp.broadcast_to(chunk.start, best.shape)
+    start = vary(jnp.broadcast_to(chunk.start, best.shape), varying_axes(types_of([best])))
     return [_toward_largest(extreme, best), start, start, jnp.ones_like(start)]
 
 
