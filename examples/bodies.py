@@ -4,6 +4,7 @@ The bodies differ in type, in their fields and in the shapes of their arrays. An
 over them with one vmap for each kind, and is itself the pytree that optax updates.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -67,25 +68,32 @@ def total_velocity(system: ObjectStack[Any], times: jax.Array) -> jax.Array:
     return system.vmap(lambda body, times: body.velocity(times), in_axes=None)(times).sum(0)
 
 
-def main(steps: int = 1500, noise: float = 0.2) -> ObjectStack[Any]:
-    """Fit the guess to noisy observations of the truth, and return the fitted system."""
-    rng = np.random.default_rng(0)
-    times = jnp.asarray(rng.uniform(-100, 100, 400))
-    observed = sum(body.velocity(times) for body in TRUTH) + rng.normal(0, noise, len(times))
-    optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
-
+def training_step(optimizer: optax.GradientTransformation) -> Callable[..., Any]:
     @jax.jit
-    def step(system: ObjectStack[Any], opt_state: Any) -> Any:
+    def step(
+        system: ObjectStack[Any], opt_state: Any, times: jax.Array, observed: jax.Array
+    ) -> Any:
         loss, grads = jax.value_and_grad(
             lambda system: jnp.mean((total_velocity(system, times) - observed) ** 2)
         )(system)
         updates, opt_state = optimizer.update(grads, opt_state)
         return optax.apply_updates(system, updates), opt_state, loss
 
+    return step
+
+
+def main(steps: int = 1500, noise: float = 0.2) -> ObjectStack[Any]:
+    """Fit the guess to noisy observations of the truth, and return the fitted system."""
+    rng = np.random.default_rng(0)
+    times = jnp.asarray(rng.uniform(-100, 100, 400))
+    observed = sum(body.velocity(times) for body in TRUTH) + rng.normal(0, noise, len(times))
+    optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, steps))
+    step = training_step(optimizer)
+
     system = ObjectStack(*GUESS)
     opt_state = optimizer.init(system)
     for _ in range(steps):
-        system, opt_state, loss = step(system, opt_state)
+        system, opt_state, loss = step(system, opt_state, times, observed)
 
     print(f"{system}: residual {np.sqrt(loss):.3f}, for noise of {noise}")
     for bodies in zip(TRUTH, system, strict=True):

@@ -8,6 +8,7 @@ cost a network evaluation for each spin, and stores that one number for each sam
 """
 
 import argparse
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -61,6 +62,17 @@ def sweep(log_psi: nn.Sequential, spins: jax.Array, key: jax.Array) -> jax.Array
     return lax.scan(step, spins, jax.random.split(jaxcau.example_key(key, spins), len(spins)))[0]
 
 
+def training_step(optimizer: optax.GradientTransformation, chunk_size: int) -> Callable[..., Any]:
+    @jax.jit
+    def step(log_psi: nn.Sequential, opt_state: Any, samples: jax.Array, key: jax.Array) -> Any:
+        samples = jax.vmap(sweep, (None, 0, None))(log_psi, samples, key)
+        energy, gradient = energy_and_gradient(log_psi, samples, chunk_size)
+        updates, opt_state = optimizer.update(gradient, opt_state)
+        return optax.apply_updates(log_psi, updates), opt_state, samples, energy
+
+    return step
+
+
 def exact_energy(num_spins: int) -> float:
     """From the free fermions of the Jordan-Wigner transformation."""
     momenta = (2 * np.arange(num_spins) + 1) * np.pi / num_spins
@@ -75,13 +87,7 @@ def main(
     log_psi = build_log_psi(model_key, num_spins)
     samples = jax.random.rademacher(sample_key, (num_samples, num_spins), float)
     optimizer = optax.adam(optax.cosine_decay_schedule(2e-2, steps))
-
-    @jax.jit
-    def step(log_psi: nn.Sequential, opt_state: Any, samples: jax.Array, key: jax.Array) -> Any:
-        samples = jax.vmap(sweep, (None, 0, None))(log_psi, samples, key)
-        energy, gradient = energy_and_gradient(log_psi, samples, chunk_size)
-        updates, opt_state = optimizer.update(gradient, opt_state)
-        return optax.apply_updates(log_psi, updates), opt_state, samples, energy
+    step = training_step(optimizer, chunk_size)
 
     opt_state, energies = optimizer.init(log_psi), []
     progress = trange(steps, unit="step")
