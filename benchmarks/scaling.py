@@ -33,6 +33,32 @@ def compile_chunked(points: int) -> Callable[[], Any]:
     return lambda: Compiled.of(models.training_step(chunk_size=16), model, XS)
 
 
+def lower_step(loss: Callable[..., jax.Array], weights: Any, xs: Any) -> Callable[[], Any]:
+    step = jaxcau.chunked(jax.value_and_grad(loss), (None, 0), chunk_size=16)
+    return functools.partial(jax.jit(step).lower, weights, xs)
+
+
+def lower_transformer(depth: int) -> Callable[[], Any]:
+    def loss(weights: Any, h: jax.Array) -> jax.Array:
+        for query, key, value, up, down in weights:
+            x = jax.nn.standardize(h)
+            h += jax.nn.softmax(jnp.einsum("nsd,ntd->nst", x @ query, x @ key)) @ x @ value
+            h += jax.nn.relu(jax.nn.standardize(h) @ up) @ down
+        return jnp.mean(h**2)
+
+    return lower_step(loss, [[normal(8, 8)] * 5] * depth, normal(4096, 6, 8))
+
+
+def lower_chain(points: int) -> Callable[[], Any]:
+    def loss(weights: Any, h: jax.Array) -> jax.Array:
+        for weight in weights:
+            h = jnp.tanh(h @ weight)
+            h -= h.mean(0)
+        return jnp.mean(h**2)
+
+    return lower_step(loss, [normal(32, 32)] * points, normal(4096, 32))
+
+
 def run_chunked(count: int) -> Compiled:
     model = models.mlp([8, 32, 32, 1], norm=True)
     return Compiled.of(models.training_step(chunk_size=256), model, normal(count, 8))
@@ -63,6 +89,8 @@ def compile_kinds(kinds: int) -> Callable[[], Any]:
 CASES = [
     ("Tracing a step: {} layers against {}", trace_deep, 1000),
     ("Tracing a step: nested {} deep against {}", trace_nested, 50),
+    ("Planning and lowering a chunked transformer: {} layers against {}", lower_transformer, 100),
+    ("Planning and lowering a chunked step: {} pooling points against {}", lower_chain, 200),
     ("Compiling a chunked step: {} pooling points against {}", compile_chunked, 50),
     ("Running a chunked step: {:,} examples against {:,}", run_chunked, 1_000_000),
     ("Stacking and mapping {:,} objects against {:,}", build_and_map, 10_000),
