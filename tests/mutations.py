@@ -86,7 +86,7 @@ MUTATIONS = {
     ),
     "shared state may become mapped": Mutation(
         "rules/batching.py",
-        "if new_dim is not None and old_dim is None:",
+        "if new and not old:",
         "if False:",
         "core/test_state_that_is_not_shared.py",
     ),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_equal, shaped
+from helpers import assert_close, assert_equal, shaped
 
 import jaxcau
 from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
@@ -70,6 +70,38 @@ def test_streaming_more_rows_than_int32_holds_raises_before_it_reads():
 def test_a_position_among_more_elements_than_int32_holds_raises():
     with pytest.raises(ValueError, match="6,400,000,000 entries, which int32 cannot hold"):
         jax.jit(jaxcau.chunked(jnp.argmax, chunk_size=100)).lower(shaped(10**8, 64))
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [lambda x: x[5:7], lambda x: jax.lax.dynamic_slice(x, [5], [2], allow_negative_indices=False)],
+)
+def test_a_slice_of_more_elements_than_int32_holds_raises(pick):
+    step = jaxcau.chunked(lambda xs: pick(jnp.sin(xs).ravel()), chunk_size=100)
+    with pytest.raises(ValueError, match="int32 cannot hold"):
+        jax.jit(step).lower(shaped(10**8, 64))
+
+
+def over_pairs(f):
+    """`f` on a batch of 2³² + 2¹⁶ ones, on two axes. XLA sums a broadcast by multiplying."""
+    options = {"in_axes": None, "out_axes": None, "axis_name": jaxcau.BATCH}
+    over_columns = jax.vmap(f, axis_size=2**16 + 1, **options)
+    over_rows = jaxcau.vmap_chunked(
+        over_columns, out_axes=None, axis_name=jaxcau.BATCH, chunk_size=16
+    )
+    return over_rows(jnp.ones(2**16))
+
+
+def test_the_mean_of_more_examples_than_int32_holds():
+    assert_close(over_pairs(jaxcau.batch_mean), 1.0)
+
+
+@pytest.mark.parametrize(
+    "f", [jaxcau.batch_size, lambda x: jaxcau.batch_min(jaxcau.batch_index(x))]
+)
+def test_counting_more_examples_than_int32_holds_raises(f):
+    with pytest.raises(ValueError, match="4,295,032,832 examples cannot be counted in int32"):
+        over_pairs(f)
 
 
 def threefry_bits(positions):

@@ -235,7 +235,8 @@ def _sum(x: Array, mask: Array | None, names: Names) -> Array:
 def _mean(x: Array, mask: Array | None, names: Names) -> Array:
     dtype = jax.eval_shape(jnp.mean, x).dtype
     total = _sum(x.astype(accumulator_dtype(dtype)), mask, names)
-    count = _total(jnp.int32(1) if mask is None else mask.astype(jnp.int32), names)
+    real = jnp.finfo(total.dtype).dtype  # An int32 count would wrap around.
+    count = _total(jnp.ones((), real) if mask is None else mask.astype(real), names)
     return (total / jnp.maximum(count, 1).astype(total.dtype)).astype(dtype)
 
 
@@ -303,6 +304,7 @@ def _segment_sum(
 
 
 def _size(names: Names, _: PyTree) -> Array:
+    example_index()  # Its batching rule refuses a batch that int32 cannot count.
     return _total(jnp.int32(1), names)
 
 

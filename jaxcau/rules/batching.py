@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -194,7 +195,13 @@ def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Size) -> Batched:
     """On a batch axis, entry `i` starts at `first + i * count`, which is row-major order."""
     if any(_is_mapped(dims)) or not is_batch_axis(axis):
         return index_p.bind(*key, count=count), [None, None]
-    first, _ = index_p.bind(*key, count=count * axis.size)
+    total = count * axis.size
+    if not jax.export.is_symbolic_dim(total) and total > np.iinfo(np.int32).max:
+        raise ValueError(
+            f"A batch of {total:,} examples cannot be counted in int32, as batch_size, batch_index "
+            "and the examples' keys need. Make each example a block of several."
+        )
+    first, _ = index_p.bind(*key, count=total)
     offsets = jnp.arange(axis.size, dtype=np.int32) * jnp.asarray(count, np.int32)
     return [axis.broadcast(first) + offsets, np.True_], [0, None]
 

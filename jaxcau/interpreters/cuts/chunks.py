@@ -154,17 +154,18 @@ class Piece:
     @property
     def start(self) -> Array | int:
         """Its first position in the whole axis."""
-        return self.chunk.start * self.cut.inner
-
-    @functools.cached_property
-    def positions(self) -> Array:
-        """The position of each of its entries in the whole axis."""
         _, rows, outer, inner = self.cut
         if outer * rows * inner > largest_position():
             raise ValueError(
                 f"{self.node.name} at {self.node.user_line()} needs positions along an axis of "
                 f"{outer * rows * inner:,} entries, which int32 cannot hold. Enable jax_enable_x64."
             )
+        return self.chunk.start * inner
+
+    @functools.cached_property
+    def positions(self) -> Array:
+        """The position of each of its entries in the whole axis."""
+        _, rows, outer, inner = self.cut
         within = self.start + jnp.arange(self.chunk.size * inner)
         if outer == 1:
             return within
@@ -176,8 +177,9 @@ class Piece:
         Where `is_inside` is false, the first has no meaning.
         """
         _, rows, outer, inner = self.cut
+        start = self.start
         block, within = jnp.divmod(positions, rows * inner) if outer > 1 else (0, positions)
-        offset, length = within - self.start, self.chunk.size * inner
+        offset, length = within - start, self.chunk.size * inner
         is_inside = (offset >= 0) & (offset < length) & (block >= 0) & (block < outer)
         return block * length + offset, is_inside
 
