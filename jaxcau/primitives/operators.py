@@ -10,7 +10,9 @@ When the outermost operator runs, each `Pooled` adds its batch axis (a `BatchAxi
 is passed inwards. So `BatchFunction` receives all batch axes, and can merge them into one.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -18,12 +20,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcau.jaxprs.compat import CUSTOM_DERIVATIVES, operation_name
 from jaxcau.jaxprs.lists import scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import Size, dims_of
 from jaxcau.jaxprs.rewriting import rename_axis, silence
 from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
-from jaxcau.jaxprs.tracing import FlatFunction, run, trace, types_of
+from jaxcau.jaxprs.tracing import FlatFunction, all_equations, run, trace, types_of
 from jaxcau.primitives.axes import INDEPENDENT, Label
 from jaxcau.primitives.whole import BatchAxis, Operator, batch_axes_of, broadcast_batch_axes
 
@@ -171,6 +174,36 @@ def _output_batch_axes(operator: Operator, batch_axes: Sequence[BatchAxis]) -> l
         BatchAxis(batch_axis.axis, tuple(operator.mapped_outputs(batch_axis.mapped)))
         for batch_axis in batch_axes
     ]
+
+
+def under_derivative(operator: Operator, varied: Sequence[bool]) -> Operator:
+    """`operator`, with the value that it has when its `varied` operands are differentiated.
+
+    That value comes from the custom rules in the function, and may differ from the function's own.
+    """
+    if isinstance(operator, Pooled | Repeated):
+        return dataclasses.replace(operator, inner=under_derivative(operator.inner, varied))
+    if not isinstance(operator, BatchFunction):
+        return operator
+    batched, unbatched = operator.function, operator.unbatched
+    return dataclasses.replace(
+        operator,
+        function=lambda size, xs: _value_of_rules(lambda *xs: batched(size, xs), varied, *xs),
+        unbatched=unbatched and functools.partial(_value_of_rules, unbatched, varied),
+    )
+
+
+def _value_of_rules(function: FlatFunction, varied: Sequence[bool], *xs: Array) -> list[Array]:
+    jaxpr, captured = trace(function, types_of(xs), "whole_batch")
+
+    def of_varied(*varied_xs: Array) -> list[Array]:
+        return run(jaxpr, *captured, *substitute(xs, varied, varied_xs))
+
+    if any(operation_name(eqn) in CUSTOM_DERIVATIVES for eqn in all_equations(jaxpr)):
+        # If it has no derivative, either that is never used, or `PushForward` raises.
+        with contextlib.suppress(ValueError, NotImplementedError):
+            return jax.linearize(of_varied, *select(xs, varied))[0]
+    return of_varied(*select(xs, varied))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

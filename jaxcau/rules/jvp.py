@@ -16,7 +16,7 @@ from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
-from jaxcau.primitives.operators import PushForward
+from jaxcau.primitives.operators import PushForward, under_derivative
 from jaxcau.primitives.pool import pool, pool_p
 from jaxcau.primitives.reducing import Axes, Names, Reduction, reduction_jvp
 from jaxcau.primitives.reductions import SUM
@@ -120,10 +120,13 @@ def whole_jvp(
 
     Residuals would have no shapes until the batch is known, so the second starts from the primals.
     """
-    outputs = whole_p.bind(
-        *primals, operator=operator, out_avals=out_avals, out_effects=out_effects
-    )
     varied, observed = are_nonzero(tangents), tuple(map(has_tangent, out_avals))
+    outputs = whole_p.bind(
+        *primals,
+        operator=under_derivative(operator, varied),
+        out_avals=out_avals,
+        out_effects=out_effects,
+    )
     out_tangents = whole_p.bind(
         *primals,
         *select(tangents, varied),

@@ -278,3 +278,24 @@ def test_a_setting_that_is_entered_inside_jit_holds(setting, function):
     xs = np.float32([1, 2, 6])
     found = jax.jit(jax.vmap(under_setting(jaxcau.whole_batch(function))))(xs)
     assert_close(found, jax.jit(under_setting(function))(xs))
+
+
+@pytest.mark.parametrize(
+    "gradient_of",
+    [
+        lambda f: jax.vmap(jax.grad(lambda x: jnp.sum(f(x) ** 2))),
+        lambda f: jax.grad(lambda xs: jnp.sum(jax.vmap(f)(xs) ** 2)),
+        lambda f: jax.jit(jax.grad(lambda xs: jnp.sum(jax.vmap(jax.jit(f))(xs) ** 2))),
+    ],
+    ids=["inside", "outside", "compiled"],
+)
+def test_under_a_derivative_the_value_is_that_of_the_rule(gradient_of):
+    rounded = jax.custom_vjp(lambda x: jnp.round(x))
+    rounded.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    assert_close(gradient_of(whole_batch(rounded))(XS), 2 * XS)
+
+
+def test_a_function_with_no_derivative_works_where_none_is_used():
+    flip = lambda xs: jax.pure_callback(lambda xs: np.asarray(xs)[::-1], xs, jax.nn.relu(xs))
+    loss = lambda x: jnp.vdot(x, jax.lax.stop_gradient(whole_batch(flip)(x)))
+    assert_close(jax.jit(jax.vmap(jax.grad(loss)))(XS), np.maximum(XS, 0)[::-1])
