@@ -270,6 +270,13 @@ MUTATIONS = {
         WHOLE_BATCH,
         "any_chunk_size",
     ),
+    "a pass stores rows that are not its own": Mutation(
+        "interpreters/plan/storage.py",
+        " & problem.in_chunks[p]",
+        "",
+        "whole_batch_laws",
+        "outlives",
+    ),
     "a long sum has one level": Mutation(
         "interpreters/run/totals.py",
         "has_groups = can_drift and",
