@@ -24,7 +24,7 @@ class Mutation(NamedTuple):
 WHOLE_BATCH = "whole_batch/test_chunked_equals_the_function.py"
 ARGUMENTS = "whole_batch/test_arguments_effects_and_extensions.py"
 MORE_POOLING = "core/test_more_ways_to_pool.py"
-OPAQUE = "chunks/test_rules_and_solvers_in_chunks.py"
+FREEING = "whole_batch/test_stored_values_are_freed.py"
 ROWWISE = "chunks/test_opaque_code_is_transformed.py"
 CONTROL_FLOW = "whole_batch/test_chunks_through_control_flow.py"
 
@@ -158,7 +158,8 @@ MUTATIONS = {
         "rules/chunked.py",
         "        *unrepeatable_results(forward),\n",
         "",
-        "chunks/test_chunked_effects.py",
+        ARGUMENTS,
+        "io_callback",
     ),
     "its JVP lets a rule see half a cotangent": Mutation(
         "rules/second_copies.py",
@@ -213,10 +214,11 @@ MUTATIONS = {
         CONTROL_FLOW,
     ),
     "a loop stops by one chunk's part of a sum": Mutation(
-        "interpreters/cuts/control_flow.py",
-        "            if not isinstance(test, Cut):\n                raise NeedsOtherChunksError\n",
-        "",
+        "interpreters/cuts/bodies.py",
+        "sums.linear_operands(node, is_part) if any(is_part) else []",
+        "[]",
         CONTROL_FLOW,
+        "predicate",
     ),
     "a stacked result keeps its axis": Mutation(
         "interpreters/cuts/control_flow.py",
@@ -252,23 +254,10 @@ MUTATIONS = {
         "any_chunk_size",
     ),
     "a stored value is never freed": Mutation(
-        "interpreters/plan/schedule.py",
-        "        reader.freed.append(var)\n",
-        "",
-        "whole_batch/test_memory_limits.py",
-    ),
-    "a buffer is reused while a later pass needs it": Mutation(
-        "interpreters/plan/schedule.py",
-        "for var in self.freed:",
-        "for var in self.recalled:",
-        "whole_batch/test_memory_limits.py",
+        "interpreters/plan/schedule.py", "        reader.freed.append(var)\n", "", FREEING
     ),
     "a reused buffer is read a chunk late": Mutation(
-        "interpreters/run/loops.py",
-        "fetch(stored, step + 1)",
-        "fetch(stored, step)",
-        WHOLE_BATCH,
-        "any_chunk_size",
+        "interpreters/run/loops.py", "fetch(stored, step + 1)", "fetch(stored, step)", FREEING
     ),
     "a pass stores rows that are not its own": Mutation(
         "interpreters/plan/storage.py",

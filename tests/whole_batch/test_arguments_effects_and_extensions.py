@@ -278,3 +278,20 @@ def test_a_whole_batch_function_in_64_bits():
 def test_an_outer_vmap_is_seen_even_if_it_maps_no_argument():
     f = chunked(lambda x: x * jax.lax.axis_index("i"), chunk_size=3)
     assert_close(jax.vmap(lambda: f(X), axis_name="i", axis_size=2)(), np.stack([0 * X, X]))
+
+
+def test_a_gradient_outside_does_not_repeat_an_io_callback():
+    calls = []
+
+    def count(xs):
+        calls.append(None)
+        return len(calls) * np.asarray(xs)
+
+    def loss(w, xs):
+        return jnp.sum(jnp.sin(w * io_callback(count, xs, xs)))
+
+    xs = normal(0, 6, 4)
+    gradient = jax.grad(jaxcau.chunked(loss, (None, 0), chunk_size=2, recompute=True))(1.0, xs)
+    jax.effects_barrier()
+    assert len(calls) == 1
+    assert_close(gradient, np.sum(xs * np.cos(xs)))

@@ -32,7 +32,9 @@ def stacked_rows(xs):
 
 
 def a_sum_that_feeds_the_rows_in_reverse(xs):
-    return lax.scan(lambda h, scale: (h * scale + h.sum(0), None), xs, SCALES, reverse=True)[0]
+    return lax.scan(
+        lambda h, scale: (jnp.sin(h * scale + h.sum(0)), None), xs, SCALES, reverse=True
+    )[0]
 
 
 @pytest.mark.parametrize(
