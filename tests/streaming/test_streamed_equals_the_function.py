@@ -181,3 +181,16 @@ def test_a_second_call_compiles_nothing(tmp_path, capsys):
     shown = capsys.readouterr().err
     assert "pass 1 of" in shown
     assert "14/14 rows, 0:00:00 left" in shown
+
+
+def test_refs_are_changed_as_by_the_function():
+    def step(outer, xs):
+        inner = jax.new_ref(jnp.ones(2))
+        inner[0] += xs.sum()
+        outer[...] += inner[0]
+        inner[1] += jnp.sum(xs * inner[0])
+        return jax.freeze(inner)
+
+    outer, xs = jax.new_ref(1.0), np.arange(5.0)
+    assert_close(jaxcau.streamed(step, (None, 0), chunk_size=2)(outer, xs), np.array([11.0, 111.0]))
+    assert outer[...] == 12

@@ -304,3 +304,9 @@ def test_a_selection_survives_a_chunk_that_rounds_differently(name, is_inside):
     wrap = functools.partial(jaxcau.chunked, chunk_size=2)
     gradient = wrap(jax.grad(f)) if is_inside else jax.grad(wrap(f))
     assert_close(jax.jit(gradient)(TIED), jax.grad(f)(TIED))
+
+
+def test_an_array_as_long_as_the_batch_that_comes_from_a_weight_is_named():
+    step = jaxcau.chunked(lambda w, xs: xs * jnp.resize(w, xs.shape), (None, 0), chunk_size=4)
+    with pytest.warns(jaxcau.WholeBatchWarning, match="for tile at"):
+        jax.jit(step).lower(shaped(9), shaped(100_000))

@@ -30,6 +30,10 @@ SHRUNK = {
         "[('index', 0, 5, 398), ('ragged', 0, 4, 429), ('scan', 0, 3, 4214)], (7, 3), 0, "
         "'chunked', 1, False, (), ('grad',)"
     ),
+    "a Ref that a streamed function makes before a pass, and reads after it": (
+        "[('binary', 0, 1, 1919), ('effect', 0, 1, 1919)], (7, 7), 0, "
+        "'streamed', 4, None, ('vmap', 'grad'), ()"
+    ),
     "the limit that the error names is met only without chunks": (
         "[('variadic', 1, 5, 225), ('effect', 0, 0, 143), ('variadic', 1, 5, 225), "
         "('effect', 0, 0, 143), ('effect', 0, 0, 143)], (97, 97), 0, "

@@ -83,13 +83,20 @@ def whole_arrays(schedule: Schedule) -> list[WholeArray]:
         sizes = [var.value.nbytes for var in step.inputs if var.value in program.from_batch]
         smallest_input = min(sizes, default=_LARGE**2)
         for var in step.outputs:
-            if var.value in program.from_batch or var.value.nbytes >= smallest_input:
+            grows = var.value in program.from_batch or var.value.nbytes >= smallest_input
+            if grows or any(_takes_its_rows_from(reader, var) for reader in readers[var]):
                 found[var] = step.node
 
     outputs = set(program.outputs)
     arrays = [WholeArray(var, node) for var, node in found.items() if var not in outputs]
     arrays += [array for body in schedule.inner.values() for array in whole_arrays(body)]
     return sorted(arrays, key=lambda array: -array.var.value.nbytes)
+
+
+def _takes_its_rows_from(step: Step, var: Var) -> bool:
+    """Whether the rows that `step` gives are a part of the whole array, as in `tile(w, n)[:N]`."""
+    sizes = [result.value.size for result in step.outputs if result.cut]
+    return bool(sizes) and not any(step.reads) and var.value.size >= max(sizes)
 
 
 def widest_value(program: Program) -> int:

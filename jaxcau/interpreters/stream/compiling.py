@@ -162,6 +162,11 @@ class CompiledPass:
         return analysis.temp_size_in_bytes + sum(x.size * x.dtype.itemsize for x in kept)
 
 
+def _is_local_ref(var: Var) -> bool:
+    """Whether the function makes this Ref itself. It cannot leave a jit, so its contents do."""
+    return var.producer is not None and isinstance(var.value.aval, jax.ref.AbstractRef)
+
+
 class CompiledSteps:
     """The steps on whole arrays between two passes."""
 
@@ -173,18 +178,21 @@ class CompiledSteps:
         read = dict.fromkeys(var for step in steps for var in step.inputs)
         self.whole = [v for v in read if v.producer not in in_group and v.value.constant is None]
         self.totals = [step for step in steps if isinstance(step, Total)]
-        self.outputs = [var for var in made if var in read_later]
+        changed = filter(_is_local_ref, self.whole)
+        self.outputs = [var for var in (*made, *changed) if var in read_later]
 
         def run_body(body: Program, arguments: Sequence[Array]) -> list[Array]:
             return run_schedule(schedule.inner[body], sizes, False, arguments)
 
         def run(whole: Sequence[Array], parts: Sequence[Parts]) -> list[Array]:
-            arrays = Arrays(
-                {v: as_type(x, v.value.aval) for v, x in zip(self.whole, whole, strict=True)}
-            )
+            arrays = Arrays({})
+            for var, x in zip(self.whole, whole, strict=True):
+                x = jax.new_ref(x) if _is_local_ref(var) else as_type(x, var.value.aval)
+                arrays.whole[var] = x
             arrays.totals = dict(zip(self.totals, parts, strict=True))
             run_whole_steps(steps, arrays, run_body)
-            return [arrays.whole[var] for var in self.outputs]
+            results = ((var, arrays.whole[var]) for var in self.outputs)
+            return [x[...] if _is_local_ref(var) else x for var, x in results]
 
         self.run = jax.jit(run)
 
