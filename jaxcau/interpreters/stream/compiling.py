@@ -187,8 +187,8 @@ class CompiledSteps:
         def run(whole: Sequence[Array], parts: Sequence[Parts]) -> list[Array]:
             arrays = Arrays({})
             for var, x in zip(self.whole, whole, strict=True):
-                x = jax.new_ref(x) if _is_local_ref(var) else as_type(x, var.value.aval)
-                arrays.whole[var] = x
+                is_ref = _is_local_ref(var)
+                arrays.whole[var] = jax.new_ref(x) if is_ref else as_type(x, var.value.aval)
             arrays.totals = dict(zip(self.totals, parts, strict=True))
             run_whole_steps(steps, arrays, run_body)
             results = ((var, arrays.whole[var]) for var in self.outputs)
