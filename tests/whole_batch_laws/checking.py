@@ -88,8 +88,9 @@ def _observed(program, call, *args):
     seen = {}
     for tag, x in EVENTS:
         seen.setdefault(tag, []).append(x)
-    if "checkpoint" in program.inside and "jvp" in program.outside:
-        # As the manual says, the checkpoint is recomputed, and so repeats its callbacks.
+    is_differentiated_outside = {"grad", "vjp", "jvp", "linearize"} & set(program.outside)
+    if is_differentiated_outside and "checkpoint" in program.inside + program.outside:
+        # As the manual says, a checkpoint may then repeat its callbacks another number of times.
         return result, {tag: np.mean(list(map(np.mean, xs))) for tag, xs in seen.items()}
     # Callbacks come in any order. apply_chunked may also give them a chunk at a time.
     values = {tag: np.sort(np.concatenate(xs, None)) for tag, xs in seen.items()}

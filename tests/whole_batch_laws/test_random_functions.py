@@ -34,6 +34,12 @@ SHRUNK = {
         "[('binary', 0, 1, 1919), ('effect', 0, 1, 1919)], (7, 7), 0, "
         "'streamed', 4, None, ('vmap', 'grad'), ()"
     ),
+    "explain lists the zeros that a scan stacks for each row": (
+        "[], (30000, 4, 4), 0, 'memory', 3, None, ('grad', 'scan', 'vmap over rows'), ()"
+    ),
+    "explain lists a result that is a total with an entry for each row": (
+        "[('cumulative', 0, 0, 3), ('index', 1, 2, 1177)], (30000,), 0, 'memory', 2, None, (), ()"
+    ),
     "the limit that the error names is met only without chunks": (
         "[('variadic', 1, 5, 225), ('effect', 0, 0, 143), ('variadic', 1, 5, 225), "
         "('effect', 0, 0, 143), ('effect', 0, 0, 143)], (97, 97), 0, "

@@ -90,6 +90,10 @@ def whole_arrays(schedule: Schedule) -> list[WholeArray]:
     outputs = set(program.outputs)
     arrays = [WholeArray(var, node) for var, node in found.items() if var not in outputs]
     arrays += [array for body in schedule.inner.values() for array in whole_arrays(body)]
+    return _largest_first(arrays)
+
+
+def _largest_first(arrays: Iterable[WholeArray]) -> list[WholeArray]:
     return sorted(arrays, key=lambda array: -array.var.value.nbytes)
 
 
@@ -97,6 +101,25 @@ def _takes_its_rows_from(step: Step, var: Var) -> bool:
     """Whether the rows that `step` gives are a part of the whole array, as in `tile(w, n)[:N]`."""
     sizes = [result.value.size for result in step.outputs if result.cut]
     return bool(sizes) and not any(step.reads) and var.value.size >= max(sizes)
+
+
+def _as_long_as_the_batch(schedule: Schedule) -> Iterator[WholeArray]:
+    """More arrays for `explain`, which may grow with the batch but deserve no warning.
+
+    A total that is a result may be added up in a buffer of its own. An array that is made with an
+    axis as long as the batch, such as a gradient of zeros, may have that length by chance.
+    """
+    program, lengths = schedule.program, {pass_.rows for pass_ in schedule.passes}
+    for step in (step for step in program.steps if not step.rows):
+        for var in step.outputs:
+            if isinstance(step, Total):
+                is_listed = var.value in program.from_batch
+            else:
+                is_made = var.value.size > sum(source.value.size for source in step.inputs)
+                is_temporary = var not in program.outputs and step.node.name not in VIEWS
+                is_listed = is_made and is_temporary and not lengths.isdisjoint(var.value.shape)
+            if is_listed:
+                yield WholeArray(var, step.node)
 
 
 def widest_value(program: Program) -> int:
@@ -171,7 +194,8 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
         f"in about {show_bytes(plan.modelled_bytes)}",
         *_describe_passes(plan.schedule, plan.sizes, noun),
     ]
-    held = whole_arrays(plan.schedule)
+    arrays = [*_as_long_as_the_batch(plan.schedule), *whole_arrays(plan.schedule)]
+    held = _largest_first({array.var: array for array in arrays}.values())
     lines += [f"holds whole {array}" for array in held[:_MOST_LISTED]]
     if rest := held[_MOST_LISTED:]:
         size = show_bytes(sum(array.var.value.nbytes for array in rest))
