@@ -104,21 +104,18 @@ def _takes_its_rows_from(step: Step, var: Var) -> bool:
 
 
 def _as_long_as_the_batch(schedule: Schedule) -> Iterator[WholeArray]:
-    """More arrays for `explain`, which may grow with the batch but deserve no warning.
+    """More arrays for `explain`. They may have that length by chance, so they cause no warning.
 
-    A total that is a result may be added up in a buffer of its own. An array that is made with an
-    axis as long as the batch, such as a gradient of zeros, may have that length by chance.
+    These are totals, which are added up in a buffer of their own even if they are results, and
+    arrays that are made from smaller ones, such as a gradient of zeros.
     """
     program, lengths = schedule.program, {pass_.rows for pass_ in schedule.passes}
     for step in (step for step in program.steps if not step.rows):
         for var in step.outputs:
-            if isinstance(step, Total):
-                is_listed = var.value in program.from_batch
-            else:
-                is_made = var.value.size > sum(source.value.size for source in step.inputs)
-                is_temporary = var not in program.outputs and step.node.name not in VIEWS
-                is_listed = is_made and is_temporary and not lengths.isdisjoint(var.value.shape)
-            if is_listed:
+            is_made = var.value.size > sum(source.value.size for source in step.inputs)
+            is_temporary = var not in program.outputs and step.node.name not in VIEWS
+            is_long = var.value in program.from_batch or not lengths.isdisjoint(var.value.shape)
+            if is_long and (isinstance(step, Total) or (is_made and is_temporary)):
                 yield WholeArray(var, step.node)
 
 
