@@ -104,18 +104,23 @@ def _takes_its_rows_from(step: Step, var: Var) -> bool:
 
 
 def _as_long_as_the_batch(schedule: Schedule) -> Iterator[WholeArray]:
-    """More arrays for `explain`. They may have that length by chance, so they cause no warning.
+    """More arrays for `explain`, which cause no warning.
 
-    These are totals, which are added up in a buffer of their own even if they are results, and
-    arrays that are made from smaller ones, such as a gradient of zeros.
+    A total is added up in a buffer of its own, even if it is a result. The table of a scatter, and
+    the zeros that control flow gives as a gradient, get no cut, so only their length shows them.
     """
     program, lengths = schedule.program, {pass_.rows for pass_ in schedule.passes}
     for step in (step for step in program.steps if not step.rows):
         for var in step.outputs:
-            is_made = var.value.size > sum(source.value.size for source in step.inputs)
-            is_temporary = var not in program.outputs and step.node.name not in VIEWS
-            is_long = var.value in program.from_batch or not lengths.isdisjoint(var.value.shape)
-            if is_long and (isinstance(step, Total) or (is_made and is_temporary)):
+            is_long = not lengths.isdisjoint(var.value.shape)
+            if isinstance(step, Total):
+                is_table = step.node.name.startswith("scatter")
+                is_listed = var.value in program.from_batch or (is_table and is_long)
+            else:
+                is_new = var.value.size > sum(source.value.size for source in step.inputs)
+                is_temporary = var not in program.outputs
+                is_listed = bool(step.node.bodies) and is_long and is_new and is_temporary
+            if is_listed:
                 yield WholeArray(var, step.node)
 
 
