@@ -67,6 +67,16 @@ def test_a_derivative_does_not_print_again():
     assert sorted(seen) == sorted(W.tolist())
 
 
+@pytest.fixture
+def _classic_custom_vjp():
+    """With `jax_custom_vjp3`, JAX itself refuses a custom_vjp in the rule of a custom_jvp."""
+    before = jax.config.jax_custom_vjp3
+    jax.config.update("jax_custom_vjp3", False)
+    yield
+    jax.config.update("jax_custom_vjp3", before)
+
+
+@pytest.mark.usefixtures("_classic_custom_vjp")
 def test_a_rule_on_a_shared_value_inside_sees_the_cotangent_of_all_rows():
     @jax.custom_vjp
     def squash(w):
@@ -78,7 +88,11 @@ def test_a_rule_on_a_shared_value_inside_sees_the_cotangent_of_all_rows():
     def scaled(w, x):
         return squash(w) * sine(x)
 
-    scaled.defjvp(lambda xs, dxs: jax.jvp(lambda w: squash(w) * sine(xs[1]), xs[:1], dxs[:1]))
+    @scaled.defjvp
+    def _(primals, tangents):
+        y, linear = jax.linearize(lambda w: squash(w) * sine(primals[1]), primals[0])
+        return y, linear(tangents[0])
+
     gradient = jax.grad(lambda w: in_chunks(scaled, (None, 0))(w, XS).sum())(W)
     assert_close(gradient, np.tanh(np.sin(XS).sum(0)))
 
