@@ -100,3 +100,9 @@ def equations_in(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     yield eqn
     for inner in inner_jaxprs(eqn):
         yield from all_equations(inner)
+
+
+def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn`, or an equation at any depth inside it, has a custom JVP or VJP."""
+    names = map(compat.operation_name, equations_in(eqn))
+    return any(name in compat.CUSTOM_DERIVATIVES for name in names)

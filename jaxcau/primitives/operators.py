@@ -20,13 +20,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcau.jaxprs.compat import CUSTOM_DERIVATIVES, operation_name
 from jaxcau.jaxprs.lists import scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import Size, dims_of
 from jaxcau.jaxprs.rewriting import rename_axis, silence
 from jaxcau.jaxprs.settings import Settings
 from jaxcau.jaxprs.shardings import cast_like, shard_axis
-from jaxcau.jaxprs.tracing import FlatFunction, all_equations, run, trace, types_of
+from jaxcau.jaxprs.tracing import FlatFunction, has_custom_derivative, run, trace, types_of
 from jaxcau.primitives.axes import INDEPENDENT, Label
 from jaxcau.primitives.whole import BatchAxis, Operator, batch_axes_of, broadcast_batch_axes
 
@@ -199,7 +198,7 @@ def _value_of_rules(function: FlatFunction, varied: Sequence[bool], *xs: Array) 
     def of_varied(*varied_xs: Array) -> list[Array]:
         return run(jaxpr, *captured, *substitute(xs, varied, varied_xs))
 
-    if any(operation_name(eqn) in CUSTOM_DERIVATIVES for eqn in all_equations(jaxpr)):
+    if any(map(has_custom_derivative, jaxpr.eqns)):
         # If it has no derivative, either that is never used, or `PushForward` raises.
         with contextlib.suppress(ValueError, NotImplementedError):
             return jax.linearize(of_varied, *select(xs, varied))[0]

@@ -47,18 +47,21 @@ def custom_jvp(a, b, pick):
     return _mix_tangent(a)
 
 
-def _same_shape(pick):
-    """A step for control flow, with its choices made now."""
-    function, choices = (
-        one_of(pick, binary, softmax, padded_mean, positions_in_place, cumulative),
-        [pick(1000) for _ in range(20)],
-    )
+def _with_choices_made(function, pick, count):
+    """`function(a, b)`, which chooses alike however often it is traced."""
+    choices = [pick(1000) for _ in range(count)]
 
     def step(a, b):
         remaining = iter(choices)
         return jnp.tanh(function(a, b, lambda n: next(remaining) % n))
 
     return step
+
+
+def _same_shape(pick):
+    """A step for control flow."""
+    function = one_of(pick, binary, softmax, padded_mean, positions_in_place, cumulative)
+    return _with_choices_made(function, pick, 20)
 
 
 def positions_in_place(a, b, pick):
@@ -175,11 +178,10 @@ def effect(a, b, pick):
 
 @operation
 def effect_in_control_flow(a, b, pick):
-    first, choices = _same_shape(pick), [pick(1000) for _ in range(5)]
+    first, second = _same_shape(pick), _with_choices_made(effect, pick, 5)
 
     def step(h):
-        remaining = iter(choices)
-        return jnp.tanh(effect(first(h, b), b, lambda n: next(remaining) % n))
+        return second(first(h, b), b)
 
     match pick(3):
         case 0:

@@ -10,7 +10,13 @@ from jax.interpreters import partial_eval as pe
 from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.rewriting import rewrite
-from jaxcau.jaxprs.tracing import Aval, FlatFunction, equations_in, trace, types_of
+from jaxcau.jaxprs.tracing import (
+    Aval,
+    FlatFunction,
+    has_custom_derivative,
+    trace,
+    types_of,
+)
 from jaxcau.primitives.finding_pools import contents_of_equation
 from jaxcau.primitives.whole import whole_p
 from jaxcau.rules.zeros import has_tangent
@@ -22,11 +28,6 @@ def meaning_of(function: FlatFunction, avals: Sequence[Aval]) -> Hashable:
     # A custom_vjp has no JVP. One can still be traced, but holds a new closure each time.
     has_jvp = rules != ["custom_vjp_call"]
     return values, bool(rules) and _describe_derivative(function, avals, has_jvp)
-
-
-def has_custom_derivative(eqn: core.JaxprEqn) -> bool:
-    names = map(compat.operation_name, equations_in(eqn))
-    return any(name in fingerprint.CUSTOM_DERIVATIVES for name in names)
 
 
 def _describe(function: FlatFunction, avals: Sequence[Aval]) -> tuple[Hashable, list[str]]:

@@ -15,7 +15,7 @@ from jax.extend import core, source_info_util
 
 from jaxcau.interpreters.kinds import control_flow, unmapped_work, whole_points
 from jaxcau.interpreters.kinds.builder import Builder
-from jaxcau.interpreters.kinds.equivalence import has_custom_derivative, meaning_of
+from jaxcau.interpreters.kinds.equivalence import meaning_of
 from jaxcau.interpreters.kinds.graph import Batch, Program, Value
 from jaxcau.interpreters.kinds.indices import Indices
 from jaxcau.interpreters.kinds.operations import Operation
@@ -25,7 +25,7 @@ from jaxcau.jaxprs import compat, fingerprint
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names, has_side_effects
 from jaxcau.jaxprs.lists import split_at
-from jaxcau.jaxprs.tracing import as_function, inner_jaxprs
+from jaxcau.jaxprs.tracing import as_function, has_custom_derivative, inner_jaxprs
 from jaxcau.primitives.axes import BATCH, Label, PartialBatchError, label_of
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.finding_pools import contents_of, contents_of_equation
