@@ -104,6 +104,21 @@ def test_counting_more_examples_than_int32_holds_raises(f):
         over_pairs(f)
 
 
+@pytest.mark.parametrize("f", [jaxcau.batch_size, jaxcau.batch_index])
+def test_counting_more_examples_than_int32_holds_on_all_the_devices_raises(f):
+    def trace(rows):
+        on_device = jax.vmap(lambda x: f(x, axis_name="rows"))
+        mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))
+        spread = jax.shard_map(
+            on_device, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows")
+        )
+        return jax.eval_shape(spread, jax.ShapeDtypeStruct((rows,), np.float32))
+
+    assert trace(2**31 - 4).shape == (2**31 - 4,)
+    with pytest.raises(ValueError, match="2,147,483,648 examples cannot be counted in int32"):
+        trace(2**31)
+
+
 def threefry_bits(positions):
     """Threefry-2x32 with 20 rounds, of 64-bit counters, and its two words joined by xor."""
     first, second = np.asarray(jax.random.key_data(KEY))

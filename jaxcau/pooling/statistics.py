@@ -304,14 +304,20 @@ def _segment_sum(
 
 
 def _size(names: Names, _: PyTree) -> Array:
-    example_index()  # Its batching rule refuses a batch that int32 cannot count.
+    _local_index(names)  # Its batching rule refuses a batch that int32 cannot count.
     return _total(jnp.int32(1), names)
 
 
 def _index(names: Names, _: PyTree) -> Array:
     if not names:
         return example_index()
-    # A name may be that of a vmap, whose axis must not be counted twice.
-    device = lax.axis_index(names)
     (count,) = pool(SUM, [jnp.int32(1)], spans=names)
-    return device * count + example_index(device)
+    return lax.axis_index(names) * count + _local_index(names)
+
+
+def _local_index(names: Names) -> Array:
+    """The position among the examples on this device."""
+    if not names:
+        return example_index()
+    # A name may be that of a vmap, whose axis must not be counted twice.
+    return example_index(lax.axis_index(names), devices=lax.axis_size(names))

@@ -191,17 +191,17 @@ def batch_pool(
     return totals, [None if pools else 0] * len(totals)
 
 
-def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Size) -> Batched:
+def batch_index(axis: Axis, key: Values, dims: Dims, *, count: Size, devices: int) -> Batched:
     """On a batch axis, entry `i` starts at `first + i * count`, which is row-major order."""
     if any(_is_mapped(dims)) or not is_batch_axis(axis):
-        return index_p.bind(*key, count=count), [None, None]
+        return index_p.bind(*key, count=count, devices=devices), [None, None]
     total = count * axis.size
-    if not jax.export.is_symbolic_dim(total) and total > np.iinfo(np.int32).max:
+    if not jax.export.is_symbolic_dim(total) and total * devices > np.iinfo(np.int32).max:
         raise ValueError(
-            f"A batch of {total:,} examples cannot be counted in int32, as batch_size, batch_index "
-            "and the examples' keys need. Make each example a block of several."
+            f"A batch of {total * devices:,} examples cannot be counted in int32, as batch_size, "
+            "batch_index and the examples' keys need. Make each example a block of several."
         )
-    first, _ = index_p.bind(*key, count=total)
+    first, _ = index_p.bind(*key, count=total, devices=devices)
     offsets = jnp.arange(axis.size, dtype=np.int32) * jnp.asarray(count, np.int32)
     return [axis.broadcast(first) + offsets, np.True_], [0, None]
 

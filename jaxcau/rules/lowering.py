@@ -44,7 +44,7 @@ def run_pool(*parts: Array, reduction: Reduction, axes: Axes, spans: Names) -> l
     return reduce_locally(reduction, parts, axes)
 
 
-def run_index(*key: Array, count: Size) -> list[Array]:
+def run_index(*key: Array, count: Size, devices: int) -> list[Array]:
     return [jnp.int32(0), jnp.asarray(False)]
 
 

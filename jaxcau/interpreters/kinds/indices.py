@@ -50,7 +50,7 @@ class Indices:
             return _positions(group) * request.count if request.offsets is None else request.offsets
 
         def start_of_batch(*key: Any) -> list[Any]:
-            return index_p.bind(*key, count=request.total)[:1]
+            return index_p.bind(*key, **op.eqn.params | {"count": request.total})[:1]
 
         avals = op.out_avals[:1]
         (start,) = builder.step("index", start_of_batch, op.inputs, avals, identity=object)
