@@ -40,6 +40,10 @@ SHRUNK = {
     "explain lists a result that is a total with an entry for each row": (
         "[('cumulative', 0, 0, 3), ('index', 1, 2, 1177)], (30000,), 0, 'memory', 2, None, (), ()"
     ),
+    "explain lists a result that XLA copies to another layout": (
+        "[('rearrange', 0, 5, 324), ('reduce', 0, 3, 203), ('rearrange', 0, 5, 324), "
+        "('gather', 0, 4, 4096)], (30000, 3), 0, 'memory', 1, True, ('jvp',), ()"
+    ),
     "the limit that the error names is met only without chunks": (
         "[('variadic', 1, 5, 225), ('effect', 0, 0, 143), ('variadic', 1, 5, 225), "
         "('effect', 0, 0, 143), ('effect', 0, 0, 143)], (97, 97), 0, "

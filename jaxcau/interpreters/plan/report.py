@@ -124,6 +124,18 @@ def _as_long_as_the_batch(schedule: Schedule) -> Iterator[WholeArray]:
                 yield WholeArray(var, step.node)
 
 
+def _copied_results(schedule: Schedule) -> Iterator[WholeArray]:
+    """Results that XLA holds twice, for `explain`.
+
+    Rows that are merged with another axis are written apart from it, and reshaped at the end. If
+    an inner axis has length one, XLA gives that reshape another layout, and so a copy.
+    """
+    for var in schedule.program.outputs:
+        is_merged = var.cut and var.cut.outer * var.cut.inner > 1
+        if is_merged and var.producer and 1 in var.value.shape[1:]:
+            yield WholeArray(var, var.producer.node)
+
+
 def widest_value(program: Program) -> int:
     """The bytes of the largest value that grows with the batch, at any depth of `program`."""
     inner = (widest_value(body) for step in program.steps for body in (*step.programs, *step.inner))
@@ -196,7 +208,8 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking) -> str:
         f"in about {show_bytes(plan.modelled_bytes)}",
         *_describe_passes(plan.schedule, plan.sizes, noun),
     ]
-    arrays = [*_as_long_as_the_batch(plan.schedule), *whole_arrays(plan.schedule)]
+    finders = _as_long_as_the_batch, _copied_results, whole_arrays
+    arrays = [array for find in finders for array in find(plan.schedule)]
     held = _largest_first({array.var: array for array in arrays}.values())
     lines += [f"holds whole {array}" for array in held[:_MOST_LISTED]]
     if rest := held[_MOST_LISTED:]:
