@@ -22,6 +22,8 @@ def is_on_another_mesh(eqn: core.JaxprEqn) -> bool:
     active = jax.sharding.get_abstract_mesh()
     if active.empty:
         return False
+    if eqn.primitive.name == "reshard" and eqn.params["dst_sharding"].mesh.empty:
+        return True  # The transpose of resharding what had no mesh. JAX cannot vmap it over one.
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
     is_alike = (mesh.axis_names, mesh.manual_axes) == (active.axis_names, active.manual_axes)

@@ -85,7 +85,7 @@ def streamed(
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
         with with_64_bits_if_used(body):
-            graph, all_axes = flatten(body), (*[None] * len(captured), *axes)
+            graph, all_axes = flatten(body, is_final=True), (*[None] * len(captured), *axes)
             key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
             room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
             plan = _plans.get_or_make(

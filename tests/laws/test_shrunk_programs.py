@@ -13,6 +13,7 @@ def batch(*children, **options):
     return node("map", *children, **options)
 
 
+MEMBERS_IN_CHUNKS = {"members": True, "via": "chunks", "chunk": 1}
 PROGRAMS = {
     "ties share a float64 gradient to the last digit": (
         {"derivative": "grad", "x64": True},
@@ -69,6 +70,24 @@ PROGRAMS = {
         {},
         batch(node("layer", node("pool", fn="index")), shards="explicit", mesh=(2, 2), size=4),
     ),
+    "kinds share the state of a layer that does not pool, in an inner chunked map": (
+        {},
+        batch(
+            batch(node("layer", node("batch_norm", eval=True)), **MEMBERS_IN_CHUNKS), via="objects"
+        ),
+    ),
+    "a second derivative reshards to no mesh, and sums tables that have a sharding": (
+        {"derivative": "grad"},
+        batch(node("grad", node("hook")), shards="explicit", via="chunks", size=6, chunk=1),
+    ),
+    "a call in a differentiated chunked map finds its batch outside": (
+        {},
+        batch(node("grad", batch(node("layer", node("pool")), **MEMBERS_IN_CHUNKS))),
+    ),
+    "kinds agree on a whole-batch function in a shard_map": (
+        {"derivative": "grad"},
+        batch(node("layer", node("shard_map", node("whole", fn="shared"))), via="objects"),
+    ),
 }
 
 
@@ -83,6 +102,11 @@ def test_pooling_that_has_met_an_inner_batch_still_sees_a_per_example_cond(way):
     branch = node("example_cond", batch(node("pool", fn="sum"), **way))
     verdict = check(({"derivative": "grad"}, batch(branch, name="BATCH")))
     assert verdict[:2] == ("documented error", "per-example cond")
+
+
+def test_a_call_in_a_differentiated_chunked_map_that_finds_no_batch_raises():
+    members = batch(node("layer", node("pool")), **MEMBERS_IN_CHUNKS)
+    assert check(({"derivative": "grad"}, members))[:2] == ("documented error", "no batch")
 
 
 def per_example(branch):

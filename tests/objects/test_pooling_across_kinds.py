@@ -91,12 +91,20 @@ def test_independent_objects_are_kept_apart():
 
 
 FIRST, SECOND = (nn.BatchNorm(3).replace(scale=scale) for scale in W[:2])
+
+MESH = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,))
 UNLIKE = {
     "only one pools": lambda x: jaxcau.batch_mean(x[0]) if len(x) == 2 else x[0],
     "other reductions": lambda x: (jaxcau.batch_max if len(x) == 2 else jaxcau.batch_min)(x[0]),
     "other shapes": lambda x: jaxcau.batch_sum(x).sum(),
     "other layers": lambda x: (FIRST if len(x) == 2 else SECOND).call(x[0]),
     "other functions": lambda x: jaxcau.whole_batch(lambda xs: len(x) * xs[::-1])(x[0]),
+    "other functions in a shard_map": lambda x: jax.shard_map(
+        jaxcau.whole_batch(lambda xs: len(x) * xs[::-1]),
+        mesh=MESH,
+        in_specs=jax.P(),
+        out_specs=jax.P(),
+    )(x[0]),
 }
 
 

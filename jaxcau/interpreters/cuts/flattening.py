@@ -42,17 +42,19 @@ _IMPLEMENTED = (
 _BODIES = BODIES | {chunked_p.name: lambda params: [params["call_jaxpr"]]}
 
 
-def flatten(jaxpr: Jaxpr | core.Jaxpr) -> Graph:
-    return flatten_with_variables(jaxpr)[0]
+def flatten(
+    jaxpr: Jaxpr | core.Jaxpr,
+    values: dict[core.Var, Value] | None = None,
+    *,
+    is_final: bool = False,
+) -> Graph:
+    """The graph of `jaxpr`. The value of each of its variables is put into `values`.
 
-
-def flatten_with_variables(jaxpr: Jaxpr | core.Jaxpr) -> tuple[Graph, dict[core.Var, Value]]:
-    """The graph, and the value of each variable of `jaxpr`."""
-    builder = _GraphBuilder()
+    `is_final` says that no more vmaps can come, so a call that has no batch will never find one.
+    """
+    builder = _GraphBuilder(is_final)
     inputs = [Value(var.aval) for var in compat.bare(jaxpr).invars]
-    values: dict[core.Var, Value] = {}
-    outputs = builder.add_jaxpr(jaxpr, inputs, (), values)
-    return builder.finish(inputs, outputs), values
+    return builder.finish(inputs, builder.add_jaxpr(jaxpr, inputs, (), values))
 
 
 def inline(graph: Graph, chosen: Container[Node]) -> Graph:
@@ -74,7 +76,8 @@ def with_outputs(graph: Graph, outputs: list[Value]) -> Graph:
 class _GraphBuilder:
     """Appends nodes to one graph. Each `add_` method returns the values of what it added."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_final: bool = False) -> None:
+        self.is_final = is_final
         self.nodes: list[Node] = []
 
     def finish(self, inputs: list[Value], outputs: list[Value]) -> Graph:
@@ -134,17 +137,26 @@ class _GraphBuilder:
             return self.add_jaxpr(eqn.params["jaxpr"], substitute(inputs, guarded, behind), inside)
         if callee := compat.callee_of(eqn):
             return self.add_jaxpr(callee[0], select(inputs, callee[1]), inside)
+        if name == "layer_cau" and not self.is_final:
+            eqn = eqn.replace(params=eqn.params | {"met_ambiguous_axis": False})
         if name in _IMPLEMENTED or name.startswith(compat.HIJAX):
             return self.add_function(functools.partial(_implementation, eqn), inputs, inside)
         node = Node(eqn, [], [Value(var.aval) for var in eqn.outvars], callers)
         if name in _BODIES and not _has_fixed_chunk_size(eqn):
-            node.bodies = [_graph_of(body, [], inside) for body in _BODIES[name](eqn.params)]
+            node.bodies = [self._graph_of(body, [], inside) for body in _BODIES[name](eqn.params)]
         if eqn.primitive is rowwise_p:
             sample, constants = eqn.params["function"].sample([x.aval for x in inputs])
-            node.sample = _graph_of(sample, constants, inside)
+            node.sample = self._graph_of(sample, constants, inside)
         if simpler := shortcuts.find(node, inputs):
             return self.add_function(*simpler, inside)
         return self.add_node(node, inputs)
+
+    def _graph_of(self, jaxpr: Jaxpr, constants: Sequence[Array], callers: Callers) -> Graph:
+        """The graph of a body, whose leading inputs are fixed to `constants`."""
+        builder, values = _GraphBuilder(self.is_final), list(map(Value, jaxpr.in_avals))
+        for value, constant in zip(values, constants, strict=False):
+            value.constant = constant
+        return builder.finish(values[len(constants) :], builder.add_jaxpr(jaxpr, values, callers))
 
     def _add_barrier(
         self, eqn: core.JaxprEqn, inputs: list[Value], callers: Callers
@@ -198,14 +210,6 @@ class _GraphBuilder:
         if x.producer and x.producer.name == "stack" and x.producer.params["axis"] == 0:
             return x.producer.inputs
         return self.add_function(jnp.unstack, [x], callers)
-
-
-def _graph_of(jaxpr: Jaxpr, constants: Sequence[Array], callers: Callers) -> Graph:
-    """The graph of a body, whose leading inputs are fixed to `constants`."""
-    builder, values = _GraphBuilder(), list(map(Value, jaxpr.in_avals))
-    for value, constant in zip(values, constants, strict=False):
-        value.constant = constant
-    return builder.finish(values[len(constants) :], builder.add_jaxpr(jaxpr, values, callers))
 
 
 def _has_fixed_chunk_size(eqn: core.JaxprEqn) -> bool:

@@ -77,9 +77,12 @@ def _sum_of_tables(node: Node, scatter: Node) -> Shortcut | None:
         _renumbered(numbers.inserted_window_dims, axes),
         _renumbered(numbers.scatter_dims_to_operand_dims, axes),
     )
+    changes = {"dimension_numbers": one_table, **_NO_PROMISES}
+    if scatter.params.get("out_sharding"):
+        changes["out_sharding"] = node.outputs[0].aval.sharding
 
     def add_up(x: Array, at: Array, new: Array) -> list[Array]:
         first = found[0](x) * (table.size // node.outputs[0].size)
-        return scatter.bind(first, at, new, dimension_numbers=one_table, **_NO_PROMISES)
+        return scatter.bind(first, at, new, **changes)
 
     return add_up, [found[1], indices, updates]

@@ -17,9 +17,10 @@ from jaxcau.interpreters.kinds.equivalence import meaning_of
 from jaxcau.interpreters.kinds.graph import Value
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
-from jaxcau.jaxprs.tracing import bind_equation, inner_jaxprs, run, trace
+from jaxcau.jaxprs.tracing import as_function, inner_jaxprs, run, trace
 from jaxcau.primitives.finding_pools import contents_of_equation
 
 _ONCE_ONLY = ("custom_vjp_call", "io_callback")
@@ -31,14 +32,7 @@ def must_not_repeat(op: Operation) -> bool:
     """Whether `op` holds a `custom_vjp` or an `io_callback` that vmap would leave unmapped."""
     if not (any(op.mapped) and any(_once_only(op.eqn))):
         return False
-    axis = Axis(op.label, _PROBE_SIZE)
-
-    def batched(*xs: Array) -> list[Array]:
-        return vmap_flat(lambda *ys: bind_equation(op.eqn, ys), axis, xs, dims)[0]
-
-    dims = dims_of(op.mapped)
-    avals = [axis.add_to(value.aval) if value.mapped else value.aval for value in op.inputs]
-    jaxpr, _ = trace(batched, avals, "batching")
+    jaxpr, _ = _trace_under_vmap(op)
     return any(_is_shared(inner) for eqn in jaxpr.eqns for inner in _once_only(eqn))
 
 
@@ -46,8 +40,8 @@ def with_common_outputs(builder: Builder, op: Operation, outputs: list[Value]) -
     """`outputs`, with those that only shared values reach computed apart, once for all kinds."""
     if op.eqn.effects or contents_of_equation(op.eqn).pools:
         return outputs
-    avals = [value.aval for value in op.inputs]
-    jaxpr, captured = trace(lambda *xs: bind_equation(op.eqn, xs), avals, "shared")
+    # Under the vmap, calls have dissolved, and their tags no longer read the mapped inputs.
+    jaxpr, captured = _trace_under_vmap(op)
     is_common = [not value.mapped for value in outputs]
     pruned, used = pe.dce_jaxpr(compat.bare(jaxpr), is_common)
     inputs = select(op.inputs, used[len(captured) :])
@@ -63,6 +57,12 @@ def with_common_outputs(builder: Builder, op: Operation, outputs: list[Value]) -
         label=op.label,
     )
     return substitute(outputs, is_common, common)
+
+
+def _trace_under_vmap(op: Operation) -> tuple[Jaxpr, list[Array]]:
+    axis, dims = Axis(op.label, _PROBE_SIZE), dims_of(op.mapped)
+    avals = [axis.add_to(value.aval) if value.mapped else value.aval for value in op.inputs]
+    return trace(lambda *xs: vmap_flat(as_function(op.eqn), axis, xs, dims)[0], avals, "batching")
 
 
 def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:

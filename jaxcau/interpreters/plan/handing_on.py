@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jax.extend import core
 
 from jaxcau.interpreters.cuts.cutting import cut
-from jaxcau.interpreters.cuts.flattening import flatten_with_variables, with_outputs
+from jaxcau.interpreters.cuts.flattening import flatten, with_outputs
 from jaxcau.interpreters.cuts.graph import Value
 from jaxcau.interpreters.cuts.program import Form, Program, Var, dependencies
 from jaxcau.interpreters.cuts.ties import find_ties
@@ -40,7 +40,8 @@ def find_handover(
 
     `forward` returns the function's results, which `out_axes` describes, and then the residuals.
     """
-    graph, values = flatten_with_variables(forward)
+    values: dict[core.Var, Value] = {}
+    graph = flatten(forward, values)
     # The derivative must find a maximum in its own copy of the values that it compares it with.
     tied = {value for tie in find_ties(graph) for node in tie.path for value in node.outputs}
     primal = with_outputs(graph, graph.outputs[: len(out_axes)])

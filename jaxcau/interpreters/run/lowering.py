@@ -55,7 +55,7 @@ class _Call:
     """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
 
     def __post_init__(self) -> None:
-        self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr)
+        self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr, is_final=True)
         self._traces: dict[Hashable, tuple[Jaxpr, list[Array]]] = {}
 
     @functools.cached_property
