@@ -12,7 +12,7 @@ from jax.interpreters import batching
 from jax.typing import ArrayLike
 
 from jaxcau.jaxprs.lists import reject, scatter, select, substitute
-from jaxcau.jaxprs.shardings import Mesh, MeshAxes, mesh_of, shard_axis
+from jaxcau.jaxprs.shardings import Mesh, MeshAxes, mesh_of, on_mesh_of, shard_axis
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, trace
 
 Dim = int | None
@@ -103,9 +103,10 @@ def vmap_flat(
     A mapped output has the axis in front. Unlike `jax.vmap`, this does not broadcast the others.
     """
     mapped: list[bool] = []
+    given = args
 
     def one_example(_: Any, *example: Array) -> tuple[list[Array], list[Array]]:
-        outputs = function(*example)
+        outputs = function(*(map(on_mesh_of, example, given) if axis.mesh else example))
         mapped.extend(_is_mapped_p.bind(*outputs).tolist())
         return select(outputs, mapped), reject(outputs, mapped)
 

@@ -44,6 +44,18 @@ def on_active_mesh(aval: Aval) -> Aval:
     return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
 
 
+def on_mesh_of(x: Any, original: Any) -> Any:
+    """`x`, back on the mesh of `original` if that has other axis types.
+
+    A residual from inside `auto_axes` is on such a mesh, and so are the equations that read it.
+    """
+    mesh, sharding = jax.typeof(original).sharding.mesh, jax.typeof(x).sharding
+    if mesh.empty or mesh == sharding.mesh:
+        return x
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.reshard(x, without_mesh_axes(sharding, mesh.auto_axes).spec)
+
+
 def explicit_sharding(x: Any, spec: Sequence[MeshAxes] | None = None) -> Any:
     """An `out_sharding` with `spec`, or with the spec of `x`. None unless the mesh is Explicit."""
     mesh = mesh_of([x])

@@ -54,6 +54,14 @@ def test_other_pooling_on_an_explicit_mesh(name):
         assert_close(mapped(place(mesh, w), place(mesh, XS, "data")), expected, atol=1e-4)
 
 
+def test_a_derivative_of_auto_axes_in_a_layer_under_an_explicit_vmap():
+    part = jax.sharding.auto_axes(lambda x: x * jnp.sin(x), out_sharding=P())
+    gradient, mesh = jax.grad(lambda x: jaxcau.nn.Sequential(part)(x).sum()), make_mesh()
+    with jax.set_mesh(mesh):
+        actual = jax.jit(jax.vmap(gradient))(place(mesh, XS, "data"))
+    assert_close(actual, np.sin(XS) + XS * np.cos(XS))
+
+
 def test_spmd_axis_name():
     def constrained(w, x, mask):
         return example(w, jaxcau.nn.Sequential(constrain)(x), mask)
