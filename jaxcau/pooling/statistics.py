@@ -22,6 +22,7 @@ from jaxcau import calls
 from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.index import example_index
+from jaxcau.primitives.once import once_p
 from jaxcau.primitives.pool import AxisName, names_in, pool
 from jaxcau.primitives.reducing import Names, gather
 from jaxcau.primitives.reductions import (
@@ -249,8 +250,7 @@ def _extreme(x: Array, mask: Array | None, names: Names, reduction: Extreme) -> 
     if jnp.iscomplexobj(x):
         raise TypeError("batch_max and batch_min take real values. Pool abs(x) or x.real.")
     if jnp.issubdtype(x.dtype, jnp.floating):
-        # The derivative looks for `x == best`, so XLA must not compute `x` twice, in two ways.
-        x = lax.optimization_barrier(x)
+        x = once_p.bind(x)
     parts = _fill(x, mask, reduction.identity(x.dtype)), _counts(x, mask, jnp.float32)
     return pool(reduction, parts, axis_name=names)[0]
 

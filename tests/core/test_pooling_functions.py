@@ -1,5 +1,7 @@
 """Each pooling function against the matching reduction of a whole array."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -213,3 +215,17 @@ def test_the_name_of_a_vmap_is_not_counted_twice_in_the_index():
     ]
     nested = jax.vmap(jax.vmap(index), axis_name="b")(jnp.ones((2, 2)))
     assert nested.tolist() == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("function", [jaxcau.batch_max, jaxcau.batch_min])
+def test_an_extreme_keeps_its_gradient_if_xla_would_compute_its_input_twice(function):
+    def total(bias, w, xs):
+        def example(x):
+            return function(jnp.sin((x + jnp.sin(x + 3 * x * w)) * w) + bias)
+
+        return jax.vmap(example, out_axes=None)(xs).sum()
+
+    args = np.zeros((2, 512), np.float32), normal(1, 2, 512), normal(2, 2, 1000, 512)
+    for vmap in jax.vmap, functools.partial(jaxcau.vmap_chunked, chunk_size=1):
+        assert_close(jax.jit(vmap(jax.grad(total)))(*args), np.ones_like(args[0]))
+    assert_close(jax.jit(jax.grad(total))(*(x[0] for x in args)), np.ones_like(args[0][0]))

@@ -64,6 +64,7 @@ exact("convert_element_type", 2, lambda x: x.astype(jnp.bfloat16), X)
 exact("bitcast_convert_type", 2, lambda x: lax.bitcast_convert_type(x, np.uint8), X)
 exact("device_put", 2, jax.device_put, X)
 exact("optimization_barrier", 2, lax.optimization_barrier, X)
+exact("once", 2, jax.vmap(jaxcau.batch_max, out_axes=None), X)
 
 # Shapes
 exact("broadcast_in_dim", 3, lambda x: lax.broadcast_in_dim(x, (6, 5, 4), (0, 2)), X[:, :1])

@@ -84,6 +84,29 @@ PROGRAMS = {
         {},
         batch(node("grad", batch(node("layer", node("pool")), **MEMBERS_IN_CHUNKS))),
     ),
+    "XLA would round the input of a maximum in two ways": (
+        {"derivative": "grad", "seed": 1},
+        batch(
+            batch(
+                node("layer", node("chain", node("noise"), node("pool", fn="max", mask="rows"))),
+                shared_x=True,
+                keys=True,
+            ),
+            shards="explicit",
+            size=2,
+        ),
+    ),
+    "a residual is on a mesh with other axis types": (
+        {"derivative": "grad"},
+        batch(
+            node(
+                "custom_vjp",
+                node("layer", batch(node("pool", fn="segment_sum", mask="entries"), axis=-1)),
+            ),
+            shards="explicit",
+            size=4,
+        ),
+    ),
     "kinds agree on a whole-batch function in a shard_map": (
         {"derivative": "grad"},
         batch(node("layer", node("shard_map", node("whole", fn="shared"))), via="objects"),

@@ -9,7 +9,7 @@ from jaxcau.interpreters.cuts.program import Step
 
 VIEWS = frozenset(
     """broadcast_in_dim copy name optimization_barrier pvary reshape reshard sharding_constraint
-    squeeze stop_gradient""".split()  # noqa: SIM905
+    squeeze stop_gradient once""".split()  # noqa: SIM905
 )
 """Primitives that cost nothing, since XLA need not move any data for them."""
 

@@ -31,7 +31,7 @@ from jaxcau.primitives.reductions import LOG_SUM_EXP, MOMENTS, SUM, Extreme, acc
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
 _VIEWS = frozenset(
-    """broadcast_in_dim convert_element_type copy name optimization_barrier pvary
+    """broadcast_in_dim convert_element_type copy name once optimization_barrier pvary
     reshape reshard sharding_constraint squeeze stop_gradient transpose""".split()  # noqa: SIM905
 )
 _SELECTIONS = frozenset(

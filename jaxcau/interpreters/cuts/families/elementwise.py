@@ -15,7 +15,7 @@ _NAMES = """
     real reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n
     sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
     sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32 threefry4x32 xor zeta
-    pbroadcast ppermute pvary
+    once pbroadcast ppermute pvary
 """
 
 

@@ -1,0 +1,29 @@
+"""The rules of `once_p`. Only its lowering does anything: a tangent is never compared."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import ad, batching
+
+from jaxcau.jaxprs import compat
+from jaxcau.primitives.once import once_p
+from jaxcau.rules.lowering import implement
+
+
+def run_once(x: Array) -> Array:
+    return lax.optimization_barrier(x)
+
+
+def run_once_on_cpu(x: Array) -> Array:
+    """XLA for JAX 0.10 drops a barrier before it fuses, but it never copies a division.
+
+    This divides by a one that XLA cannot fold.
+    """
+    return run_once(x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype))
+
+
+implement(once_p, run_once)
+compat.register_lowering(once_p, run_once_on_cpu, "cpu")
+once_p.def_impl(lambda x: x)
+batching.defvectorized(once_p)
+ad.deflinear2(once_p, lambda cotangent, _: [cotangent])
+ad.defjvp(once_p, lambda tangent, _: tangent)
