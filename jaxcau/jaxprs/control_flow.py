@@ -10,6 +10,7 @@ from jax.extend import core
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.shardings import broadcast_together
 
 BODIES: dict[str, Callable[[dict[str, Any]], Sequence[compat.Jaxpr]]] = {
     "scan": lambda params: [params["jaxpr"]],
@@ -47,8 +48,10 @@ def with_other_bodies(
                 return new
             # Under `vmap` each row has its own predicate. Rows that are done keep their carry.
             (goes_on,) = run(0, [*for_test, *carry])
-            spread = [lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)) for x in new]
-            return list(map(jnp.where, spread, new, carry))
+            spread = (lax.expand_dims(goes_on, range(goes_on.ndim, x.ndim)) for x in new)
+            return [
+                jnp.where(*broadcast_together(xs)) for xs in zip(spread, new, carry, strict=True)
+            ]
 
         return lax.while_loop(lambda carry: jnp.any(run(0, [*for_test, *carry])[0]), iterate, first)
     if name == "cond":

@@ -19,6 +19,9 @@ SHRUNK = {
         "[('binary', 0, 1, 32), ('reduce', 0, 3, 784)], (6, 4, 4), 0, "
         "'chunked', 3, None, (), ('grad',)"
     ),
+    "a while_loop under vmap, whose carry is sharded and whose predicate is not": (
+        "[('while_loop', 0, 1, 2972)], (4, 4, 6), 2, 'explicit mesh', 2, None, (), (), 'float32'"
+    ),
     "a maximum whose axes vmap has made NumPy integers": (
         "[('cond', 0, 1, 220), ('select', 0, 0, 294)], (8, 8), 1, "
         "'apply_chunked', 5, None, ('vmap',), ()"
