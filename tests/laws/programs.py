@@ -301,6 +301,9 @@ def _problems(node):
         differs = any(not (axis.members or axis.shared_x) for axis in layer.batch)
         yield "state may differ along other axes", layer.kind != "layer" or not differs
         yield "the state is dropped", node.is_under("example_cond", *RULES)
+        is_typed = any(above.flag("check_vma") for above in node.above)
+        is_compared = node.is_under("cond", "scan", "while")
+        yield "JAX refuses state that starts to vary over devices", is_typed and is_compared
     if kind == "pool":
         is_extreme = flag("fn") in ("max", "min", "top_k", "logsumexp")
         yield "complex values have no order", is_extreme and flag("value") == "complex"

@@ -96,6 +96,10 @@ PROGRAMS = {
             size=2,
         ),
     ),
+    "a loop carries state that comes to differ along an Explicit axis": (
+        {},
+        batch(batch(node("layer", node("scan", node("pool")))), shards="explicit", size=4),
+    ),
     "a residual is on a mesh with other axis types": (
         {"derivative": "grad"},
         batch(

@@ -92,6 +92,19 @@ def test_a_ref_is_changed_as_by_the_function():
         assert_close(total[...], 1 + norm(X)[0])
 
 
+def test_a_custom_vjp_of_a_ref_raises_under_grad_outside_and_works_under_grad_inside():
+    doubled = jax.custom_vjp(lambda x: 2 * x)
+    doubled.defvjp(lambda x: (2 * x, None), lambda _, cotangent: (2 * cotangent,))
+
+    def f(w, x):
+        return jnp.sum(doubled(jax.new_ref(x)[...]) * w)
+
+    assert_close(chunked(jax.grad(f), (None, 0), chunk_size=3)(W[0], X), 2 * X.sum(0))
+    outside = jax.grad(chunked(f, (None, 0), chunk_size=3))
+    with pytest.warns(jaxcau.WholeBatchWarning), pytest.raises(TypeError, match="custom_vjp"):
+        outside(W[0], X)
+
+
 def test_a_second_eager_call_compiles_nothing(capsys):
     def f(w, x):
         jax.debug.callback(lambda mean: seen.append(mean), x.mean())
