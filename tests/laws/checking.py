@@ -88,7 +88,15 @@ def _run_product(evaluator, options, root, inputs, run):
         for warning in errors.WARNINGS:
             if any(map(warning.applies, root.walk())):
                 warnings.filterwarnings("ignore", f".*{warning.message}")
+        if any(map(_is_control_flow_on_an_explicit_axis, root.walk())):
+            inputs = jax.device_put(inputs, jax.P())
         return _runner(options, root, run)(partial(evaluator.results, options, root), inputs)
+
+
+def _is_control_flow_on_an_explicit_axis(node):
+    """JAX itself cannot map its operands over such an axis, if they start on no mesh."""
+    is_explicit = any(above.flag("shards") == "explicit" for above in node.above)
+    return node.kind in ("cond", "scan", "while") and is_explicit
 
 
 def _runner(options, root, default):

@@ -69,14 +69,6 @@ def replicated(tree):
     return jax.tree.map(lambda x: jax.reshard(x, jax.P()) if is_sharded(x) else x, tree)
 
 
-def first_carry(inputs):
-    """JAX cannot map a loop's carry over an Explicit axis if it starts on no mesh."""
-    is_explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    needs_mesh = lambda x: is_explicit and jax.typeof(x).sharding.mesh.empty
-    place = lambda x: jax.reshard(x, jax.P()) if needs_mesh(x) else x
-    return jax.tree.map(place, inputs.unchanged(inputs.x))
-
-
 def mesh_axes(node):
     return ("rows", "columns")[: len(node.options.mesh)]
 
@@ -193,7 +185,7 @@ class Product(Evaluator):
         reverse = node.options.reverse
         if not node.options.stacked:
             step = lambda outputs, _: (self.inner(node, inputs.after(outputs)), None)
-            return lax.scan(step, first_carry(inputs), length=STEPS, reverse=reverse)[0]
+            return lax.scan(step, inputs.unchanged(inputs.x), length=STEPS, reverse=reverse)[0]
 
         def run_one(x, variables):
             y, *updates = self.inner(node, Inputs(*variables, x, *inputs[4:]))
@@ -204,7 +196,7 @@ class Product(Evaluator):
 
     def run_while(self, node, inputs):
         step = lambda _, outputs: self.inner(node, inputs.after(outputs))
-        return lax.fori_loop(inputs.zero, inputs.zero + STEPS, step, first_carry(inputs))
+        return lax.fori_loop(inputs.zero, inputs.zero + STEPS, step, inputs.unchanged(inputs.x))
 
     def run_cond(self, node, inputs):
         first, second = (functools.partial(self.run, child) for child in node.children)

@@ -100,6 +100,16 @@ PROGRAMS = {
         {},
         batch(batch(node("layer", node("scan", node("pool")))), shards="explicit", size=4),
     ),
+    "a second derivative of a cond along an Explicit axis": (
+        {"derivative": "grad"},
+        batch(
+            node("grad", node("cond", node("affine"), node("affine"), take=1)),
+            shards="explicit",
+            via="chunks",
+            size=8,
+            chunk=1,
+        ),
+    ),
     "a residual is on a mesh with other axis types": (
         {"derivative": "grad"},
         batch(
