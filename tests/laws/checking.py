@@ -95,8 +95,7 @@ def _run_product(evaluator, options, root, inputs, run):
 
 def _is_control_flow_on_an_explicit_axis(node):
     """JAX itself cannot map its operands over such an axis, if they start on no mesh."""
-    is_explicit = any(above.flag("shards") == "explicit" for above in node.above)
-    return node.kind in ("cond", "scan", "while") and is_explicit
+    return node.kind in ("cond", "scan", "while") and node.is_on_explicit_axis
 
 
 def _runner(options, root, default):

@@ -143,6 +143,14 @@ class Node:
         return self.kind == "shard_map" or bool(self.flag("shards"))
 
     @property
+    def is_on_explicit_axis(self):
+        return any(node.flag("shards") == "explicit" for node in self.above)
+
+    @property
+    def has_varying_types(self):
+        return any(node.flag("check_vma") for node in self.above)
+
+    @property
     def devices(self):
         """The enclosing shard_map's axis, if this call names it."""
         if self.kind in ("layer", "whole", "hook") or self.flag("local"):
@@ -301,21 +309,20 @@ def _problems(node):
         differs = any(not (axis.members or axis.shared_x) for axis in layer.batch)
         yield "state may differ along other axes", layer.kind != "layer" or not differs
         yield "the state is dropped", node.is_under("example_cond", *RULES)
-        is_typed = any(above.flag("check_vma") for above in node.above)
-        is_compared = node.is_under("cond", "scan", "while")
-        yield "JAX refuses state that starts to vary over devices", is_typed and is_compared
+        is_compared = node.has_varying_types and node.is_under("cond", "scan", "while")
+        yield "JAX refuses state that starts to vary over devices", is_compared
     if kind == "pool":
         is_extreme = flag("fn") in ("max", "min", "top_k", "logsumexp")
         yield "complex values have no order", is_extreme and flag("value") == "complex"
         yield "takes no mask", flag("fn") in ("size", "index") and flag("mask")
     if kind == "collective":
         yield "no axis to name", not node.meeting_axes
-        is_typed = any(n.flag("check_vma") or n.flag("shards") == "explicit" for n in node.above)
+        is_typed = node.has_varying_types or node.is_on_explicit_axis
         yield "JAX's collectives over a vmap axis fail on types that name a mesh", is_typed
     if kind == "hook" or flag("operand"):
         yield "a shared operand is mapped", any(axis.members for axis in node.batch)
     if kind == "example_cond":
-        is_explicit = any(above.flag("shards") == "explicit" for above in node.above)
+        is_explicit = node.is_on_explicit_axis
         yield "JAX's cond cannot broadcast a NumPy operand along an explicit axis", is_explicit
     if node.is_under("example_cond"):
         yield "cond broadcasts what is shared", node.draws or flag("value") == "parameter"
