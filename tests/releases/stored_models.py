@@ -1,8 +1,8 @@
 """One small model of each sort that users store. Pickles name this module and its classes.
 
 `python tests/releases/stored_models.py FOLDER` records the installed jaxcau as a release: for each
-model a pickle, an Orbax checkpoint, its leaves and its output, and the public signatures. Run it
-with the oldest supported JAX, whose files the newer ones can read.
+model a pickle, an Orbax checkpoint, its leaves and its output; and for the public names a pickle
+and their signatures. Run it with the oldest supported JAX, whose files the newer ones can read.
 """
 
 import inspect
@@ -10,6 +10,7 @@ import json
 import pickle
 import pkgutil
 import sys
+import types
 import warnings
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
+from jax.extend.core import Primitive
 
 import jaxcau
 from jaxcau import interop, nn
@@ -60,6 +62,10 @@ def call_plain(inputs):
 
 def chain():
     return nn.Sequential(nn.Linear(4, 2, key=KEY).freeze(), nn.BatchNorm(2).eval(), jax.nn.relu)
+
+
+def pooling_functions():
+    return nn.Linear(4, 2, key=KEY) >> jaxcau.batch_cumsum >> jaxcau.batch_logsumexp
 
 
 def linen_layer():
@@ -107,6 +113,7 @@ MODELS = {
     ),
     "VectorQuantizer": (lambda: nn.VectorQuantizer(3, 4, key=KEY), call_plain(VECTORS)),
     "Sequential": (chain, call_plain(VECTORS)),
+    "PoolingFunctions": (pooling_functions, call_plain(VECTORS)),
     "UserLayer": (lambda: UserLayer(jnp.ones(4), jnp.tanh), call_plain(VECTORS)),
     "FromEquinox": (
         lambda: interop.FromEquinox(eqx.nn.MLP(4, 2, 3, 1, final_activation=jnp.tanh, key=KEY)),
@@ -170,6 +177,15 @@ def public_names():
             yield from (f"{module}:{name}.{m}" for m in sorted(members) if not m.startswith("_"))
 
 
+def public_objects():
+    """Each exported function, class and label. A pickle has only the module and name of these."""
+    names = (name for name in public_names() if "." not in name.partition(":")[2])
+    objects = {name: pkgutil.resolve_name(name) for name in names}
+    return {
+        name: x for name, x in objects.items() if not isinstance(x, Primitive | types.ModuleType)
+    }
+
+
 def write_json(path, entries):
     lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -183,6 +199,7 @@ def record(folder):
     with checkpointer() as saver:
         saver.save(folder / "checkpoint", models)
     (folder / "checkpoint" / "commit_success.txt").write_text("")  # It holds an absolute path.
+    (folder / "names.pickle").write_bytes(pickle.dumps(public_objects()))
     write_json(folder / "leaves.json", {name: leaves_of(m) for name, m in models.items()})
     write_json(folder / "outputs.json", {name: outputs_of(name, m) for name, m in models.items()})
     write_json(folder / "signatures.json", {name: parameters_of(name) for name in public_names()})

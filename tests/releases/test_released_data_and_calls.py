@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,8 @@ def assert_is_as_recorded(release, name, model):
 
 def test_every_ready_layer_and_wrapper_has_a_model():
     wrappers = [name for name in interop.__all__ if name[0].isupper()]
-    assert RELEASES and {*nn.__all__, *wrappers} <= set(MODELS)
+    assert [release.name for release in RELEASES] == ["format_1", "format_2"]
+    assert {*nn.__all__, *wrappers} <= set(MODELS)
 
 
 @pytest.mark.parametrize(("release", "name"), STORED)
@@ -50,6 +52,13 @@ def test_a_checkpoint_restores_into_new_models(release):
         restored = loader.restore(release / "checkpoint", new)
     for name in new:
         assert_is_as_recorded(release, name, restored[name])
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_pickled_public_names_are_todays(release):
+    objects = pickle.loads((release / "names.pickle").read_bytes())
+    assert "jaxcau.extend:Way" in objects
+    assert objects == {name: pkgutil.resolve_name(name) for name in objects}
 
 
 def accepts_every_old_call(old, new):
