@@ -15,6 +15,8 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 
+from jaxcau.jaxprs import known
+
 # Two classes in JAX 0.10, one from 0.11. Drop the alias with 0.10.
 Jaxpr = core.ClosedJaxpr
 
@@ -57,7 +59,7 @@ _HIJAX_NAMES = {
 
 
 def is_hijax(eqn: core.JaxprEqn) -> bool:
-    return eqn.primitive.name.startswith(HIJAX)
+    return known.name_of(eqn).startswith(HIJAX)
 
 
 def expand_hijax(eqn: core.JaxprEqn, operands: Sequence[Array]) -> list[Array]:
@@ -72,12 +74,15 @@ def primal_jaxpr(eqn: core.JaxprEqn) -> AnyJaxpr:
 
 
 def operation_name(eqn: core.JaxprEqn) -> str:
-    """The name of the equation's primitive.
+    """The name of the equation's primitive, as `known.name_of` gives it.
 
     Flags such as `jax_remat3` turn checkpoints and custom derivatives into high-level primitives.
     Those get the name that they have with the flag off.
     """
-    return _HIJAX_NAMES.get(type(eqn.params.get("_prim")).__name__, eqn.primitive.name)
+    operation = type(eqn.params["_prim"]) if is_hijax(eqn) else None
+    if operation and operation.__module__.startswith("jax."):
+        return _HIJAX_NAMES.get(operation.__name__, known.name_of(eqn))
+    return known.name_of(eqn)
 
 
 def parameters(eqn: core.JaxprEqn) -> dict[str, Any]:
@@ -132,7 +137,7 @@ _CALLEES = {
 
 def callee_of(eqn: core.JaxprEqn) -> tuple[AnyJaxpr, list[bool]] | None:
     """If evaluating `eqn` amounts to calling one jaxpr, return it and which operands it takes."""
-    name, params = eqn.primitive.name, eqn.params
+    name, params = known.rule_name(eqn), eqn.params
     taken = [True] * len(eqn.invars)
     if name in _CALLEES:
         return params[_CALLEES[name]], taken
@@ -141,7 +146,8 @@ def callee_of(eqn: core.JaxprEqn) -> tuple[AnyJaxpr, list[bool]] | None:
         lengths = enumerate(params["const_lengths"])
         constants = [part == 2 for part, length in lengths for _ in range(length)]
         return params["jaxprs"].solve, constants + taken[len(constants) :]
-    if params.get("branches_platforms") == (("mosaic",), None):  # The first is for Pallas alone.
+    if name == COND and params.get("branches_platforms") == (("mosaic",), None):
+        # The first branch is for Pallas alone.
         return params["branches"][1], [False, *taken[1:]]
     return None
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from jax.extend import core
 
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import AnyJaxpr, Effect, Effects, is_axis_effect
 from jaxcau.jaxprs.tracing import inner_jaxprs
 
@@ -39,6 +39,6 @@ def _names_in_equation(eqn: core.JaxprEqn) -> frozenset[Hashable]:
         return frozenset(names if isinstance(names, tuple) else [names])
     axis_effects: list[Effect] = list(filter(is_axis_effect, eqn.effects))
     declared = frozenset(effect.name for effect in axis_effects)
-    if eqn.primitive.name == compat.SHARD_MAP:  # It binds the other names in its body itself.
+    if known.name_of(eqn) == compat.SHARD_MAP:  # It binds the other names in its body itself.
         return declared
     return declared.union(*map(axis_names, inner_jaxprs(eqn)))

@@ -12,7 +12,7 @@ import jax
 from jax import Array, lax
 from jax.extend import core
 
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.control_flow import BODIES, with_other_bodies
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import source_of
@@ -22,7 +22,7 @@ def is_on_another_mesh(eqn: core.JaxprEqn) -> bool:
     active = jax.sharding.get_abstract_mesh()
     if active.empty:
         return False
-    if eqn.primitive.name == "reshard" and eqn.params["dst_sharding"].mesh.empty:
+    if known.name_of(eqn) == "reshard" and eqn.params["dst_sharding"].mesh.empty:
         return True  # The transpose of resharding what had no mesh. JAX cannot vmap it over one.
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
@@ -38,7 +38,7 @@ def bind_on_active_mesh(eqn: core.JaxprEqn, *operands: Array) -> list[Array]:
         is_so = sharding.mesh.empty or (sharding.mesh == replicated.mesh and not any(sharding.spec))
         return x if is_so else jax.reshard(x, replicated)
 
-    name, xs = eqn.primitive.name, list(map(replicate, operands))
+    name, xs = known.rule_name(eqn), list(map(replicate, operands))
     if name in ("reshard", "sharding_constraint"):
         return xs
     if name == "remat2":

@@ -9,6 +9,7 @@ from jax.extend import core
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 from jaxcau.jaxprs.effects import has_side_effects, without_debug_effects
+from jaxcau.jaxprs.known import rule_name
 from jaxcau.jaxprs.rewriting import silence
 from jaxcau.jaxprs.tracing import bind_equation, source_of, trace
 
@@ -36,7 +37,7 @@ def with_jits_opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
     """
 
     def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
-        if eqn.primitive.name != compat.JIT:
+        if rule_name(eqn) != compat.JIT:
             return bind_equation(eqn, operands)
         if compat.is_library_call(eqn):
             # JAX caches the trace of such a function, so its source lines are of an earlier use.

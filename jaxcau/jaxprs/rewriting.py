@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from jax.extend import core
 
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Effects
 from jaxcau.jaxprs.effects import (
     axis_names,
@@ -90,9 +90,10 @@ def silence(code: Code) -> Code:
 
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         names = (*compat.CALLBACKS, "probe", "rowwise")
-        if eqn.primitive.name in names and not eqn.outvars:
+        if known.name_of(eqn) in names and not eqn.outvars:
             return []
-        if "is_quiet" in eqn.params:  # It holds Python code, and silences that when it traces it.
+        if known.name_of(eqn) and "is_quiet" in eqn.params:
+            # It holds Python code, and silences that when it traces it.
             changes = {"is_quiet": True, "out_effects": frozenset(eqn.effects)}
             return [eqn.replace(params=eqn.params | changes)]
         return [eqn]

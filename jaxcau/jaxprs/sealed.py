@@ -12,14 +12,14 @@ import jax
 from jax import Array
 from jax.extend import core
 
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.tracing import bind_equation, run, type_of_atom
 
 
 def is_sealed(eqn: core.JaxprEqn) -> bool:
-    return compat.is_hijax(eqn) or eqn.primitive.name in compat.CUSTOM_DERIVATIVES
+    return compat.is_hijax(eqn) or known.name_of(eqn) in compat.CUSTOM_DERIVATIVES
 
 
 def edit_sealed(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax.extend import core
 
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import AnyJaxpr
 from jaxcau.jaxprs.tracing import inner_jaxprs
 from jaxcau.primitives.call import layer_cau_p
@@ -57,7 +57,7 @@ def contents_of_equation(eqn: core.JaxprEqn) -> Contents:
         return Contents(pools=not draws_key, reads_labels=True)
     inner = _union(list(map(contents_of, inner_jaxprs(eqn))))
     outer = Contents(
-        pools_in_branch=inner.pools and eqn.primitive.name in (compat.COND, compat.WHILE),
+        pools_in_branch=inner.pools and known.name_of(eqn) in (compat.COND, compat.WHILE),
         reads_labels=eqn.primitive in (layer_cau_p, keep_shared_p, probe_p),
     )
     return _union([inner, outer])

@@ -3,7 +3,7 @@
 import jax
 from jax.extend import core
 
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.rewriting import rewrite
@@ -88,9 +88,9 @@ def guard_predicates(jaxpr: AnyJaxpr, name: str, label: Label, size: Size) -> An
     def edit(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
         if is_sealed(eqn):
             return [edit_sealed(eqn, lambda body: guard_predicates(body, name, label, size), axes)]
-        if eqn.primitive.name == compat.COND:
+        if known.name_of(eqn) == compat.COND:
             return [guard(eqn.invars[0], eqn), eqn]
-        if eqn.primitive.name == compat.WHILE:
+        if known.name_of(eqn) == compat.WHILE:
             test = eqn.params["cond_jaxpr"]
             eqns = [*test.eqns, guard(compat.bare(test).outvars[0], eqn)]
             guarded = compat.with_equations(test, eqns, test.effects)

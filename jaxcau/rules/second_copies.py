@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxcau.interpreters.cuts.flattening import flatten
-from jaxcau.interpreters.cuts.graph import Value, size_in_bytes
+from jaxcau.interpreters.cuts.graph import size_in_bytes
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
@@ -108,11 +108,4 @@ def _is_linear(rule: core.JaxprEqn) -> bool:
         if node.name in ("add", "add_any", "sub") and node.outputs[0] in reached
     ]
     terms = [*graph.outputs, *(value for node in sums for value in node.inputs)]
-    return all(value in reached or _is_zero(value) for value in terms)
-
-
-def _is_zero(value: Value) -> bool:
-    """Whether `value` is a scalar constant 0, perhaps broadcast or converted to another dtype."""
-    while value.producer and value.producer.name in ("broadcast_in_dim", "convert_element_type"):
-        value = value.producer.inputs[0]
-    return value.constant is not None and not value.ndim and bool(value.constant == 0)
+    return all(value in reached or value.number() == 0 for value in terms)

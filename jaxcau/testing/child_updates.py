@@ -166,7 +166,7 @@ def _walk(jaxpr: core.Jaxpr, is_pruned: bool) -> Iterator[str]:
     read = {id(var) for eqn in jaxpr.eqns for var in eqn.invars} | set(map(id, jaxpr.outvars))
     for eqn in jaxpr.eqns:
         operation = eqn.params.get("_prim")
-        if eqn.primitive.name == "name":
+        if eqn.primitive is core.primitives.name_p:
             yield eqn.params["name"]
         elif operation is not None and type(operation).__name__ == "CheckpointName":
             yield operation.name  # With jax_remat3.

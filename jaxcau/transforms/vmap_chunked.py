@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
+from jaxcau.jaxprs import known
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.mapping import dims_of, vmap_flat
 from jaxcau.jaxprs.shardings import shard_axis
@@ -105,7 +106,7 @@ def _run(
     jaxpr, positions = mark_opaque(example.jaxpr), select(example.axes, example.result.is_data)
     # all_gather gives each row a copy of all the rows, whose type would name one mesh axis twice.
     # So the rows are traced unsharded, and are sharded again when the jaxpr is cut.
-    sees_all_rows = any(eqn.primitive.name == "all_gather" for eqn in all_equations(jaxpr))
+    sees_all_rows = any(known.name_of(eqn) == "all_gather" for eqn in all_equations(jaxpr))
     in_types = None if sees_all_rows else shards_in_types(arguments.mapped, dims)
     axis = (in_types or Shards()).axis(axis_name, chunking.rows)
 

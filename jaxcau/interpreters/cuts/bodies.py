@@ -25,24 +25,30 @@ from jaxcau.jaxprs.lists import select
 class NeedsOtherChunksError(Exception):
     """In the body of some control flow, one chunk needs what the others compute.
 
-    Where it is known, `reader` is the node that has to wait, and `awaited` is what it waits for.
+    Where they are known, `waiting` has the nodes that have to wait, and what each waits for.
     """
 
-    def __init__(self, reader: Node | None = None, awaited: Value | None = None) -> None:
-        self.reader, self.awaited = reader, awaited
+    def __init__(self, waiting: dict[Node, Value | None] | None = None) -> None:
+        self.waiting = waiting or {}
 
 
 def build_body(graph: Graph, candidates: Candidates, chosen: Choices, inputs: list[Var]) -> Program:
     """The program for one chunk, whose `inputs` say in which form each argument arrives."""
     builder = Builder(graph, candidates, inputs)
     runs = demands.decide_runs(graph, candidates, chosen, (), (), is_on_device=False)
+    waiting: dict[Node, Value | None] = {}
     for node in graph.nodes:
         for option in runs[node]:
             num_before = len(builder.steps)
-            _add_node(builder, node, option)
+            try:
+                _add_node(builder, node, option)
+            except NeedsOtherChunksError as error:  # Go on, to find all that waits.
+                waiting |= error.waiting
             for step in builder.steps[num_before:]:
                 if stored := next(step.stored_inputs(), None):
-                    raise NeedsOtherChunksError(node, stored.value)
+                    waiting.setdefault(node, stored.value)
+    if waiting:
+        raise NeedsOtherChunksError(waiting)
     return builder.finish()
 
 
@@ -94,4 +100,4 @@ def _add_cut(builder: Builder, node: Node, option: Option, is_part: list[bool]) 
 
 def _must_wait(node: Node, is_part: list[bool]) -> NeedsOtherChunksError:
     awaited = select(node.inputs, is_part) or node.inputs
-    return NeedsOtherChunksError(node, awaited[0] if awaited else None)
+    return NeedsOtherChunksError({node: awaited[0] if awaited else None})

@@ -85,7 +85,8 @@ class Builder:
 def apply_option(node: Node, option: Option, chunk: Chunk, *operands: Any) -> Any:
     """Calls the way's `apply` for one chunk. With a carry, the first of `operands` is the state."""
     piece = Piece(node, chunk, option.cut)
-    return (option.way.apply or Piece.bind)(piece, *operands)
+    with node.eqn.ctx.manager:
+        return (option.way.apply or Piece.bind)(piece, *operands)
 
 
 def result_vars(node: Node, option: Option) -> list[Var]:

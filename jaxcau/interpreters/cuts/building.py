@@ -129,7 +129,8 @@ class _ProgramBuilder(Builder):
             return False
         (result,) = node.outputs
         dtype = result.aval.dtype
-        if not jnp.issubdtype(dtype, jnp.inexact) or not all(
+        is_linear = sums.linear_operands(node, [True] * len(node.inputs))
+        if not (is_linear and jnp.issubdtype(dtype, jnp.inexact)) or not all(
             x in self._open_sums
             and self._uses[x] == 1
             and x.size == result.size

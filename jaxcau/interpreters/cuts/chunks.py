@@ -157,7 +157,7 @@ class Piece:
         _, rows, outer, inner = self.cut
         if outer * rows * inner > largest_position():
             raise ValueError(
-                f"{self.node.name} at {self.node.user_line()} needs positions along an axis of "
+                f"{self.node.title} at {self.node.user_line()} needs positions along an axis of "
                 f"{outer * rows * inner:,} entries, which int32 cannot hold. Enable jax_enable_x64."
             )
         return self.chunk.start * inner

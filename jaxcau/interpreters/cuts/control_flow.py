@@ -1,18 +1,21 @@
 """Cuts `scan`, `while_loop`, `cond`, and a chunked call inside another.
 
-The question is whether the loop over the chunks can go around the control flow. There are three
+The question is whether the loop over the chunks can go around the control flow. There are four
 outcomes, from best to worst:
 
 1. *Through.* Inside the body, no chunk needs another, as in an RNN. Each chunk runs the whole loop
    by itself, and a sum that is only added up or stacked stays a part until the pass ends. The node
    gets an option, like any other.
-2. *Unrolled.* The body needs the whole batch, as with a BatchNorm in it, and the scan is short. It
+2. *Split.* A scan does more than that with its totals, but no row needs the result. That work moves
+   to a second scan, and chunks go through the first: see `fission`.
+3. *Unrolled.* The body needs the whole batch, as with a BatchNorm in it, and the scan is short. It
    is inlined, and its steps are planned with all the rest.
-3. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
+4. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
 
 A scan over the rows themselves is an ordinary way with a carry: see `families/sequences`.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +23,11 @@ from typing import Any
 
 from jax import Array
 
+from jaxcau.interpreters.cuts import fission
 from jaxcau.interpreters.cuts.bodies import NeedsOtherChunksError, build_body
 from jaxcau.interpreters.cuts.choosing import Choices, choose
 from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
+from jaxcau.interpreters.cuts.flattening import Rewrites
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Form, Program, Var, as_part, run_on_chunk
 from jaxcau.interpreters.cuts.propagation import Candidates, Option, links_of
@@ -51,16 +56,16 @@ def has_rows(node: Node, candidates: Candidates) -> bool:
     return any(map(candidates.of, [*node.inputs, *node.outputs, *node.inner_values()]))
 
 
-def find_options(graph: Graph, candidates: Candidates) -> set[Node]:
+def find_options(graph: Graph, candidates: Candidates) -> dict[Node, FlatFunction | None]:
     """Adds to `candidates` the options that cut through control flow, innermost first.
 
-    Returns the nodes that have none, and should be inlined instead.
+    Returns the nodes that have none, and should be rewritten first.
     """
-    inlined = set()
+    rewrites: dict[Node, FlatFunction | None] = {}
     for node in graph.nodes:
         if not (node.bodies and has_rows(node, candidates)):
             continue
-        inlined_inside = set().union(*(find_options(body, candidates) for body in node.bodies))
+        inside = collections.ChainMap(*(find_options(body, candidates) for body in node.bodies))
         options, failures = [], []
         for fixed in _alternatives(node, candidates):
             try:
@@ -68,12 +73,10 @@ def find_options(graph: Graph, candidates: Candidates) -> set[Node]:
             except NeedsOtherChunksError as error:
                 failures.append(error)
         if node not in candidates.options:  # Otherwise it is a scan along the rows.
-            inlined |= inlined_inside
-            if not options and not inlined_inside and _is_worth_inlining(node, failures[0]):
-                inlined.add(node)
+            rewrites |= inside if options or inside else _rewrite(node, failures[0], candidates)
         if options:
             candidates.options.setdefault(node, []).extend(options)
-    return inlined
+    return rewrites
 
 
 def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cut]]:
@@ -91,29 +94,34 @@ def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cu
         yield {b: cut._replace(axis=cut.axis - extra) for a, b, extra in links if a is largest}
 
 
-def _is_worth_inlining(node: Node, failure: NeedsOtherChunksError) -> bool:
+def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates) -> Rewrites:
+    """What to do with control flow that no chunk can run by itself. Nothing leaves it outside."""
     if node.name != "scan":
-        return node.name == chunked_p.name
+        return {node: None} if node.name == chunked_p.name else {}
+    if split := fission.find(node, failure.waiting, lambda inner: has_rows(inner, candidates)):
+        return {node: split}
     (body,), length = node.bodies, node.params["length"]
     most = (
         _MOST_DEPENDENT_STEPS
         if _waits_for_previous_step(node, failure)
         else _MOST_INDEPENDENT_STEPS
     )
-    return 0 < length <= most and length * len(body.nodes) <= _MOST_EQUATIONS_UNROLLED
+    is_short = 0 < length <= most and length * len(body.nodes) <= _MOST_EQUATIONS_UNROLLED
+    return {node: None} if is_short else {}
 
 
 def _waits_for_previous_step(scan: Node, failure: NeedsOtherChunksError) -> bool:
-    """Whether what the body waits for depends, through the carry, on the node that waits."""
+    """Whether what the first node waits for depends, through the carry, on that node."""
     (body,), (consts, count) = scan.bodies, compat.scan_counts(scan.eqn)
     previous = dict(zip(body.inputs[consts : consts + count], body.outputs, strict=False))
     seen: set[Value] = set()
-    stack: list[Value | None] = [failure.awaited]
+    reader, awaited = next(iter(failure.waiting.items()), (None, None))
+    stack = [awaited]
     while stack:
         if (value := stack.pop()) and value not in seen:
             seen.add(value)
             stack += value.producer.inputs if value.producer else [previous.get(value)]
-    return not failure.reader or not seen.isdisjoint(failure.reader.outputs)
+    return not reader or not seen.isdisjoint(reader.outputs)
 
 
 def _layout_of(var: Var) -> Layout:

@@ -37,17 +37,17 @@ def cut(
 ) -> CutFunction:
     """Cuts `graph`, whose inputs and outputs hold the rows along `in_axes` and `out_axes`.
 
-    `is_on_device` is false if the batch stays on the host. `may_inline` allows short scans to be
-    unrolled and inner chunked calls to be opened, which gives a new graph to start again from.
+    `is_on_device` is false if the batch stays on the host. `may_inline` allows scans to be split
+    or unrolled, and inner chunked calls to be opened, which gives a new graph to start again from.
     """
     while True:
         pairs = zip([*graph.inputs, *graph.outputs], [*in_axes, *out_axes], strict=True)
         seeds = [(value, axis) for value, axis in pairs if axis is not None]
         candidates = Candidates(graph, seeds, chunking.rows, bool(chunking.shards.names))
-        inlined = control_flow.find_options(graph, candidates)
-        if not (inlined and may_inline):
+        rewrites = control_flow.find_options(graph, candidates)
+        if not (rewrites and may_inline):
             break
-        graph = inline(graph, inlined)
+        graph = inline(graph, rewrites)
 
     def build(graph: Graph, batch: Sequence[Value]) -> Program:
         # Under a memory limit the chunk size is not known yet, so guess one.

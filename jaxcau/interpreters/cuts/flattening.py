@@ -7,7 +7,7 @@ implementation. Only control flow and `rowwise_p` keep graphs inside them.
 
 import dataclasses
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax.extend import core
 
 from jaxcau.interpreters.cuts import shortcuts
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.control_flow import BODIES
 from jaxcau.jaxprs.lists import select, split_at, substitute
@@ -26,6 +26,9 @@ from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.rowwise import rowwise_p
 
 Callers = tuple[core.JaxprEqn, ...]
+
+Rewrites = Mapping[Node, FlatFunction | None]
+"""Nodes to replace by a function of their operands. None unrolls a scan, or opens a call."""
 
 # These primitives of jaxcau need no ways: they are replaced by a trace of their implementation.
 _IMPLEMENTED = (
@@ -57,20 +60,10 @@ def flatten(
     return builder.finish(inputs, builder.add_jaxpr(jaxpr, inputs, (), values))
 
 
-def inline(graph: Graph, chosen: Container[Node]) -> Graph:
-    """`graph`, with the `chosen` scans unrolled and the `chosen` chunked calls opened."""
+def inline(graph: Graph, chosen: Rewrites) -> Graph:
+    """`graph`, with the `chosen` nodes replaced, at any depth."""
     builder, inputs = _GraphBuilder(), [Value(value.aval) for value in graph.inputs]
     return builder.finish(inputs, builder.add_graph(graph, inputs, chosen))
-
-
-def with_outputs(graph: Graph, outputs: list[Value]) -> Graph:
-    """The part of `graph` that `outputs` and the effects need."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.nodes):
-        if node.has_effects or not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            nodes.append(node)
-    return Graph(graph.inputs, nodes[::-1], outputs)
 
 
 class _GraphBuilder:
@@ -81,7 +74,7 @@ class _GraphBuilder:
         self.nodes: list[Node] = []
 
     def finish(self, inputs: list[Value], outputs: list[Value]) -> Graph:
-        return with_outputs(Graph(inputs, self.nodes, outputs), outputs)
+        return Graph(inputs, self.nodes, outputs).needed()
 
     def add_node(self, template: Node, inputs: Sequence[Value], **changes: Any) -> list[Value]:
         node = dataclasses.replace(template, inputs=list(inputs), **changes)
@@ -126,7 +119,7 @@ class _GraphBuilder:
         if callers:
             names = callers[-1].source_info.name_stack + eqn.source_info.name_stack
             eqn = eqn.replace(source_info=eqn.source_info.replace(name_stack=names))
-        name, inside = eqn.primitive.name, (*callers, eqn)
+        name, inside = known.rule_name(eqn), (*callers, eqn)
         if name not in _IMPLEMENTED and is_on_another_mesh(eqn):
             return self.add_function(functools.partial(bind_on_active_mesh, eqn), inputs, inside)
         if name == "optimization_barrier":
@@ -173,9 +166,7 @@ class _GraphBuilder:
 
     # From graphs
 
-    def add_graph(
-        self, graph: Graph, arguments: Sequence[Value], chosen: Container[Node]
-    ) -> list[Value]:
+    def add_graph(self, graph: Graph, arguments: Sequence[Value], chosen: Rewrites) -> list[Value]:
         """Copies the nodes of `graph`, and inlines those in `chosen`."""
         values = dict(zip(graph.inputs, arguments, strict=True))
         groups: dict[object, object] = {None: None}
@@ -185,6 +176,8 @@ class _GraphBuilder:
                 bodies = [inline(body, chosen) for body in node.bodies]
                 barrier = groups.setdefault(node.barrier, object())
                 results = self.add_node(node, inputs, bodies=bodies, barrier=barrier)
+            elif function := chosen[node]:
+                results = self.add_function(function, inputs, node.callers)
             elif node.name == "scan":
                 results = self._unroll(node, inputs, chosen)
             else:
@@ -192,7 +185,7 @@ class _GraphBuilder:
             values.update(zip(node.outputs, results, strict=True))
         return [values.get(value, value) for value in graph.outputs]
 
-    def _unroll(self, scan: Node, inputs: list[Value], chosen: Container[Node]) -> list[Value]:
+    def _unroll(self, scan: Node, inputs: list[Value], chosen: Rewrites) -> list[Value]:
         inside = (*scan.callers, scan.eqn)
         constants, carry, xs = split_at(inputs, *compat.scan_counts(scan.eqn))
         slices = [self._unstack(x, inside) for x in xs]

@@ -13,13 +13,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import core, source_info_util
 from jax.typing import ArrayLike
 
-from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs import compat, fingerprint, known
 from jaxcau.jaxprs.effects import has_side_effects
-from jaxcau.jaxprs.tracing import Aval, bind_equation
+from jaxcau.jaxprs.tracing import Aval, bind_equation, is_tracer
 
 _MOST_FRAMES = 32
 _INSTALLED = re.compile(r"(site|dist)-packages|^<frozen|[/\\]lib[/\\]python\d")
@@ -57,6 +58,17 @@ class Value:
     def nbytes(self) -> int:
         return size_in_bytes(self.aval)
 
+    def number(self) -> Any:
+        """What every element is, if the value is a constant scalar, perhaps broadcast or cast."""
+        if not self.producer:
+            is_scalar = self.constant is not None and not (self.ndim or is_tracer(self.constant))
+            return np.asarray(self.constant).astype(self.aval.dtype) if is_scalar else None
+        if self.producer.name not in ("broadcast_in_dim", "convert_element_type"):
+            return None
+        number = self.producer.inputs[0].number()
+        is_kept = number is not None and (number == 0 or np.can_cast(number.dtype, self.aval.dtype))
+        return number if is_kept else None
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Node:
@@ -74,9 +86,15 @@ class Node:
     wait for another's pass. The nodes of one barrier share this token."""
     sample: "Graph | None" = None
     """For `rowwise_p`: its function, traced for a few rows."""
+    name: str = dataclasses.field(init=False)
+    """What rules know it by. It is empty if none may be applied to it: see `known`."""
+
+    def __post_init__(self) -> None:
+        self.name = known.rule_name(self.eqn)
 
     @property
-    def name(self) -> str:
+    def title(self) -> str:
+        """What messages call it."""
         return self.eqn.primitive.name
 
     @property
@@ -126,6 +144,15 @@ class Graph:
             yield node
             for body in node.bodies:
                 yield from body.all_nodes()
+
+    def needed(self) -> "Graph":
+        """The part of it that lies between its inputs and its outputs or effects."""
+        needed, given, nodes = set(self.outputs), set(self.inputs), []
+        for node in reversed(self.nodes):
+            if node.has_effects or any(x in needed and x not in given for x in node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return Graph(self.inputs, nodes[::-1], self.outputs)
 
     def run(self, *arguments: Array) -> list[Array]:
         """Evaluate it on whole arrays."""

@@ -5,8 +5,12 @@ only added up, as for an embedding's gradient, one (V, D) table does instead of 
 The transpose gathers from N broadcast copies of a table, and can gather from the table itself.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts.graph import Node, Value
@@ -17,6 +21,7 @@ Shortcut = tuple[FlatFunction, list[Value]]
 
 # Indices that were unique or sorted within each table need not be so in a shared one.
 _NO_PROMISES = {"unique_indices": False, "indices_are_sorted": False}
+_MOST_TERMS_IN_SEQUENCE = 2**20
 
 
 def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
@@ -66,23 +71,41 @@ def _gather_from_copies(node: Node, table: Value, indices: Value) -> Shortcut | 
 
 def _sum_of_tables(node: Node, scatter: Node) -> Shortcut | None:
     (table, indices, updates), numbers = scatter.inputs, scatter.params["dimension_numbers"]
-    axes = numbers.operand_batching_dims
-    # A scatter would add up 16-bit values in 16 bits, and a sum does not.
-    is_wide_enough = table.aval.dtype.itemsize >= 4
+    axes, dtype, result = numbers.operand_batching_dims, table.aval.dtype, node.outputs[0]
     found = _one_copy(table, axes) if set(axes) == set(node.params["axes"]) else None
-    if not (found and is_wide_enough):
+    # A scatter would add up 16-bit values in 16 bits, and a sum does not. A complex infinity would
+    # not survive the product below.
+    is_complex = jnp.issubdtype(dtype, jnp.complexfloating)
+    if not found or dtype.itemsize < 4 or (is_complex and table.number() != 0):
         return None
-    one_table = lax.ScatterDimensionNumbers(
+    # A scatter adds in sequence, and in float32 it stalls. So very many examples take turns at
+    # several tables, along a new first axis.
+    can_stall = dtype in (jnp.float32, jnp.complex64)
+    count = -(-math.prod(indices.shape[:-1]) // _MOST_TERMS_IN_SEQUENCE) if can_stall else 1
+    first = [0] if count > 1 else []
+
+    def renumbered(own: Sequence[int]) -> tuple[int, ...]:
+        return *first, *(axis + len(first) for axis in _renumbered(own, axes))
+
+    shared = lax.ScatterDimensionNumbers(
         numbers.update_window_dims,
-        _renumbered(numbers.inserted_window_dims, axes),
-        _renumbered(numbers.scatter_dims_to_operand_dims, axes),
+        renumbered(numbers.inserted_window_dims),
+        renumbered(numbers.scatter_dims_to_operand_dims),
     )
-    changes = {"dimension_numbers": one_table, **_NO_PROMISES}
+    changes = {"dimension_numbers": shared, **_NO_PROMISES}
     if scatter.params.get("out_sharding"):
-        changes["out_sharding"] = node.outputs[0].aval.sharding
+        spec = jax.P(*[None] * len(first), *result.aval.sharding.spec)
+        changes["out_sharding"] = result.aval.sharding.update(spec=spec)
 
     def add_up(x: Array, at: Array, new: Array) -> list[Array]:
-        first = found[0](x) * (table.size // node.outputs[0].size)
-        return scatter.bind(first, at, new, **changes)
+        start = found[0](x) * (table.size // result.size)
+        if not first:
+            return scatter.bind(start, at, new, **changes)
+        at = at if at.dtype.itemsize >= 4 else at.astype(np.int32)
+        examples = max(numbers.scatter_indices_batching_dims, key=lambda axis: at.shape[axis])
+        turn = lax.broadcasted_iota(at.dtype, (*at.shape[:-1], 1), examples) % count
+        at = jnp.concatenate([jnp.zeros_like(at[..., :1]) + turn, at], -1)
+        zeros = lax.broadcast(jnp.zeros_like(start), [count])
+        return [start + scatter.bind(zeros, at, new, **changes)[0].sum(0)]
 
     return add_up, [found[1], indices, updates]

@@ -16,7 +16,7 @@ from jaxcau.interpreters.kinds.graph import Arrays, Batch, Program, RunProgram, 
 from jaxcau.interpreters.kinds.joint_nodes import GroupEntry, JointNode, add_to_joint_node
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.rows import as_rows
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.compiling import run_compiled
 from jaxcau.jaxprs.lists import split_at
@@ -28,7 +28,7 @@ Apply = Callable[[Arrays, RunProgram], Arrays]
 
 def has_shared_predicate(op: Operation, open_program: OpenProgram) -> bool:
     """Whether `op` is control flow that takes the same path for every example."""
-    name, params = op.eqn.primitive.name, op.eqn.params
+    name, params = known.rule_name(op.eqn), op.eqn.params
     if name == "cond":
         return not op.mapped[0] and "branches_platforms" not in params
     if name != "while":

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs import compat, fingerprint, known
 from jaxcau.jaxprs.compat import AnyJaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.rewriting import rewrite
@@ -63,7 +63,7 @@ def _meanings_of_operators(jaxpr: AnyJaxpr) -> tuple[Hashable, ...]:
         with eqn.ctx.manager:
             if eqn.primitive is whole_p:
                 meanings.append(meaning_of(eqn.params["operator"], [x.aval for x in eqn.invars]))
-            elif eqn.primitive.name == compat.SHARD_MAP:
+            elif known.name_of(eqn) == compat.SHARD_MAP:
                 _call_inside(eqn, functools.partial(add_inner, eqn))
             else:
                 add_inner(eqn)

@@ -21,7 +21,7 @@ from jaxcau.interpreters.kinds.indices import Indices
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.reducing_points import Reductions
 from jaxcau.interpreters.opaque import trust
-from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs import compat, fingerprint, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names, has_side_effects
 from jaxcau.jaxprs.lists import split_at
@@ -105,7 +105,7 @@ class _Opener:
         op = Operation(named, inputs, label, self.builder.group, scope.owner)
         inside = dataclasses.replace(scope, names=names)
 
-        if primitive.name in _TRANSPARENT_CALLS:
+        if known.rule_name(eqn) in _TRANSPARENT_CALLS:
             return self.jaxpr(next(inner_jaxprs(eqn)), inputs, inside)
         if primitive is layer_cau_p and (opened := self._call(op, inside)) is not None:
             return opened
@@ -234,5 +234,4 @@ def _identity(op: Operation) -> Hashable:
 
 def _reads_label(eqn: core.JaxprEqn) -> bool:
     """Whether pooling could hide in `eqn`: in a jaxpr, a derivative rule or a hijax operation."""
-    is_hijax = eqn.primitive.name.startswith(compat.HIJAX)
-    return is_hijax or any(inner_jaxprs(eqn)) or contents_of_equation(eqn).reads_labels
+    return compat.is_hijax(eqn) or any(inner_jaxprs(eqn)) or contents_of_equation(eqn).reads_labels

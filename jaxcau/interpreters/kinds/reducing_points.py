@@ -12,7 +12,7 @@ from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
 from jaxcau.interpreters.kinds.graph import Contribution, Pool, Value
 from jaxcau.interpreters.kinds.indices import Indices
 from jaxcau.interpreters.kinds.operations import Operation
-from jaxcau.jaxprs import fingerprint
+from jaxcau.jaxprs import fingerprint, known
 from jaxcau.jaxprs.tracing import Aval, bind_equation
 from jaxcau.primitives.reducing import Axes, Reduction
 from jaxcau.primitives.reductions import MAX, MIN, SUM
@@ -56,7 +56,7 @@ class Reductions:
 
         None for one that needs the whole batch.
         """
-        name, params = op.eqn.primitive.name, op.eqn.params
+        name, params = known.rule_name(op.eqn), op.eqn.params
         is_alone = params.get("axis_name") in (op.label.user_name, (op.label.user_name,))
         if params.get("axis_index_groups") is None:
             if name in _REDUCING_COLLECTIVES:

@@ -16,7 +16,7 @@ from jaxcau.interpreters.kinds.builder import Builder
 from jaxcau.interpreters.kinds.equivalence import meaning_of
 from jaxcau.interpreters.kinds.graph import Value
 from jaxcau.interpreters.kinds.operations import Operation
-from jaxcau.jaxprs import compat, fingerprint
+from jaxcau.jaxprs import compat, fingerprint, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
@@ -71,7 +71,7 @@ def _once_only(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     It does not look inside a custom derivative, whose rule overrides those within it.
     """
     # A mapped io_callback has become a loop over the examples.
-    is_loop_over_batch = eqn.primitive.name == "scan" and eqn.params["length"] == _PROBE_SIZE
+    is_loop_over_batch = known.name_of(eqn) == "scan" and eqn.params["length"] == _PROBE_SIZE
     if compat.operation_name(eqn) in fingerprint.CUSTOM_DERIVATIVES or is_loop_over_batch:
         return
     for inner in (child for jaxpr in inner_jaxprs(eqn) for child in jaxpr.eqns):

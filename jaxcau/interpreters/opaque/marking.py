@@ -6,7 +6,7 @@ To *mark* an equation is to wrap it in `unmapped_p`, whose batching rule binds `
 from jax.extend import core
 
 from jaxcau.interpreters.opaque import trust
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.rewriting import rewrite
@@ -48,7 +48,7 @@ def _mark(eqn: core.JaxprEqn) -> core.JaxprEqn:
     """
     if not trust.has_opaque_code(eqn):
         return eqn
-    name = eqn.primitive.name
+    name = known.rule_name(eqn)
     if name in _CALLS:  # `error_if` is a call, which asks whether any row fails and then raises.
         is_transparent = not any(map(trust.reduces_under_vmap, next(inner_jaxprs(eqn)).eqns))
     else:
@@ -60,7 +60,7 @@ def _mark(eqn: core.JaxprEqn) -> core.JaxprEqn:
 
 def mark_inside(eqn: core.JaxprEqn) -> core.JaxprEqn:
     """`eqn`, with the opaque code in its bodies marked."""
-    if eqn.primitive.name not in _CALLS | _CONTROL_FLOW:
+    if known.rule_name(eqn) not in _CALLS | _CONTROL_FLOW:
         return eqn
     params = dict(eqn.params)
     for key, param in eqn.params.items():

@@ -11,6 +11,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxcau.interpreters.opaque import trust
+from jaxcau.jaxprs import known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.tracing import (
@@ -148,7 +149,7 @@ def _is_leaf(eqn: core.JaxprEqn) -> bool:
     return (
         trust.is_opaque(eqn)
         and not any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in eqn.invars + eqn.outvars)
-        and eqn.primitive.name not in ("call_exported", "rowwise")
+        and known.name_of(eqn) not in ("call_exported", "rowwise")
         and not any(inner_jaxprs(eqn))
         and not contents_of_equation(eqn).pools
     )

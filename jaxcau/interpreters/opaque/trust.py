@@ -9,14 +9,15 @@ examples are done and mask those that are, so the others' presence changes nothi
 import collections
 from collections.abc import Iterable, Iterator
 
+import jax
 from jax.extend import core
 
-from jaxcau.interpreters.cuts.families import foreign
+from jaxcau.interpreters.cuts.families import foreign, random_bits
 from jaxcau.interpreters.cuts.flattening import flatten
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import links_of
 from jaxcau.interpreters.cuts.ways import RULES
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names
 from jaxcau.jaxprs.mapping import Axis, mapped_outputs
@@ -40,7 +41,7 @@ _EQUINOX_GATES = ("unvmap_any", "unvmap_all", "nonbatchable")
 
 def is_opaque(eqn: core.JaxprEqn) -> bool:
     """Whether the cutter knows nothing of how this equation's primitive treats its rows."""
-    name = eqn.primitive.name
+    name = known.rule_name(eqn)
     if name in ("rowwise", *foreign.EQUINOX_REDUCTIONS):
         return True
     is_known = (
@@ -61,7 +62,7 @@ def reduces_under_vmap(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` is a primitive whose batching rule gives one result for the whole batch."""
     if not (is_opaque(eqn) and eqn.invars and eqn.outvars):
         return False
-    if eqn.primitive.name in (*_CALLBACKS, "rowwise") or compat.uses_refs(eqn.effects):
+    if known.name_of(eqn) in (*_CALLBACKS, "rowwise") or compat.uses_refs(eqn.effects):
         return False
     avals = [atom.aval for atom in eqn.invars]
     try:
@@ -78,7 +79,7 @@ def has_reducing_rule(eqn: core.JaxprEqn) -> bool:
 
 def has_masked_loop(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` contains one of Equinox's loops that mask the examples that are done."""
-    return any(inner.primitive.name == _EQUINOX_MASK for inner in equations_in(eqn))
+    return any(known.name_of(inner) == _EQUINOX_MASK for inner in equations_in(eqn))
 
 
 def may_be_rowwise(eqn: core.JaxprEqn) -> bool:
@@ -92,8 +93,10 @@ def may_be_rowwise(eqn: core.JaxprEqn) -> bool:
 
 def _needs_the_batch(eqn: core.JaxprEqn) -> bool:
     """Whether `eqn` under `vmap` depends on the whole batch, or on an example's place in it."""
-    has_rbg_key = any("rbg" in str(getattr(atom.aval, "dtype", "")) for atom in eqn.invars)
-    return has_rbg_key or eqn.primitive.name in ("index", "rng_bit_generator", "check")
+    avals = (atom.aval for atom in eqn.invars if isinstance(atom.aval, jax.core.ShapedArray))
+    keys = (aval for aval in avals if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+    shares_draws = not all(map(random_bits.has_independent_keys, keys))
+    return shares_draws or known.name_of(eqn) in ("index", "rng_bit_generator", "check")
 
 
 def only_steers_masked_loops(code: core.JaxprEqn | Jaxpr) -> bool:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from jax.extend import core
 
 from jaxcau.interpreters.cuts.cutting import cut
-from jaxcau.interpreters.cuts.flattening import flatten, with_outputs
-from jaxcau.interpreters.cuts.graph import Value
+from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.cuts.graph import Graph, Value
 from jaxcau.interpreters.cuts.program import Form, Program, Var, dependencies
 from jaxcau.interpreters.cuts.ties import find_ties
 from jaxcau.interpreters.plan.condensing import NARROW
@@ -44,7 +44,7 @@ def find_handover(
     graph = flatten(forward, values)
     # The derivative must find a maximum in its own copy of the values that it compares it with.
     tied = {value for tie in find_ties(graph) for node in tie.path for value in node.outputs}
-    primal = with_outputs(graph, graph.outputs[: len(out_axes)])
+    primal = Graph(graph.inputs, graph.nodes, graph.outputs[: len(out_axes)]).needed()
     function = cut(primal, in_axes, out_axes, chunking, may_inline=False)
     program = function.program
 

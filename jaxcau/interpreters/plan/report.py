@@ -32,7 +32,7 @@ class WholeArray(NamedTuple):
 
     def __str__(self) -> str:
         size, line = show_bytes(self.var.value.nbytes), self.node.user_line()
-        return f"{_show_type(self.var)} ({size}), for {self.node.name} at {line}"
+        return f"{_show_type(self.var)} ({size}), for {self.node.title} at {line}"
 
 
 def show_bytes(count: float) -> str:
@@ -239,7 +239,7 @@ def _describe_passes(schedule: Schedule, sizes: Sizes, noun: str) -> Iterator[st
             if awaited := _awaited(item, numbers):
                 yield f"  waits for {_some(dict.fromkeys(awaited))}"
         elif item.programs:
-            yield f"on the whole batch: {item.node.name} at {item.node.user_line()}"
+            yield f"on the whole batch: {item.node.title} at {item.node.user_line()}"
             for body in item.programs:
                 lines = _describe_passes(schedule.inner[body], sizes, noun)
                 yield from (f"  {line}" for line in lines)
@@ -268,7 +268,7 @@ def _goals(pass_: PlannedPass, program: Program, sizes: Sizes, noun: str) -> str
 def _total_name(total: Total) -> str:
     if reduction := total.node.params.get("reduction"):
         return type(reduction).__name__.lower()
-    return "sum" if total.combined is SUMMED else total.node.name.removeprefix("reduce_")
+    return "sum" if total.combined is SUMMED else total.node.title.removeprefix("reduce_")
 
 
 def _awaited(pass_: PlannedPass, numbers: dict[Total, int]) -> list[str]:
@@ -292,12 +292,12 @@ def _awaited(pass_: PlannedPass, numbers: dict[Total, int]) -> list[str]:
             totals.append(step)
         elif step.rows:
             node = reader or next((s for s in pass_.steps if var in s.inputs), step).node
-            rows.append(f"all the rows of {node.name}'s operand at {node.user_line()}")
+            rows.append(f"all the rows of {node.title}'s operand at {node.user_line()}")
         else:
             stack += [(source, step.node) for source in step.inputs]
     last = max((numbers[total] for total in totals), default=0)
     nodes = [_first_node(total) for total in reversed(totals) if numbers[total] == last]
-    return [*(f"{node.name} at {node.user_line()}" for node in nodes), *rows]
+    return [*(f"{node.title} at {node.user_line()}" for node in nodes), *rows]
 
 
 def _first_node(total: Total) -> Node:

@@ -28,6 +28,7 @@ from jaxcau.interpreters.cuts.families import (
 )
 from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.interpreters.cuts.ways import RULES, Way
+from jaxcau.jaxprs import known
 
 __all__ = [
     "elementwise",
@@ -52,7 +53,10 @@ def ways_of(node: Node) -> Iterable[Way]:
     A node with side effects has none, since each chunk would repeat them. The exception is
     `rowwise_p`, whose effects happen once for each row.
     """
+    registered = foreign.RULES.get(node.eqn.primitive)
     if node.has_effects and not node.sample:
         return ()
-    rule = foreign.RULES.get(node.eqn.primitive) or RULES.get(node.name)
-    return (rule or foreign.if_batching_says_so)(node)
+    if known.unknown_parameters(node.eqn) and not registered:
+        return ()
+    with node.eqn.ctx.manager:  # Such as `threefry_partitionable`, as it was for this equation.
+        return list((registered or RULES.get(node.name, foreign.if_batching_says_so))(node))

@@ -66,7 +66,7 @@ def _checked(node: Node, way: Way) -> Way:
 
     def fail(reason: str) -> ValueError:
         types = ", ".join(value.aval.str_short() for value in node.inputs)
-        return ValueError(f"The rule for cutting {node.name}({types}) gave {way!r}, but {reason}.")
+        return ValueError(f"The rule for cutting {node.title}({types}) gave {way!r}, but {reason}.")
 
     if not isinstance(way, Way):
         raise fail("it must give instances of jaxcau.extend.Way")

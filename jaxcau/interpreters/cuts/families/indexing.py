@@ -233,5 +233,4 @@ def _is_never_true(predicate: Value, counting: Value) -> bool:
         node.name == "broadcast_in_dim" or (node.name, node.inputs[0]) == ("lt", counting)
     ):
         return False
-    last = node.inputs[-1]
-    return last.constant is not None and not last.ndim and int(last.constant) == 0
+    return node.inputs[-1].number() == 0

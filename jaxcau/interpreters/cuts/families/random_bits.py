@@ -17,27 +17,29 @@ from jax.extend.random import threefry2x32_p
 
 from jaxcau.interpreters.cuts.chunks import Piece
 from jaxcau.interpreters.cuts.families.elementwise import elementwise
-from jaxcau.interpreters.cuts.graph import Node, Value
+from jaxcau.interpreters.cuts.graph import Node
 from jaxcau.interpreters.cuts.ways import Way, replaced, rule_for, same_axis
+from jaxcau.jaxprs.tracing import Aval
 
-_THREEFRY = "key<fry>"
+_THREEFRY = "threefry2x32"
+_INDEPENDENT = _THREEFRY, "threefry4x32", "philox2x32", "philox4x32"
 
 
-def _has_independent_keys(keys: Value) -> bool:
-    """An array of `rbg` keys draws everything from its first key."""
-    return str(keys.aval.dtype).startswith(("key<fry", "key<phx"))
+def has_independent_keys(keys: Aval) -> bool:
+    """Whether each key draws by itself. An array of `rbg` keys draws all from its first key."""
+    return keys.dtype in map(jax.random.key_dtype, _INDEPENDENT)
 
 
 @rule_for("random_seed", "random_fold_in")
 def for_each_key(node: Node) -> Iterable[Way]:
-    return elementwise(node) if _has_independent_keys(node.outputs[0]) else ()
+    return elementwise(node) if has_independent_keys(node.outputs[0].aval) else ()
 
 
 @rule_for("random_gamma", "random_poisson")
 def rejection_sampler(node: Node) -> Iterable[Way]:
     """Only the axes of the keys can be cut, since a key's draws depend on one another."""
     keys = node.inputs[0]
-    return same_axis(node, range(keys.ndim)) if _has_independent_keys(keys) else ()
+    return same_axis(node, range(keys.ndim)) if has_independent_keys(keys.aval) else ()
 
 
 @rule_for("random_bits", "random_split", "raw_bits")
@@ -58,10 +60,11 @@ def draw(node: Node) -> Iterable[Way]:
             return [first.astype(dtype) << 32 | second.astype(dtype)]
         return [(first ^ second).astype(dtype)]
 
-    if _has_independent_keys(keys):
+    if has_independent_keys(keys.aval):
         yield from same_axis(node, range(keys.ndim))
     # The axes of `shape` can be cut if an element needs no more than the two words of one hash.
-    is_positional = str(keys.aval.dtype) == _THREEFRY and jax.threefry_partitionable.value
+    is_threefry = keys.aval.dtype == jax.random.key_dtype(_THREEFRY)
+    is_positional = is_threefry and jax.threefry_partitionable.value
     if is_positional and streams * (2 if width == 64 else 1) <= 2:
         for axis in range(len(shape)):
             yield Way([None], [keys.ndim + axis] * streams, functools.partial(apply, axis))
