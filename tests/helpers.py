@@ -40,6 +40,14 @@ def temporary_bytes(function, *args):
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def optimised(function, *args):
+    """`jit(function)(*args)` as a user gets it: with the optimisations that the tests turn off."""
+    options = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    if jax.__version__ == "0.10.2":
+        options["xla_cpu_use_fusion_emitters"] = True
+    return jax.jit(function).lower(*args).compile(options)(*args)
+
+
 @contextlib.contextmanager
 def compilations():
     events = []

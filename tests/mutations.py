@@ -274,13 +274,17 @@ MUTATIONS = {
         "stall",
     ),
     "a compared value is computed again": Mutation(
-        "interpreters/cuts/ties.py", "self.exact.add(tie.source)", "pass", MORE_POOLING, "survives"
+        "interpreters/cuts/protections.py",
+        "self.exact.update(forks)",
+        "pass",
+        MORE_POOLING,
+        "survives",
     ),
     "a maximum is not restored": Mutation(
-        "interpreters/cuts/ties.py",
-        "self.restored[tie.comparison, tie.position] = extreme",
+        "interpreters/cuts/protections.py",
+        "self.restored |= dict.fromkeys(readers, extremes)",
         "pass",
-        WHOLE_BATCH,
+        "whole_batch/test_ties.py",
         "survives",
     ),
 }

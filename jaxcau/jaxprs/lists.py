@@ -5,7 +5,7 @@
 (['a', 'c'], ['X', 'b', 'Y'], ['X', None, 'Y'])
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -39,3 +39,11 @@ def split_at(items: Sequence[T], *lengths: int) -> list[list[T]]:
         pieces.append(list(items[start : start + length]))
         start += length
     return [*pieces, list(items[start:])]
+
+
+def bits_of(mask: int) -> Iterator[int]:
+    """The members of a set that is kept as the bits of an integer, the largest first."""
+    while mask:
+        bit = mask.bit_length() - 1
+        yield bit
+        mask ^= 1 << bit

@@ -32,7 +32,7 @@ from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_c
 from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.rules.dce import Pruned, prune_body, prune_equation
 from jaxcau.rules.jvp import Tangents, linearize
-from jaxcau.rules.second_copies import bind_second_copy, small_results_of_rules
+from jaxcau.rules.second_copies import bind_second_copy, read_by_rules, small_results_of_rules
 from jaxcau.rules.transpose import are_linear, transpose_body
 from jaxcau.rules.zeros import are_nonzero, with_zeros
 
@@ -96,10 +96,17 @@ def _split(
     num_outputs = len(out_axes)
     handover = Handover({}, out_axes, 0)
     if not has_symbolic_shapes(forward):
-        handover = find_handover(forward, (None,) * len(constants) + in_axes, out_axes, chunking)
+        # The residuals stand in `(*operands, *new residuals)`, and `forward` returns the new ones.
+        places = select(
+            linearized.residual_sources,
+            read_by_rules(linearized.linear)[: len(linearized.residual_sources)],
+        )
+        unseen = [num_outputs + place - len(avals) for place in places if place >= len(avals)]
+        all_axes = (None,) * len(constants) + in_axes
+        handover = find_handover(forward, all_axes, out_axes, chunking, unseen)
     computed_once = [
         *unrepeatable_results(forward),
-        *small_results_of_rules(forward, handover.affordable),
+        *small_results_of_rules(forward, handover.affordable, handover.tied),
     ]
     # The variables that the linear half may take from the forward one, each with its row axis.
     offered = dict.fromkeys(computed_once) | handover.worth_it

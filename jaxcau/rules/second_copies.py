@@ -10,7 +10,7 @@ copy. If they are large, the second copy raises when it is differentiated, unles
 linear.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import jax
 from jax import Array
@@ -18,7 +18,7 @@ from jax.extend import core
 
 from jaxcau.interpreters.cuts.flattening import flatten
 from jaxcau.interpreters.cuts.graph import size_in_bytes
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import bind_equation, equations_in, trace, types_of
@@ -32,12 +32,26 @@ def _rules_in(eqn: core.JaxprEqn) -> list[core.JaxprEqn]:
     ]
 
 
-def small_results_of_rules(jaxpr: Jaxpr, most_bytes: float) -> list[core.Var]:
-    """The results of the equations that contain a `custom_vjp` and have none over `most_bytes`."""
+def read_by_rules(linear: Jaxpr) -> list[bool]:
+    """Which inputs of a linearized function go to an equation that may hold a backward rule."""
+    read = {
+        id(atom)
+        for eqn in linear.eqns
+        if any(compat.is_hijax(x) or known.name_of(x) == "custom_lin" for x in equations_in(eqn))
+        for atom in eqn.invars
+    }
+    return [id(var) in read for var in compat.bare(linear).invars]
+
+
+def small_results_of_rules(
+    jaxpr: Jaxpr, most_bytes: float, tied: Container[core.Var]
+) -> list[core.Var]:
+    """The results of the equations that contain a `custom_vjp`, if none is too large or `tied`."""
     return [
         var
         for eqn in jaxpr.eqns
-        if all(size_in_bytes(var.aval) <= most_bytes for var in eqn.outvars) and _rules_in(eqn)
+        if all(size_in_bytes(var.aval) <= most_bytes and var not in tied for var in eqn.outvars)
+        and _rules_in(eqn)
         for var in eqn.outvars
     ]
 

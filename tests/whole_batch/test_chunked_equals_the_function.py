@@ -1,7 +1,6 @@
 """`chunked(f)` gives what `f` gives, in the memory that it says."""
 
 import functools
-import itertools
 import re
 
 import jax
@@ -24,7 +23,6 @@ from whole_batch_cases import (
 
 import jaxcau
 from benchmarks.counting import count_products
-from jaxcau import extend
 
 W, X = normal(0, 4, 4) / 2, normal(1, 14, 4)
 CASES = FLAT | WHOLE
@@ -264,46 +262,6 @@ def test_jax_checks_and_leak_checking_pass():
         for name in "norm and dropout", "a sum in a carry", "cumsum":
             f = FLAT[name]
             assert_close(with_gradient(chunked(f, 7))(W, X), with_gradient(f)(W, X), atol=1e-4)
-
-
-@jax.custom_jvp
-def drifting(x):
-    """Stands for XLA rounding differently: each loop that computes it gets another last digit."""
-    return drifting_p.bind(x)
-
-
-drifting.defjvp(lambda xs, dxs: (drifting(*xs), dxs[0]))
-drifting_p, traces = jax.extend.core.Primitive("drifting"), itertools.count()
-drifting_p.def_abstract_eval(lambda x: x)
-extend.implement(drifting_p, lambda x: x)
-extend.register_cuts(
-    drifting_p,
-    lambda x: [
-        extend.Way([axis], [axis], lambda _, x: [x * (1 + (-1) ** next(traces) * 3e-7)])
-        for axis in range(x.ndim)
-    ],
-)
-TIED = np.float32([[1, 9], [7, 2], [3, 4], [7, 1], [2, 3], [7, 8], [0, 5], [7, 6]])
-
-SELECTIONS = {
-    "maximum": lambda h: h.max(0),
-    "minimum": lambda h: (-h).min(0),
-    "pooled": jax.vmap(jaxcau.batch_max, out_axes=None),
-    "of segments": lambda h: jax.ops.segment_max(h, jnp.arange(8) % 2, 2),
-    "of each row": lambda h: (own := jnp.tile(h, 16).max(1)) * own.mean(),
-    "elementwise": lambda h: (own := jnp.maximum(h, 5.5)) * own.mean(),
-    "median": lambda h: jnp.where(h == jnp.sort(h, 0)[3], h, 0),
-    "a difference": lambda h: jnp.where(h.max(0) - h == 0, h, 0),
-}
-
-
-@pytest.mark.parametrize("name", SELECTIONS)
-@pytest.mark.parametrize("is_inside", [True, False])
-def test_a_selection_survives_a_chunk_that_rounds_differently(name, is_inside):
-    f = lambda x: jnp.sum(SELECTIONS[name](drifting(x)) ** 2)
-    wrap = functools.partial(jaxcau.chunked, chunk_size=2)
-    gradient = wrap(jax.grad(f)) if is_inside else jax.grad(wrap(f))
-    assert_close(jax.jit(gradient)(TIED), jax.grad(f)(TIED))
 
 
 def test_an_array_as_long_as_the_batch_that_comes_from_a_weight_is_named():

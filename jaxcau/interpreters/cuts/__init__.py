@@ -21,6 +21,7 @@ Read `ways` first, and then `cutting`, which calls the others. In the order of t
     control_flow    adds the options of `scan`, `while` and `cond`, with the help of `bodies`
     choosing        picks one option for each equation
     demands         makes the exceptions: what runs whole after all, or under two options
-    ties            protects comparisons such as `v == max(v)` from recomputation
+    ties            finds what recomputation would break, such as `v == max(v)`
+    protections     decides what to store or correct for those
     building        emits the steps of a `program.Program`
 """

@@ -19,16 +19,19 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcau.interpreters.cuts import demands, sums, ties
+from jaxcau.interpreters.cuts import demands, extremes, sums
 from jaxcau.interpreters.cuts.builder import Builder, apply_option, result_vars
 from jaxcau.interpreters.cuts.choosing import Choices
 from jaxcau.interpreters.cuts.chunks import Chunk, Cut
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
+from jaxcau.interpreters.cuts.protections import Protections
+from jaxcau.interpreters.cuts.ties import Tie
 from jaxcau.interpreters.cuts.ways import SUMMED, Carried, Combined
 from jaxcau.jaxprs.lists import scatter, select
 from jaxcau.jaxprs.shardings import vary, varying_axes
+from jaxcau.primitives.once import once_p
 from jaxcau.primitives.reductions import accumulator_dtype
 
 
@@ -40,18 +43,30 @@ def build_program(
     batch: Sequence[Value],
     is_on_device: bool,
     chunk_size: int = 1,
+    ties: Sequence[Tie] = (),
 ) -> Program:
     """Builds the steps for `graph`, of whose inputs those in `batch` have rows.
 
     For control flow that runs on whole arrays and makes passes inside its bodies, `outside(node)`
     gives the step's `apply` and `programs`. For any other node it gives None.
     """
-    builder = _ProgramBuilder(graph, candidates, chosen, chunk_size)
     light = demands.starting_from_whole(graph, chosen, set(batch))
-    runs = demands.decide_runs(
-        graph, candidates, chosen, builder.protections.exact, light, is_on_device
-    )
-    for node in graph.nodes:
+    # A value that is computed only once has one cut, which may change how others are read.
+    exact: set[Value] = set()
+    while True:
+        runs = demands.decide_runs(graph, candidates, chosen, exact, light, is_on_device)
+        protections = Protections(graph, ties, runs)
+        if protections.exact <= exact:
+            break
+        exact |= protections.exact
+    protections.exact = exact
+
+    # An extreme must be known before the first node for which it is restored.
+    early = collections.defaultdict(list)
+    for (node, _), needed in protections.restored.items():
+        early[node] += needed
+    builder = _ProgramBuilder(graph, candidates, protections, chunk_size)
+    for node in dict.fromkeys(own for last in graph.nodes for own in (*early[last], last)):
         if builder.reuses_total(node) or builder.joins_sum(node):
             continue
         for option in runs[node]:
@@ -66,7 +81,7 @@ def build_program(
 
 class _ProgramBuilder(Builder):
     def __init__(
-        self, graph: Graph, candidates: Candidates, chosen: Choices, chunk_size: int
+        self, graph: Graph, candidates: Candidates, protections: Protections, chunk_size: int
     ) -> None:
         super().__init__(graph, candidates, list(map(Var, graph.inputs)))
         self._chunk_size = chunk_size
@@ -78,11 +93,11 @@ class _ProgramBuilder(Builder):
         self._uses.update(graph.outputs)
         self._uses.update(first for copy, first in self._first_copy.items() if copy is not first)
 
-        self.protections = ties.Protections(graph, chosen)
-        self._extremes: dict[Node, list[Var]] = {
-            node: [] for node in self.protections.restored.values()
+        self._protections = protections
+        self._locations: dict[Node, list[Var]] = {
+            node: [] for needed in protections.restored.values() for node in needed
         }
-        """For each max or min that will be restored: its operand, and the totals that locate it."""
+        """For each max or min that will be restored, the totals that locate it."""
 
     def read(self, value: Value, cut: Cut | None) -> Var:
         if value in self._open_sums:
@@ -114,7 +129,7 @@ class _ProgramBuilder(Builder):
         """
         firsts = [self._first_copy[value] for value in node.outputs]
         is_known = all(first in self._totals or first in self._open_sums for first in firsts)
-        if not firsts or not is_known or node in self.protections.transient:
+        if not firsts or not is_known or not self._protections.transient.isdisjoint(node.outputs):
             return False
         for value, first in zip(node.outputs, firsts, strict=True):
             self.vars[value].append(self.read(first, None))
@@ -155,21 +170,23 @@ class _ProgramBuilder(Builder):
         """Appends the step that runs `node` on a chunk, and those for its totals and its ties."""
         step, results = self.cut_step(node, option), result_vars(node, option)
         for position in range(len(node.inputs)):
-            if extreme := self.protections.restored.get((node, position)):
+            for extreme in self._protections.restored.get((node, position), ()):
                 step.inputs[position] = self._restore_extreme(extreme, step.inputs[position])
         self.add_shared_outputs(node, option)
+        is_exact = any(var.value in self._protections.exact for var in results)
+        step.runs_once |= is_exact
         if option.way.carry:
             self._add_with_carry(step, option, results)
         else:
+            if any(flags := [var.value in self._protections.shielded for var in results]):
+                step.apply = functools.partial(_shielded, step.apply, flags)
             self.add(step, results, publish=False)
             self._add_totals(step, option)
         for var in results:
             if var.form is Form.ROWS:
                 self.vars[var.value].append(var)
-                is_exact = var.value in self.protections.exact
-                var.is_transient = node in self.protections.transient and not is_exact
-                step.runs_once |= is_exact
-        if node in self._extremes and results[0].form is Form.PART:
+                var.is_transient = var.value in self._protections.transient and not is_exact
+        if node in self._locations and results[0].form is Form.PART:
             self._add_location(step)
 
     def _add_totals(self, step: Step, option: Option) -> None:
@@ -210,7 +227,8 @@ class _ProgramBuilder(Builder):
         state = state or Value(_one_row(node.outputs[0], option.results[0]), node)
         chunk_size = math.ceil(self._chunk_size * self.candidates.scales.get(option.cut.rows, 1))
         num_chunks = option.cut.rows / chunk_size
-        replays = num_chunks * state.nbytes < sum(var.value.nbytes for var in rows)
+        is_smaller = num_chunks * state.nbytes < sum(var.value.nbytes for var in rows)
+        replays = is_smaller and self._protections.exact.isdisjoint(node.outputs)
 
         def run_sweep(
             chunk: Chunk, state: Sequence[Array], *operands: Array
@@ -238,30 +256,36 @@ class _ProgramBuilder(Builder):
             node=node,
             inputs=[best],
             reads=[None],
-            apply=functools.partial(ties.locate_extreme, node),
+            apply=functools.partial(extremes.locate_extreme, node),
             rows=extreme.rows,
             is_helper=True,
         )
         positions = best.value.aval.update(dtype=jnp.result_type(int), weak_type=False)
         values = [Value(aval, node) for aval in (best.value.aval, *[positions] * 3)]
         parts = self.add(step, [Var(value, Form.PART) for value in values], publish=False)
-        total = self._add_total(node, [parts], ties.LOCATIONS, values)
-        self._extremes[node] = [*extreme.inputs[:1], *total.outputs]
+        total = self._add_total(node, [parts], extremes.LOCATIONS, values)
+        self._locations[node] = total.outputs
 
     def _restore_extreme(self, extreme: Node, compared: Var) -> Var:
-        """A copy of `compared` that equals `extreme` exactly where it first did. See `ties`."""
-        inputs = self._extremes[extreme]
-        if inputs[:1] != [compared] or not compared.cut:
-            return compared  # It is a whole array, which is computed only once.
+        """A copy of `compared` that equals `extreme` exactly where it first did."""
+        assert compared.cut
         step = Step(
             node=extreme,
-            inputs=inputs,
+            inputs=[compared, *self._locations[extreme]],
             reads=[compared.cut, None, None, None, None],
-            apply=functools.partial(ties.restore_extreme, extreme),
+            apply=functools.partial(extremes.restore_extreme, extreme),
             rows=compared.cut.rows,
         )
         restored = Var(compared.value, Form.ROWS, compared.cut, is_transient=True)
         return self.add(step, [restored], publish=False)[0]
+
+
+def _shielded(apply: Callable[..., Any], flags: list[bool], *arguments: Any) -> list[Array]:
+    """The results of `apply`, such that all readers of a flagged one see the same bits."""
+    return [
+        once_p.bind(x) if flag and jnp.issubdtype(x.dtype, jnp.floating) else x
+        for x, flag in zip(apply(*arguments), flags, strict=True)
+    ]
 
 
 def _finish(

@@ -159,7 +159,7 @@ class _CutThrough:
     def __init__(self, node: Node, candidates: Candidates, fixed: dict[Value, Cut]) -> None:
         self.node, self._candidates = node, candidates
         self._chosen: list[Choices] = [choose(body, candidates, fixed) for body in node.bodies]
-        self._slots, self._stacked = _slots_of(node)
+        self._slots, self._stacked = slots_of(node)
         self.layouts: dict[int, Layout] = {}
         while True:
             before = dict(self.layouts)
@@ -205,7 +205,7 @@ class _CutThrough:
     def option(self) -> Option:
         node = self.node
         operands = [self._outer_layout(slot) for slot in range(len(node.inputs))]
-        outputs = list(map(self._outer_layout, _output_slots(node)))
+        outputs = list(map(self._outer_layout, output_slots(node)))
         row_counts = {step.rows for program in self.programs for step in program.steps if step.rows}
         row_counts |= {cut.rows for cut in self.layouts.values() if isinstance(cut, Cut)}
         if len(row_counts) != 1 or not any(outputs):
@@ -232,7 +232,7 @@ class _CutThrough:
             as_part(x, chunk) if self.layouts.get(slot) is SUMMED else x
             for slot, x in enumerate(operands)
         ]
-        wanted = [self.layouts.get(slot) for slot in _output_slots(node)]
+        wanted = [self.layouts.get(slot) for slot in output_slots(node)]
         if node.name == chunked_p.name:
             return _bind_chunked(
                 node,
@@ -253,7 +253,7 @@ class _CutThrough:
             return scatter(is_whole, results)
 
         starts = [None if self.layouts.get(slot) else x for slot, x in enumerate(operands)]
-        is_whole = [not self.layouts.get(slot) for slot in _output_slots(self.node)]
+        is_whole = [not self.layouts.get(slot) for slot in output_slots(self.node)]
         return select(with_other_bodies(self.node.eqn, run, starts), is_whole)
 
 
@@ -286,7 +286,7 @@ def _bind_chunked(
 _PREDICATE = -1
 
 
-def _output_slots(node: Node) -> list[int]:
+def output_slots(node: Node) -> list[int]:
     count = len(node.inputs)
     first_carry, num_carry = 0, 0
     if node.name == "scan":
@@ -297,9 +297,9 @@ def _output_slots(node: Node) -> list[int]:
     return [*range(first_carry, first_carry + num_carry), *others]
 
 
-def _slots_of(node: Node) -> tuple[list[tuple[list[int], list[int]]], set[int]]:
+def slots_of(node: Node) -> tuple[list[tuple[list[int], list[int]]], set[int]]:
     """For each body the slots of its inputs and outputs; and the slots that a scan stacks."""
-    inputs, outputs = list(range(len(node.inputs))), _output_slots(node)
+    inputs, outputs = list(range(len(node.inputs))), output_slots(node)
     if node.name == "while":
         count = node.params["cond_nconsts"]
         return [(inputs[:count] + outputs, [_PREDICATE]), (inputs[count:], outputs)], set()

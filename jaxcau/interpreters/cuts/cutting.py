@@ -14,6 +14,7 @@ from jaxcau.interpreters.cuts.flattening import inline
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.cuts.propagation import Candidates
+from jaxcau.interpreters.cuts.ties import find_ties
 from jaxcau.primitives.chunked import Chunking, RowAxes
 
 
@@ -24,6 +25,13 @@ class CutFunction:
     """What the program was built from."""
     scales: Mapping[int, Fraction]
     """The chunk size for each number of rows, relative to the user's. See `Candidates.scales`."""
+
+
+def propagate(graph: Graph, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking) -> Candidates:
+    """The cuts that follow from the rows of the inputs, and of the leading outputs."""
+    pairs = [*zip(graph.inputs, in_axes, strict=True), *zip(graph.outputs, out_axes, strict=False)]
+    seeds = [(value, axis) for value, axis in pairs if axis is not None]
+    return Candidates(graph, seeds, chunking.rows, bool(chunking.shards.names))
 
 
 def cut(
@@ -41,19 +49,19 @@ def cut(
     or unrolled, and inner chunked calls to be opened, which gives a new graph to start again from.
     """
     while True:
-        pairs = zip([*graph.inputs, *graph.outputs], [*in_axes, *out_axes], strict=True)
-        seeds = [(value, axis) for value, axis in pairs if axis is not None]
-        candidates = Candidates(graph, seeds, chunking.rows, bool(chunking.shards.names))
+        candidates = propagate(graph, in_axes, out_axes, chunking)
         rewrites = control_flow.find_options(graph, candidates)
         if not (rewrites and may_inline):
             break
         graph = inline(graph, rewrites)
 
+    ties = find_ties(graph, candidates)
+
     def build(graph: Graph, batch: Sequence[Value]) -> Program:
         # Under a memory limit the chunk size is not known yet, so guess one.
         size = chunking.chunk_size or math.isqrt(chunking.rows)
         chosen = choose(graph, candidates, {})
-        return build_program(graph, candidates, chosen, outside, batch, is_on_device, size)
+        return build_program(graph, candidates, chosen, outside, batch, is_on_device, size, ties)
 
     def outside(node: Node) -> tuple[Callable[..., Any], list[Program]] | None:
         """For control flow that has rows but runs whole: gives its bodies their own programs."""

@@ -36,7 +36,7 @@ def decide_runs(
 ) -> Runs:
     """The options that each node runs under, with the chosen one first.
 
-    Values in `exact` must not be computed twice (see `ties`). `may_run_whole` comes from
+    Values in `exact` must not be computed twice (see `protections`). `may_run_whole` comes from
     `starting_from_whole`. `is_on_device` says whether the whole arguments are on the device.
     """
     wanted: dict[Value, set[Cut | None]] = collections.defaultdict(set)

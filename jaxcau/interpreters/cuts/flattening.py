@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from jaxcau.interpreters.cuts import shortcuts
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.graph import Copies, Graph, Node, Value
 from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.control_flow import BODIES
@@ -72,6 +72,8 @@ class _GraphBuilder:
     def __init__(self, is_final: bool = False) -> None:
         self.is_final = is_final
         self.nodes: list[Node] = []
+        self._copies = Copies()
+        self._from_constants: set[Value] = set()
 
     def finish(self, inputs: list[Value], outputs: list[Value]) -> Graph:
         return Graph(inputs, self.nodes, outputs).needed()
@@ -79,6 +81,13 @@ class _GraphBuilder:
     def add_node(self, template: Node, inputs: Sequence[Value], **changes: Any) -> list[Value]:
         node = dataclasses.replace(template, inputs=list(inputs), **changes)
         node.outputs = [Value(value.aval, node) for value in template.outputs]
+        originals = self._copies.add(node)
+        # What is written twice is one value, as XLA makes it, and as `ties` must see it. But each
+        # array of zeros or positions stays apart, since each may be cut in its own way.
+        if all(x.constant is not None or x in self._from_constants for x in inputs):
+            self._from_constants.update(node.outputs)
+        elif originals is not node.outputs:
+            return originals
         self.nodes.append(node)
         return node.outputs
 

@@ -205,22 +205,34 @@ class Graph:
         This finds common subexpressions, and sees through barriers. What the backward half of a
         `jax.checkpoint` recomputes is thus mapped to the value in its forward half.
         """
-        first: dict[Value, Value] = {}
-        seen: dict[Hashable, list[Value]] = {}
-
-        def identify(value: Value) -> Hashable:
-            return first.get(value, value) if value.constant is None else _describe_constant(value)
-
+        copies = Copies()
         for node in self.nodes:
-            if node.barrier is not None:
-                originals = [first.get(value, value) for value in node.inputs]
-            elif node.has_effects or node.bodies or node.sample or node.name == "rng_uniform":
-                originals = node.outputs
+            if node.barrier is None:
+                copies.add(node)
             else:
-                key = _describe_operation(node), *map(identify, node.inputs)
-                originals = seen.setdefault(key, node.outputs)
-            first.update(zip(node.outputs, originals, strict=True))
-        return first
+                copies.first[node.outputs[0]] = copies.first.get(node.inputs[0], node.inputs[0])
+        return copies.first
+
+
+class Copies:
+    """Finds the nodes that repeat an earlier one: the same operation on the same operands."""
+
+    def __init__(self) -> None:
+        self.first: dict[Value, Value] = {}
+        self._seen: dict[Hashable, list[Value]] = {}
+
+    def add(self, node: Node) -> list[Value]:
+        """Takes in the next node, and returns the first copy of each of its outputs."""
+        originals = node.outputs
+        may_differ = node.has_effects or node.name in ("rng_uniform", "pure_callback")
+        if not (may_differ or node.bodies or node.sample or node.barrier):
+            key = _describe_operation(node), *map(self._identify, node.inputs)
+            originals = self._seen.setdefault(key, node.outputs)
+        self.first.update(zip(node.outputs, originals, strict=True))
+        return originals
+
+    def _identify(self, value: Value) -> Hashable:
+        return self.first.get(value, value) if value.constant is None else _describe_constant(value)
 
 
 def _describe_constant(value: Value) -> Hashable:

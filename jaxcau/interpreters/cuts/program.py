@@ -44,7 +44,7 @@ class Var:
     cut: Cut | None = None
     producer: "Step | None" = None
     is_transient: bool = False
-    """It must be computed again wherever it is needed, and never read back. See `ties`."""
+    """It must be computed again wherever it is needed, and never read back. See `protections`."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

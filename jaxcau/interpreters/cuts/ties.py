@@ -1,212 +1,383 @@
-"""Keeps a comparison true when one side of it is computed twice.
+"""Finds the values that must not be computed twice, because something was selected from them.
 
 The derivative of `m = max(v)` looks for `v == m`. If a later pass computes `v` again, XLA may fuse
 and round it differently. Then nothing equals `m`, and the gradient vanishes. In the same way
 `sqrt(m - v)` could turn into NaN.
 
-A *tie* is a place where a value `v` is compared with, subtracted from or divided by a value `m`
-that was selected from it. The invariant to keep is that `m` equals the element of `v` that it came
-from. There are three protections:
+A *fork* is a value that is read more than once. A *tie* is a fork, two paths from which meet again,
+of which one has passed through a selection. What an equation does to a path is one of three things:
 
-- If `m` comes from the same chunk, it is never stored, but always computed again together with `v`.
-- If `m` is a maximum or minimum over the rows, its pass records which chunks attain it. In a later
-  pass, `restore_extreme` sets the largest element of those chunks to exactly `m`.
-- Otherwise, for a comparison, `v` is stored and never computed again.
+- It *maps* elements one by one, as `2 * v` and a reshape do.
+- It *blends* them, as a sum or a product of matrices does. The result has a rounding of its own and
+  is no element of `v`, so the path ends.
+- It *selects*. That is all the rest: `max`, `v[i]`, `v > 0`, and whatever is not known.
+
+A tie counts unless it is shown to be harmless. It is so if all that follows the meeting is
+continuous, up to a sum over the rows or up to the normalisation of a softmax. An error in the last
+digit then stays one.
+
+This takes one walk forward, through control flow too, with a `_Lineage` for each value.
+`protections` decides what to do about each tie.
 """
 
+import collections
 import dataclasses
-import numbers
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
 
-from jaxcau.interpreters.cuts.choosing import Choices
-from jaxcau.interpreters.cuts.chunks import Chunk, largest_position
+from jaxcau.interpreters.cuts.control_flow import output_slots, slots_of
+from jaxcau.interpreters.cuts.costs import VIEWS
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
-from jaxcau.interpreters.cuts.ways import Combined
-from jaxcau.jaxprs.shardings import vary, varying_axes
-from jaxcau.jaxprs.tracing import types_of
-from jaxcau.primitives.reductions import LOG_SUM_EXP, MOMENTS, SUM, Extreme, accumulator_dtype
+from jaxcau.interpreters.cuts.propagation import Candidates
+from jaxcau.interpreters.cuts.ways import SUMMED
+from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs.lists import bits_of
+from jaxcau.primitives.reductions import LOG_SUM_EXP, MOMENTS, SUM
 
-_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "eq_to", "lt_to", "le_to"})
-_VIEWS = frozenset(
-    """broadcast_in_dim convert_element_type copy name once optimization_barrier pvary
-    reshape reshard sharding_constraint squeeze stop_gradient transpose""".split()  # noqa: SIM905
-)
-_SELECTIONS = frozenset(
-    """approx_top_k clamp concatenate cummax cummin dynamic_slice
-    dynamic_update_slice gather max min pad pmax pmin pool reduce reduce_max
-    reduce_min reduce_window_max reduce_window_min rev scatter scatter-max
-    scatter-min select_n slice sort split stack tile top_k unstack""".split()  # noqa: SIM905
-)
-_LONGEST_PATH = 24
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_VIEWS = VIEWS | _names("convert_element_type device_put stage transpose")
+_CHOICES = _names("clamp max min select_n")
+_COMPARISONS = _names("eq eq_to ge gt le le_to lt lt_to ne")
+_MAPS = _VIEWS | (known.ELEMENTWISE - _CHOICES - _COMPARISONS)
+_SUMS = _names("""conv_general_dilated cumsum dot_general fft psum psum_invariant
+    ragged_dot_general reduce_sum reduce_window_sum scatter-add scatter-sub""")
+_BLENDS = _SUMS | _names("""cholesky cumlogsumexp cumprod eig eigh geqrf householder_product lu qr
+    reduce_prod svd triangular_solve tridiagonal_solve""")
+_MOVES = _names("""concatenate dynamic_slice dynamic_update_slice gather pad rev scatter slice split
+    stack tile unstack""")
+_EXTREMES = _names("pmax pmin reduce_max reduce_min")
+ORDERINGS = _EXTREMES | _names("approx_top_k argmax argmin sort top_k")
+_EXACT = _VIEWS | _MOVES | _CHOICES | _COMPARISONS | ORDERINGS | _names("abs iota neg")
+_CONTINUOUS = _VIEWS | _SUMS | _MOVES | _CHOICES | _EXTREMES
+_CONTINUOUS |= _names("abs add add_any cos erf exp logistic mul neg sin square sub tanh")
+
+Read = tuple[Node, int]
+"""A node, and the position of one of its operands."""
+
+Source = tuple[Read | None, Value]
+"""A value that another comes from, and the read that takes it, if there is one."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Tie:
-    comparison: Node
-    position: int
-    """Of the compared value among the comparison's operands."""
-    source: Value
-    """That value, or the one that it is a view of."""
-    path: list[Node]
-    """From `source` to the other operand."""
+    fork: Sequence[Value]
+    """One value, or the outputs of one equation that may have selected them from each other."""
+    reads: Sequence[Read]
+    """The steps of all the paths from the fork to where they meet, at any depth of the graph."""
+    values: frozenset[Value]
+    """The values on those paths."""
+    is_open: bool
+    """Whether the paths meet beyond the graph."""
 
 
-def find_ties(graph: Graph) -> Iterator[Tie]:
-    """Finds each operation that has a value on one side, and a selection from it on the other."""
-    for node in graph.nodes:
-        is_comparison = node.name in _COMPARISONS
-        if (is_comparison or node.name in ("sub", "div")) and _is_inexact(node.inputs[0]):
-            for position, value in enumerate(node.inputs):
-                while value.producer and value.producer.name in _VIEWS:
-                    value = value.producer.inputs[0]
-                path = value.producer and _path(value, node.inputs[1 - position])
-                # A softmax subtracts a maximum under `stop_gradient`, and needs no exact one.
-                if path and (is_comparison or not _stops_gradient(path)):
-                    yield Tie(node, position, value, path)
+class _Lineage(NamedTuple):
+    """How a value depends on the forks. Each field is a set of them, as the bits of an integer."""
+
+    follows: int = 0
+    """Those from which a path reaches it."""
+    selected: int = 0
+    """Those from which a path with a selection does."""
+    ranked: int = 0
+    """Those from which a path through an `argmax`, a sort or the like does."""
+    exponential: int = 0
+    """Those for which it follows the exponential of something selected, as in a softmax."""
+    normaliser: int = 0
+    """Those for which it is computed from a sum of such exponentials."""
+    at_risk: int = 0
+    """Not forks but meetings: those whose error can reach it."""
+    is_rounded: bool = False
+    """Whether computing it again can give other bits."""
+
+    def only(self, forks: int) -> "_Lineage":
+        """This lineage, with the paths from all other forks ended."""
+        return _Lineage(*(mask & forks for mask in self[:4]), *self[4:])  # type: ignore[call-overload]
+
+    def after_selection(self, is_so: bool = True) -> "_Lineage":
+        return self._replace(selected=self.follows) if is_so else self
 
 
-def _stops_gradient(path: Sequence[Node]) -> bool:
-    return any(node.name == "stop_gradient" for node in path)
+def _union(lineages: Iterable[_Lineage]) -> _Lineage:
+    columns = zip(_Lineage(), *lineages, strict=True)
+    return _Lineage(*(functools.reduce(operator.or_, column) for column in columns))
+
+
+def find_ties(graph: Graph, candidates: Candidates, unseen: Sequence[Value] = ()) -> list[Tie]:
+    """The ties of `graph`. The values in `unseen` go on to code that may do anything with them."""
+    return list(_Walk(graph, candidates, unseen).ties())
+
+
+class _Meeting(NamedTuple):
+    bit: int
+    values: Sequence[Value]
+
+
+class _Walk:
+    def __init__(self, graph: Graph, candidates: Candidates, unseen: Sequence[Value]) -> None:
+        self._candidates = candidates
+        self._uses = collections.Counter([*graph.outputs, *unseen])
+        for node in graph.all_nodes():
+            self._uses.update([*node.inputs, *(x for body in node.bodies for x in body.outputs)])
+        self._lineage: dict[Value, _Lineage] = collections.defaultdict(_Lineage)
+        self._linked: dict[Value, list[Source]] = {}
+        self._forks_before: dict[Node, int] = {}
+        self._in_rows: set[Value] = set()
+        """The values in the body of a scan over the rows."""
+        self._forks: list[Sequence[Value]] = []
+        self._bits: dict[Value | Node, int] = {}
+        self._meetings: dict[tuple[int, Node | None], _Meeting] = {}
+        """By fork and node. The node is None for a meeting beyond the graph."""
+        self._meetings_of: dict[int, int] = collections.defaultdict(int)
+        self._harmful = 0
+
+        self._visit_all(graph)
+        self._harmful |= self._meet(None, unseen, [self._lineage[x] for x in unseen])
+        self._harmful |= _union(self._lineage[x] for x in (*graph.outputs, *unseen)).at_risk
+        # The caller may compare a result with another that was selected from it.
+        selected = _union(self._lineage[x] for x in graph.outputs).selected
+        for value in graph.outputs:
+            if value in self._bits and selected >> self._bits[value] & 1:
+                self._harmful |= self._record(self._bits[value], None, graph.outputs)
+
+    # Forward: the lineage of each value
+
+    def _visit_all(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if node.bodies:
+                self._visit_control_flow(node)
+            else:
+                self._visit(node)
+
+    def _visit(self, node: Node) -> None:
+        operands = [self._operand(node, value) for value in node.inputs]
+        new, name = _union(operands), node.name
+        if not _is_continuous(node, operands):
+            self._harmful |= new.at_risk
+        new = new._replace(is_rounded=new.is_rounded or not _is_exact(node))
+        if _blends(node):
+            for value in node.outputs:
+                self._set(value, self._blended(node, value, new))
+            return
+
+        # The operands of a softmax's last step no longer have to agree.
+        is_scaled = name in ("mul", "div")
+        is_shifted = name in ("add", "sub")
+        done = new.normaliser & (new.exponential * is_scaled | new.follows * is_shifted)
+        operands = [self._without(lineage, done) for lineage in operands] if done else operands
+        met = self._meet(node, node.inputs, operands)
+        if not _is_continuous(node, operands):
+            self._harmful |= met
+        new = self._without(new, done)
+        new = new._replace(at_risk=(new.at_risk | met) & ~self._harmful)
+        if name == "exp":
+            new = new._replace(exponential=new.selected)
+        if len(node.outputs) > 1 and not _is_exact(node):
+            new = new._replace(follows=new.follows | self._bit(node, node.outputs))
+        new = new.after_selection(name not in _MAPS)
+        if name in ORDERINGS or name == "pool":
+            new = new._replace(ranked=new.follows)
+        options = self._candidates.options.get(node, ())
+        for position, value in enumerate(node.outputs):
+            is_sum = any(option.outputs[position] is SUMMED for option in options)
+            self._set(value, self._blended(node, value, new) if is_sum else new)
+
+    def _operand(self, node: Node, value: Value) -> _Lineage:
+        """To pair each row with every other, as `v[:, None] - v` does, is to select."""
+        cuts = self._candidates.of
+        is_paired = any(0 < len(cuts(value)) < len(cuts(result)) for result in node.outputs)
+        return self._lineage[value].after_selection(is_paired)
+
+    def _blended(self, node: Node, value: Value, lineage: _Lineage) -> _Lineage:
+        picked = self._picked_by_a_mask(node)
+        at_risk = self._without(lineage, lineage.exponential).at_risk
+        return _Lineage(
+            follows=picked,
+            selected=picked,
+            normaliser=lineage.normaliser | lineage.exponential,
+            at_risk=at_risk if self._has_rows(value) else 0,
+            is_rounded=True,
+        )
+
+    def _picked_by_a_mask(self, node: Node) -> int:
+        """The forks from which a sum only picks, as `(one_hot(argmax(v)) * v).sum()` does."""
+        product = node if node.name == "dot_general" else _viewed(node.inputs[0]).producer
+        if not product or product.name not in ("dot_general", "mul", "select_n"):
+            return 0
+        factors = list(map(_viewed, product.inputs))
+        ranked = _union(self._lineage[x] for x in factors if not _is_inexact(x)).ranked
+        picked = (x for x in factors if x in self._bits and ranked >> self._bits[x] & 1)
+        return _union(self._lineage[x] for x in picked if _is_inexact(x)).follows
+
+    def _without(self, lineage: _Lineage, forks: int) -> _Lineage:
+        """`lineage`, with the paths from `forks` ended and their meetings forgotten."""
+        if not forks:
+            return lineage
+        meetings = sum(self._meetings_of[fork] for fork in bits_of(forks))
+        return lineage.only(~forks)._replace(at_risk=lineage.at_risk & ~meetings)
+
+    def _set(self, value: Value, lineage: _Lineage) -> None:
+        if not _is_inexact(value):
+            lineage = lineage._replace(normaliser=0)
+        if self._uses[value] > 1 and (lineage.follows or self._may_differ(value, lineage)):
+            lineage = lineage._replace(follows=lineage.follows | self._bit(value, [value]))
+        self._lineage[value] = lineage
+
+    def _may_differ(self, value: Value, lineage: _Lineage) -> bool:
+        return lineage.is_rounded and _is_inexact(value) and self._has_rows(value)
+
+    def _has_rows(self, value: Value) -> bool:
+        return bool(self._candidates.of(value)) or value in self._in_rows
+
+    def _bit(self, key: Value | Node, fork: Sequence[Value]) -> int:
+        """Forks are numbered in the order of the program."""
+        if key not in self._bits:
+            self._bits[key] = len(self._forks)
+            self._forks.append(fork)
+        return 1 << self._bits[key]
+
+    def _visit_control_flow(self, node: Node) -> None:
+        """Visits the bodies again, until the carries bring nothing new.
+
+        A fork in the body is another one at each step, so only those before the loop go round.
+        """
+        if node not in self._forks_before:
+            self._linked |= _sources_in(node)
+            if _goes_along_the_rows(node, self._candidates):
+                self._in_rows.update(node.inner_values())
+                for value in node.bodies[0].inputs:  # A carry brings an earlier row to this one.
+                    self._uses[value] += 1
+                    self._bit(value, [value])
+            self._forks_before[node] = (1 << len(self._forks)) - 1
+        last = _overwritten_carries(node) if _goes_along_the_rows(node, self._candidates) else ()
+
+        def arriving(value: Value, kept: int) -> _Lineage:
+            lineages = (
+                self._lineage[x] if read else self._lineage[x].only(kept).after_selection(x in last)
+                for read, x in self._linked[value]
+            )
+            return _union([self._lineage[value], *lineages])
+
+        inputs = [value for body in node.bodies for value in body.inputs]
+        before = None
+        while before != (now := [arriving(x, self._forks_before[node]) for x in inputs]):
+            for value, lineage in zip(inputs, now, strict=True):
+                self._set(value, lineage)
+            before = [self._lineage[value] for value in inputs]
+            for body in node.bodies:
+                self._visit_all(body)
+        predicates = {"cond": node.inputs[:1], "while": node.bodies[0].outputs}.get(node.name, [])
+        self._harmful |= _union(self._lineage[x] for x in predicates).at_risk
+        for value in node.outputs:
+            self._set(value, arriving(value, -1))
+
+    # Meetings
+
+    def _meet(self, node: Node | None, values: Sequence[Value], lineages: list[_Lineage]) -> int:
+        """Records the ties that meet in `values`, and returns those meetings."""
+        met = follows = selected = 0
+        for lineage in lineages:
+            common = follows & lineage.follows
+            follows, selected = follows | lineage.follows, selected | lineage.selected
+            while common:
+                # Only the latest forks count: from earlier ones there is one path, up to those.
+                fork = common.bit_length() - 1
+                common &= ~(self._lineage[self._forks[fork][0]].follows | 1 << fork)
+                if selected >> fork & 1:
+                    met |= self._record(fork, node, values)
+        return met
+
+    def _record(self, fork: int, node: Node | None, values: Sequence[Value]) -> int:
+        """The bit of a meeting, or zero if no copy of the fork can differ from another."""
+        if not any(self._may_differ(x, self._lineage[x]) for x in self._forks[fork]):
+            return 0
+        new = _Meeting(1 << len(self._meetings), values)
+        meeting = self._meetings.setdefault((fork, node), new)
+        self._meetings_of[fork] |= meeting.bit
+        return meeting.bit
+
+    # Backward: the paths of each tie
+
+    def ties(self) -> Iterator[Tie]:
+        harmful = collections.defaultdict(list)
+        for (fork, node), meeting in self._meetings.items():
+            if meeting.bit & self._harmful:
+                harmful[fork] += _operands(node) if node else [(None, x) for x in meeting.values]
+        for fork, stack in harmful.items():
+            reads: dict[Read, None] = {}
+            seen = set(self._forks[fork])
+            while stack:
+                read, value = stack.pop()
+                if self._lineage[value].follows >> fork & 1:
+                    reads |= {read: None} if read else {}
+                    if value not in seen:
+                        seen.add(value)
+                        stack += self._linked.get(value) or _operands(value.producer)
+            is_open = (fork, None) in self._meetings
+            yield Tie(self._forks[fork], list(reads), frozenset(seen), is_open)
+
+
+def _operands(node: Node | None) -> list[Source]:
+    return [((node, i), value) for i, value in enumerate(node.inputs)] if node else []
+
+
+def _sources_in(node: Node) -> dict[Value, list[Source]]:
+    """What each output of control flow, and each input of its bodies, can be."""
+    sources = collections.defaultdict(list, enumerate([x] for x in _operands(node)))
+    targets = list(zip(node.outputs, output_slots(node), strict=True))
+    for body, (in_slots, out_slots) in zip(node.bodies, slots_of(node)[0], strict=True):
+        targets += zip(body.inputs, in_slots, strict=True)
+        for value, slot in zip(body.outputs, out_slots, strict=True):
+            sources[slot].append((None, value))
+    return {value: sources[slot] for value, slot in targets}
+
+
+def _goes_along_the_rows(node: Node, candidates: Candidates) -> bool:
+    return node.name == "scan" and any(not o.bodies for o in candidates.options.get(node, ()))
+
+
+def _overwritten_carries(scan: Node) -> set[Value]:
+    """The new carries that do not depend on the old. Each selects the latest row."""
+    (body,), (consts, count) = scan.bodies, compat.scan_counts(scan.eqn)
+    pairs = zip(body.inputs[consts : consts + count], body.outputs, strict=False)
+    return {new for old, new in pairs if new not in body.reached_from([old])}
+
+
+def _is_continuous(node: Node, operands: Sequence[_Lineage]) -> bool:
+    """Whether a small error in the operands that are at risk gives a small one in the result."""
+    if node.name == "div":
+        return not (operands[1].at_risk or operands[1].selected & operands[0].follows)
+    if node.name == "integer_pow":
+        return node.params["y"] >= 0
+    keeps_floats = all(map(_is_inexact, node.outputs))
+    return keeps_floats and (node.name in _CONTINUOUS or node.name == "pool")
+
+
+def _blends(node: Node) -> bool:
+    if node.name == "pool":
+        return node.params["reduction"] in (SUM, MOMENTS, LOG_SUM_EXP)
+    return node.name in _BLENDS
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it gives the same bits however XLA fuses it."""
+    if node.name == "convert_element_type":  # XLA may leave out a cast to a narrower float.
+        (old,), (new,) = node.inputs, node.outputs
+        return not _is_inexact(old) or new.nbytes > old.nbytes
+    return node.name in _EXACT
+
+
+def _viewed(value: Value) -> Value:
+    while value.producer and value.producer.name in _VIEWS:
+        value = value.producer.inputs[0]
+    return value
 
 
 def _is_inexact(value: Value) -> bool:
-    return jnp.issubdtype(value.aval.dtype, jnp.inexact)
-
-
-def _path(source: Value, target: Value) -> list[Node]:
-    """The nodes through which an element of `source` can reach `target` unchanged."""
-    reached: dict[Value, bool] = {source: True}
-    path: dict[Node, None] = {}
-
-    def visit(value: Value, depth: int) -> bool:
-        if value not in reached:
-            node, reached[value] = value.producer, False
-            if node and depth and _keeps_elements(node):
-                operands = filter(_is_inexact, node.inputs)
-                if any([visit(x, depth - 1) for x in operands]):  # noqa: C419  (visits them all)
-                    path[node], reached[value] = None, True
-        return reached[value]
-
-    visit(target, _LONGEST_PATH)
-    return list(path)
-
-
-def _keeps_elements(node: Node) -> bool:
-    """Whether each element of its output is a copy of an element of an operand."""
-    is_average = node.params.get("reduction") in (SUM, MOMENTS, LOG_SUM_EXP)
-    return node.name in _VIEWS or (node.name in _SELECTIONS and not is_average)
-
-
-class Protections:
-    """The protections that the ties of a graph need. `building` applies them."""
-
-    def __init__(self, graph: Graph, chosen: Choices) -> None:
-        self.transient: set[Node] = set()
-        """Nodes whose outputs are never stored, but computed again wherever they are needed."""
-        self.restored: dict[tuple[Node, int], Node] = {}
-        """Maps a comparison and an operand's position to the max or min to restore in it."""
-        self.exact: set[Value] = set()
-        """Values that are computed only once, and stored if a later pass needs them."""
-        for tie in find_ties(graph):
-            self.transient.update(tie.path)
-            if _leaves_the_chunk(tie, chosen):
-                if extreme := _extreme_over_rows(tie, chosen):
-                    self.restored[tie.comparison, tie.position] = extreme
-                elif tie.comparison.name in _COMPARISONS:
-                    self.exact.add(tie.source)
-
-
-def _leaves_the_chunk(tie: Tie, chosen: Choices) -> bool:
-    """Whether anything between the source and the comparison is not computed row by row."""
-    nodes = {tie.source.producer, *tie.path}
-    for node in *tie.path, tie.comparison:
-        read = chosen.get(node)
-        for position, value in enumerate(node.inputs):
-            if (producer := value.producer) and producer in nodes:
-                made = chosen.get(producer)
-                cut = made and made.outputs[producer.outputs.index(value)]
-                if not (cut and read and cut == read.operands[position]) or read.way.carry:
-                    return True
-    return False
-
-
-def _extreme_over_rows(tie: Tie, chosen: Choices) -> Node | None:
-    """The node that takes the compared value's max or min over the rows, if the tie is that."""
-    compared, comparison = tie.comparison.inputs[tie.position], chosen.get(tie.comparison)
-    readers = [node for node in tie.path if compared in node.inputs]
-    if len(readers) != 1 or _takes_largest(readers[0]) is None or not comparison:
-        return None
-    option = chosen.get(readers[0])
-    if not option or not isinstance(option.outputs[0], Combined):
-        return None
-    is_same_cut = option.operands[0] == comparison.operands[tie.position]
-    return readers[0] if is_same_cut and readers[0].inputs[0] is compared else None
-
-
-def _takes_largest(node: Node) -> bool | None:
-    """True for a maximum over some axes, False for a minimum, and None for anything else."""
-    if isinstance(reduction := node.params.get("reduction"), Extreme):
-        return reduction.largest
-    return {"reduce_max": True, "pmax": True, "reduce_min": False, "pmin": False}.get(node.name)
-
-
-def _toward_largest(extreme: Node, x: Array) -> Array:
-    """Negates `x` if `extreme` is a minimum, so that the code below deals only with maxima."""
-    return x if _takes_largest(extreme) else -x
-
-
-def locate_extreme(extreme: Node, chunk: Chunk, best: Array) -> list[Array]:
-    """One chunk's parts of `(extreme value, first chunk with it, last chunk with it, count)`.
-
-    `best` is the extreme within this chunk. A chunk is identified by its start.
-    """
-    start = vary(jnp.broadcast_to(chunk.start, best.shape), varying_axes(types_of([best])))
-    return [_toward_largest(extreme, best), start, start, jnp.ones_like(start)]
-
-
-def _combine_locations(parts: Sequence[Array]) -> list[Array]:
-    values, firsts, lasts, counts = parts
-    attains = values == (best := values.max(0))
-    first = jnp.where(attains, firsts, largest_position()).min(0)
-    return [best, first, jnp.where(attains, lasts, -1).max(0), jnp.where(attains, counts, 0).sum(0)]
-
-
-LOCATIONS = Combined(_combine_locations)
-
-# Only the first and last chunk that attain the extreme are recorded. If there are more, those in
-# between are recognised by a value this close to it.
-_TOLERANCE_IN_ULPS = 16
-
-
-def restore_extreme(extreme: Node, chunk: Chunk, x: Array, *location: Array) -> list[Array]:
-    """Corrects a recomputed chunk `x`, so that it equals the extreme where it did at first.
-
-    Everywhere else it is kept strictly short of the extreme. If `x` was rounded as it was the first
-    time, it is returned unchanged. `location` holds the totals of `locate_extreme`.
-    """
-    # A `pmax` also has names, and `vmap` turns positions into NumPy integers.
-    axes = tuple(int(axis) for axis in extreme.params["axes"] if isinstance(axis, numbers.Integral))
-    best, first, last, count = (jnp.expand_dims(part, axes) for part in location)
-    x, best = _toward_largest(extreme, lax.optimization_barrier(x)), best.astype(x.dtype)
-    chunk_best = jnp.max(x, axes, keepdims=True)
-    tolerance = _TOLERANCE_IN_ULPS * float(jnp.finfo(accumulator_dtype(x.dtype)).eps)
-    is_close = (chunk_best == best) | (jnp.abs(chunk_best - best) < tolerance * jnp.abs(best))
-    is_between = (count > 2) & (first < chunk.start) & (chunk.start < last)
-    attains = (chunk.start == first) | (chunk.start == last) | (is_between & is_close)
-    below = jnp.where(x >= best, jnp.nextafter(best, -jnp.inf), x)
-    # Even here XLA may compute `x` twice, so the equality alone could find nothing.
-    is_chunk_best = (x == chunk_best) | _is_argmax(x, axes)
-    return [_toward_largest(extreme, jnp.where(attains & is_chunk_best, best, below))]
-
-
-def _is_argmax(x: Array, axes: tuple[int, ...]) -> Array:
-    """True at the first largest entry over `axes`, which is found by position."""
-    is_argmax = jnp.asarray(True)
-    for axis in sorted(axes, reverse=True):
-        position = lax.broadcasted_iota(int, x.shape, axis)
-        is_argmax &= position == jnp.argmax(x, axis, keepdims=True)
-        x = jnp.max(x, axis, keepdims=True)
-    return is_argmax
+    return bool(value.nbytes) and jnp.issubdtype(value.aval.dtype, jnp.inexact)

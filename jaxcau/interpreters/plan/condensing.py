@@ -7,7 +7,7 @@ read it. Sets of values are the bits of an integer.
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.costs import (
@@ -19,6 +19,7 @@ from jaxcau.interpreters.cuts.costs import (
 )
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
 from jaxcau.interpreters.plan.stages import Order, Pass, passes_of
+from jaxcau.jaxprs.lists import bits_of
 
 NARROW = 8
 """A value is narrow beside one that is this many times its size."""
@@ -57,13 +58,6 @@ class Condensed:
     """For each pass, what it can read back whatever the plan: that is stored in any case."""
     in_chunks: list[int]
     """For each pass, the values that have its number of rows. It can produce no others."""
-
-
-def bits_of(mask: int) -> Iterator[int]:
-    while mask:
-        bit = mask.bit_length() - 1
-        yield bit
-        mask ^= 1 << bit
 
 
 def buffer_type(var: Var) -> Hashable:

@@ -6,11 +6,12 @@ For `h - h.mean(0)`, the mean is handed on, and a wide `h` is computed again.
 """
 
 import math
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from jax.extend import core
 
-from jaxcau.interpreters.cuts.cutting import cut
+from jaxcau.interpreters.cuts.cutting import cut, propagate
 from jaxcau.interpreters.cuts.flattening import flatten
 from jaxcau.interpreters.cuts.graph import Graph, Value
 from jaxcau.interpreters.cuts.program import Form, Program, Var, dependencies
@@ -31,20 +32,26 @@ class Handover(NamedTuple):
     """The function's `out_axes`, with those filled in that cutting it has found."""
     affordable: float
     """The bytes up to which any other variable may be handed on, if there is a reason."""
+    tied: Container[core.Var] = ()
+    """The variables that the derivative must select from its own copy of a value."""
 
 
 def find_handover(
-    forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking
+    forward: Jaxpr, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking, unseen: Sequence[int]
 ) -> Handover:
     """Plan the function by itself, and see which of its values that plan keeps.
 
     `forward` returns the function's results, which `out_axes` describes, and then the residuals.
+    `unseen` numbers those of its results that go to a custom rule, which is not traced yet.
     """
     values: dict[core.Var, Value] = {}
     graph = flatten(forward, values)
     # The derivative must find a maximum in its own copy of the values that it compares it with.
-    tied = {value for tie in find_ties(graph) for node in tie.path for value in node.outputs}
-    primal = Graph(graph.inputs, graph.nodes, graph.outputs[: len(out_axes)]).needed()
+    results = Graph(graph.inputs, graph.nodes, graph.outputs[: len(out_axes)])
+    candidates = propagate(graph, in_axes, out_axes, chunking)
+    ties = find_ties(results, candidates, [graph.outputs[number] for number in unseen])
+    tied = {value for tie in ties for value in tie.values if [value] != tie.fork}
+    primal = results.needed()
     function = cut(primal, in_axes, out_axes, chunking, may_inline=False)
     program = function.program
 
@@ -73,7 +80,7 @@ def find_handover(
     )
     weights = [value.nbytes for value in graph.inputs if value not in program.from_batch]
     affordable = math.inf if chunking.recompute is False else max(narrow, SMALL, *weights)
-    return Handover(worth_it, found_axes, affordable)
+    return Handover(worth_it, found_axes, affordable, {v for v, x in values.items() if x in tied})
 
 
 def _after_passes(program: Program) -> list[Var]:

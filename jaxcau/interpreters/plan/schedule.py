@@ -11,9 +11,10 @@ from fractions import Fraction
 
 from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.program import Program, Step, Var
-from jaxcau.interpreters.plan.condensing import Condensed, bits_of, buffer_type
+from jaxcau.interpreters.plan.condensing import Condensed, buffer_type
 from jaxcau.interpreters.plan.stages import Order, Pass
 from jaxcau.interpreters.plan.storage import Storage
+from jaxcau.jaxprs.lists import bits_of
 from jaxcau.primitives.shards import Shards
 
 

@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcau.interpreters.plan.condensing import NARROW, Condensed, bits_of
+from jaxcau.interpreters.plan.condensing import NARROW, Condensed
+from jaxcau.jaxprs.lists import bits_of
 
 # Writing a byte and reading it back takes about as long as this many operations of a product.
 _WORK_PER_STORED_BYTE = 2

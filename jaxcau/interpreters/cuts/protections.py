@@ -1,0 +1,106 @@
+"""Decides how to protect each tie, so that what was selected from a value still equals it.
+
+`ties` finds a fork `v`, and paths from it that meet after a selection. The cheapest of three
+protections that applies is taken:
+
+- If the paths stay within the chunk, nothing on them is stored. They are computed again together,
+  from one copy of `v`.
+- If they leave it only for a maximum or minimum of `v` over the rows, each later copy of `v` is
+  corrected to attain that: see `extremes`.
+- Otherwise `v` is computed once, and stored for the passes that need it.
+"""
+
+from collections.abc import Iterable
+
+from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.cuts.demands import Runs
+from jaxcau.interpreters.cuts.extremes import takes_largest
+from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.ties import ORDERINGS, Read, Tie
+from jaxcau.interpreters.cuts.ways import Combined
+
+
+class Protections:
+    """What the ties need of the nodes of one graph, if those run as `runs` says."""
+
+    def __init__(self, graph: Graph, ties: Iterable[Tie], runs: Runs) -> None:
+        self.transient: set[Value] = set()
+        """Values that are never stored, but computed again wherever they are needed."""
+        self.restored: dict[Read, list[Node]] = {}
+        """For a read of a fork, the extremes to restore in it."""
+        self.exact: set[Value] = set()
+        """Values that are computed only once, and stored if a later pass needs them."""
+        self.shielded: set[Value] = set()
+        """Values that XLA might fuse into two readers in one pass, and round in two ways."""
+        self._runs = runs
+        self._order = {node: number for number, node in enumerate(graph.nodes)}
+        self._around = {x: node for node in graph.nodes for x in _values_of(node)}
+        for tie in ties:
+            if source := self._around.get(tie.fork[0]):
+                self._protect(tie, source)
+
+    def _protect(self, tie: Tie, source: Node) -> None:
+        """`source` computes the fork, perhaps in its body. Then its outputs stand for the fork."""
+        forks = [value for value in source.outputs if value in tie.values]
+        if not any(cut for value in forks for cut in self._made_as(value)):
+            return  # What is whole is computed once.
+        self.transient |= tie.values - set(forks) if len(forks) == 1 else tie.values
+        reads = sorted(
+            (r for r in tie.reads if r[0] in self._order), key=lambda r: self._order[r[0]]
+        )
+        extremes = [node for node, _ in reads if self._is_extreme_of(node, forks)]
+
+        # Follow the paths that do not pass through those extremes.
+        direct, stays = set(forks), not tie.is_open
+        for node, position in reads:
+            if node.inputs[position] in direct and node not in extremes:
+                stays &= self._stays_in_the_chunk(node, position)
+                direct.update(node.outputs)
+        readers = [(n, i) for n, i in reads if n.inputs[i] in forks and n not in extremes]
+        if not (stays and self._can_restore(extremes, readers)):
+            self.exact.update(forks)
+        elif extremes:
+            self.restored |= dict.fromkeys(readers, extremes)
+        others = (node for node, _ in reads if node not in extremes)
+        if not self.exact.isdisjoint(forks) or any(node.name in ORDERINGS for node in others):
+            self.shielded.update(forks)
+
+    def _made_as(self, value: Value) -> list[Cut | None]:
+        """The cut of each copy of `value`, or None for one that is not computed in chunks."""
+        assert value.producer
+        position = value.producer.outputs.index(value)
+        made = (option and option.outputs[position] for option in self._runs[value.producer])
+        return [cut if isinstance(cut, Cut) else None for cut in made]
+
+    def _stays_in_the_chunk(self, node: Node, position: int) -> bool:
+        made = self._made_as(node.inputs[position])
+        return all(
+            option and not option.way.carry and (cut := option.operands[position]) and cut in made
+            for option in self._runs[node]
+        )
+
+    def _is_extreme_of(self, node: Node, forks: list[Value]) -> bool:
+        """Whether `node` takes the maximum or minimum of the fork over its rows."""
+        option, *others = self._runs[node]
+        if takes_largest(node) is None or forks != node.inputs[:1] or others or not option:
+            return False
+        return isinstance(option.outputs[0], Combined) and self._stays_in_the_chunk(node, 0)
+
+    def _can_restore(self, extremes: list[Node], readers: list[Read]) -> bool:
+        """Whether one correction serves each reader, and needs nothing that comes after it."""
+        if not extremes:
+            return True
+        cuts = self._made_as(extremes[0].inputs[0])
+        # Two corrections in one direction would undo each other.
+        is_one_each = len(set(map(takes_largest, extremes))) == len(extremes)
+        first = min((self._order[node] for node, _ in readers), default=len(self._order))
+        needed = (x.producer for node in extremes for x in node.inputs if x.producer)
+        return len(cuts) == 1 and is_one_each and all(self._order[n] < first for n in needed)
+
+
+def _values_of(node: Node) -> Iterable[Value]:
+    yield from node.outputs
+    for body in node.bodies:
+        yield from body.inputs
+        for inner in body.nodes:
+            yield from _values_of(inner)
