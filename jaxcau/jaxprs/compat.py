@@ -41,6 +41,9 @@ CUSTOM_VJP = "custom_vjp_call"
 CUSTOM_DERIVATIVES = (CUSTOM_JVP, CUSTOM_VJP)
 CALLBACKS = ("debug_print", "debug_callback", "io_callback")
 
+CPU_LACKS_MIXED_PRODUCTS = jax.__version_info__ < (0, 11)
+"""Whether XLA runs bfloat16 × bfloat16 -> float32 on a CPU for some shapes only."""
+
 HIJAX = "call_hi_primitive"
 """The prefix of the names of JAX's high-level ("hijax") primitives.
 
@@ -123,7 +126,7 @@ def holds_jaxprs(param: Any) -> bool:
 # The primitives that only call a jaxpr, each with the parameter that holds it.
 _CALLEES = {
     "jit": "jaxpr",
-    "composite": "jaxpr",
+    "composite": "call_jaxpr",
     "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
@@ -140,7 +143,7 @@ def callee_of(eqn: core.JaxprEqn) -> tuple[AnyJaxpr, list[bool]] | None:
     name, params = known.rule_name(eqn), eqn.params
     taken = [True] * len(eqn.invars)
     if name in _CALLEES:
-        return params[_CALLEES[name]], taken
+        return params.get(_CALLEES[name]) or params["jaxpr"], taken  # As in JAX 0.10's composite.
     if name == "custom_linear_solve":
         # The constants of matvec, vecmat, solve and transpose_solve come before the right side.
         lengths = enumerate(params["const_lengths"])
@@ -187,6 +190,11 @@ def uses_refs(effects: Effects) -> bool:
 def is_callback_wrapper(function: Callable[..., Any]) -> bool:
     """Whether this is what `jax.debug.callback` puts around the user's function."""
     return function.__name__ == "_flat_callback" and function.__module__.startswith("jax.")
+
+
+def trace_of(value: Any) -> Any:
+    """The trace that a tracer belongs to. None for anything else."""
+    return value._trace if isinstance(value, jax.core.Tracer) else None
 
 
 def is_library_call(eqn: core.JaxprEqn) -> bool:

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.caching import LruCache
+from jaxcau.jaxprs.replaying import with_constants_hoisted
 from jaxcau.jaxprs.tracing import FlatFunction, is_tracer, run, trace, types_of
 
 _programs: LruCache[Callable[..., list[Array]]] = LruCache(128)
@@ -23,6 +24,7 @@ def run_compiled(function: FlatFunction, args: Sequence[Array], name: str) -> li
     jaxpr, captured = trace(function, types_of(args), name)
     if any(map(is_tracer, captured)):
         return run(jaxpr, *captured, *args)
+    jaxpr, hoisted = with_constants_hoisted(jaxpr)
     key = fingerprint.of_jaxpr(jaxpr)
     program = _programs.get_or_make(key, lambda: jax.jit(lambda *xs: run(jaxpr, *xs)))
-    return program(*captured, *args)
+    return program(*hoisted, *captured, *args)

@@ -10,6 +10,7 @@ compare their contents here:
 
 import hashlib
 import types
+import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -40,6 +41,24 @@ class Identity:
         return isinstance(other, Identity) and other.value is self.value
 
 
+class _WeakIdentity:
+    """The same for an array, which it does not keep alive. After that it equals no other."""
+
+    __slots__ = "_hash", "_reference"
+
+    def __init__(self, array: Any) -> None:
+        self._hash, self._reference = id(array), weakref.ref(array)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        array = self._reference()
+        return (
+            isinstance(other, _WeakIdentity) and array is not None and other._reference() is array
+        )
+
+
 def of_array(value: Any) -> Hashable:
     """Describe an array by its contents if it is small or could be mutated, else by its
     identity."""
@@ -49,7 +68,7 @@ def of_array(value: Any) -> Hashable:
         or not value.is_fully_addressable
         or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended)
     ):
-        return Identity(value)
+        return _WeakIdentity(value)
     if isinstance(value, jax.Ref):
         return Identity(value)
     return jax.typeof(value), hashlib.sha1(np.asarray(value).tobytes()).digest()
@@ -66,6 +85,8 @@ def _of_param(param: Any) -> Any:
         return of_array(param)
     if isinstance(param, types.FunctionType):
         return _of_function(param)
+    if isinstance(param, float | complex | np.inexact):  # 0.0 equals -0.0.
+        return type(param), repr(param)
     try:
         hash(param)
     except TypeError:

@@ -132,7 +132,7 @@ _TABLE = {
     "raw_bits": "shape",
     # Calls and control flow
     "call closed_call eval_jaxpr": "call_jaxpr",
-    "composite": "attributes jaxpr name version",
+    "composite": "attributes call_jaxpr jaxpr name version",
     "cond": "branches branches_platforms",
     "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
     "custom_linear_solve": "const_lengths jaxprs",

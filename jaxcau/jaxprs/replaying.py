@@ -3,15 +3,17 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
+from jaxcau.jaxprs.control_flow import BODIES, with_other_bodies
 from jaxcau.jaxprs.effects import has_side_effects, without_debug_effects
 from jaxcau.jaxprs.known import rule_name
+from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.rewriting import silence
-from jaxcau.jaxprs.tracing import bind_equation, source_of, trace
+from jaxcau.jaxprs.tracing import bind_equation, equations_in, inner_jaxprs, source_of, trace
 
 Apply = Callable[[core.JaxprEqn, list[Array]], Sequence[Array]]
 
@@ -28,6 +30,44 @@ def interpret(jaxpr: AnyJaxpr, apply: Apply, *args: Array) -> list[Array]:
     for eqn in bare.eqns:
         values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars))), strict=True))
     return list(map(read, bare.outvars))
+
+
+def through_bodies(eqn: core.JaxprEqn, apply: Apply, operands: list[Array]) -> list[Array] | None:
+    """Evaluate a call or control flow, with `apply` for the equations inside. None for all else.
+
+    This drops custom derivatives, so it is for code that will not be transformed any more.
+    """
+    name = rule_name(eqn)
+    if name == compat.CHECKPOINT:
+        guarded = compat.operands_behind_barrier(eqn)
+        behind = lax.optimization_barrier(select(operands, guarded))
+        return interpret(eqn.params["jaxpr"], apply, *substitute(operands, guarded, behind))
+    if callee := compat.callee_of(eqn):
+        return interpret(callee[0], apply, *select(operands, callee[1]))
+    if name not in BODIES:
+        return None
+    bodies = BODIES[name](eqn.params)
+    return with_other_bodies(eqn, lambda i, xs: interpret(bodies[i], apply, *xs), operands)
+
+
+def with_constants_hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
+    """Make the arrays that an inner `jit` closes over leading inputs of `jaxpr`, and return them.
+
+    An executable that is cached then holds none of them, and serves for other values too.
+    """
+
+    def holds_constants(eqn: core.JaxprEqn) -> bool:
+        bodies = (body for inner in equations_in(eqn) for body in inner_jaxprs(inner))
+        return any(map(compat.consts_of, bodies))
+
+    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        with source_of(eqn), eqn.ctx.manager:
+            results = through_bodies(eqn, apply, operands) if holds_constants(eqn) else None
+        return bind_equation(eqn, operands) if results is None else results
+
+    if not any(map(holds_constants, jaxpr.eqns)):
+        return jaxpr, []
+    return trace(functools.partial(interpret, jaxpr, apply), jaxpr.in_avals, "hoisted")
 
 
 def with_jits_opened(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:

@@ -33,12 +33,25 @@ class Settings:
             yield
 
 
-def with_64_bits_if_used(jaxpr: Jaxpr) -> contextlib.AbstractContextManager[Any]:
-    """A context for rewriting `jaxpr`, a part of which may have been traced under `enable_x64`.
+@contextlib.contextmanager
+def for_rewriting(jaxpr: Jaxpr) -> Iterator[None]:
+    """The settings under which to turn `jaxpr` into loops.
 
-    Without it, `jax.numpy` would round the totals and slices of that part to 32 bits.
+    A part of it may have been traced under `enable_x64`. Without that, `jax.numpy` would round the
+    totals and slices of that part to 32 bits.
+
+    JAX's strict settings are for the user's code, which has passed them. The loops broadcast
+    positions against rows, use a key once in each chunk, and start a maximum from minus infinity.
     """
     avals = (var.aval for eqn in all_equations(jaxpr) for var in eqn.outvars)
     dtypes = {aval.dtype for aval in avals if isinstance(aval, jax.core.ShapedArray)}
     is_wide = any(str(dtype) in ("float64", "int64", "uint64", "complex128") for dtype in dtypes)
-    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+    with (
+        jax.enable_x64(is_wide or jax.enable_x64.value),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.debug_key_reuse(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield

@@ -62,7 +62,12 @@ class MaxPool(_WindowPool):
 def _lowest(dtype: Any) -> np.ndarray:
     if dtype == jnp.bool_:
         return np.array(False)
-    return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array(jnp.iinfo(dtype).min, dtype)
+    lowest = np.array(-np.inf).astype(dtype)
+    return (
+        lowest if np.isinf(lowest) else np.array(jnp.finfo(dtype).min)
+    )  # As in most 8-bit floats.
 
 
 class AvgPool(_WindowPool):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -42,12 +43,17 @@ class Extreme(Reduction):
         if jnp.issubdtype(dtype, jnp.integer):
             limits = jnp.iinfo(dtype)
             return jnp.asarray(limits.min if self.largest else limits.max, dtype)
-        return jnp.asarray(-jnp.inf if self.largest else jnp.inf, dtype)
+        end = np.float32(-np.inf if self.largest else np.inf)
+        if not np.isinf(end.astype(dtype)):  # Most 8-bit floats have no infinity.
+            end = jnp.finfo(dtype).min if self.largest else jnp.finfo(dtype).max
+        return jnp.asarray(end, dtype)
 
     def reduce(self, parts: Parts, axes: Axes) -> Parts:
         value, ties = parts
         extreme = jnp.max if self.largest else jnp.min
         best = extreme(value, axes, keepdims=True, initial=self.identity(value.dtype))
+        if jnp.issubdtype(value.dtype, jnp.floating):  # Across devices, XLA's maximum drops a NaN.
+            best = jnp.where(jnp.isnan(value).any(axes, keepdims=True), np.nan, best)
         return best, jnp.sum(jnp.where(value == best, ties, 0), axes, keepdims=True)
 
     def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
@@ -62,6 +68,7 @@ class Extreme(Reduction):
         all_ties = lax.psum(jnp.where(best == overall, ties, 0), names)
         if not jnp.issubdtype(best.dtype, jnp.floating):
             return overall, all_ties
+        overall = jnp.where(lax.pmax(jnp.isnan(best), names), np.nan, overall)
         # pmax has no derivative. `change` is zero, and carries the tangent of `best`.
         change = jnp.where(jnp.isfinite(best), best - lax.stop_gradient(best), 0)
         term, _ = self.tangent_terms((overall, all_ties), totals, (change, None))

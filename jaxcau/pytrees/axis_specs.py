@@ -1,6 +1,8 @@
 """Reading `in_axes` and `out_axes`."""
 
 import operator
+import reprlib
+import textwrap
 
 import jax
 
@@ -23,9 +25,14 @@ def flat_axes(spec: AxisSpec, tree: PyTree, name: str) -> list[int | None]:
     try:
         subtrees = structure.flatten_up_to(tree)
     except ValueError:
+        if type(spec) is type(tree) is tuple and len(spec) != len(tree):
+            reason = f"it has {len(spec)} entries, for {len(tree)} values"
+        else:
+            found = textwrap.shorten(str(jax.tree.structure(tree)), 120, placeholder=" ...")
+            reason = f"{reprlib.repr(spec)} does not fit {found}"
         raise ValueError(
             f"{name} must be an integer, None, or a prefix of the tree that it describes, but "
-            f"{spec!r} does not fit {jax.tree.structure(tree)}."
+            f"{reason}."
         ) from None
     return [
         None if entry is None else operator.index(entry)

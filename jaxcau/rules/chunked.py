@@ -30,6 +30,7 @@ from jaxcau.jaxprs.replaying import replay, unrepeatable_results, with_jits_open
 from jaxcau.jaxprs.tracing import Aval, pruned, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_chunked
 from jaxcau.primitives.finding_pools import contents_of
+from jaxcau.rules import closures
 from jaxcau.rules.dce import Pruned, prune_body, prune_equation
 from jaxcau.rules.jvp import Tangents, linearize
 from jaxcau.rules.second_copies import bind_second_copy, read_by_rules, small_results_of_rules
@@ -54,6 +55,7 @@ def _bind(
     out_axes: Sequence[Dim],
     chunking: Chunking,
 ) -> list[Array]:
+    closures.check_captured(operands, chunking.name)
     return chunked_p.bind(
         *operands, call_jaxpr=body, in_axes=in_axes, out_axes=out_axes, chunking=chunking
     )
@@ -162,7 +164,8 @@ def chunked_jvp(
     body, nonzero = call_jaxpr, are_nonzero(tangents)
     if compat.uses_refs(body.effects):
         return _jvp_without_chunks(primals, tangents, body, chunking.name)
-    halves = _split(body, types_of(primals), nonzero, in_axes, out_axes, chunking)
+    with closures.explained(body, chunking.name):
+        halves = _split(body, types_of(primals), nonzero, in_axes, out_axes, chunking)
     num_outputs = len(out_axes)
     operands = [*halves.constants, *primals]
     axes = [

@@ -1,6 +1,7 @@
 """JVP rules. Each returns the outputs, and their tangents as linear operations on the inputs'."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -13,7 +14,7 @@ from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Effects, Jaxpr
 from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import select, split_at, substitute
-from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, Evaluate, FlatFunction, trace, types_of
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.guards import detach_p, keep_shared_p
 from jaxcau.primitives.operators import PushForward, under_derivative
@@ -50,10 +51,10 @@ def linearize(
     # The linear half can only be traced inside the trace of the forward one, which leaves it here.
     found: list[tuple[Jaxpr, list[int], list[bool]]] = []
 
-    def forward(*operands: Array) -> list[Array]:
+    def forward(prepare: Callable[..., Any], *operands: Array) -> list[Array]:
         varied = select(operands, nonzero)
         outputs, push = jax.linearize(
-            lambda *xs: evaluate(body, substitute(operands, nonzero, xs)), *varied
+            prepare(lambda *xs: evaluate(body, substitute(operands, nonzero, xs))), *varied
         )
         linear, residuals = trace(push, [a.to_tangent_aval() for a in types_of(varied)], name)
         nonzero_out = reached_outputs(linear, [False] * len(residuals) + [True] * len(varied))
@@ -65,8 +66,20 @@ def linearize(
         found.append((linear, [places[id(x)] for x in residuals], nonzero_out))
         return [*outputs, *new]
 
-    forward_jaxpr, constants = trace(forward, avals, name)
+    try:
+        forward_jaxpr, constants = trace(functools.partial(forward, lambda f: f), avals, name)
+    except TypeError as error:
+        # `jax.jvp` takes a symbolic zero from a rule that did not declare it, and this does not.
+        if "SymbolicZero" not in str(error):
+            raise
+        forward_jaxpr, constants = trace(functools.partial(forward, _through_jvp), avals, name)
     return Linearized(forward_jaxpr, constants, *found[0])
+
+
+def _through_jvp(function: FlatFunction) -> FlatFunction:
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(functools.partial(jax.jvp, function))
+    return wrapped
 
 
 def call_jvp(

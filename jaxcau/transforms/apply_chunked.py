@@ -13,12 +13,13 @@ from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.rowwise import resized
 from jaxcau.pytrees import AxisSpec, PyTree, PyTreeDef
-from jaxcau.transforms.arguments import Arguments, check_callable
+from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
 from jaxcau.transforms.chunked import bind_chunked, for_rows
 from jaxcau.transforms.in_place import call_warning_of_changes
 from jaxcau.transforms.options import check_argnums, check_options
 
 
+@also_a_decorator
 def apply_chunked(
     f: Callable[..., PyTree],
     in_axes: AxisSpec = 0,

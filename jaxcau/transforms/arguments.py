@@ -1,6 +1,7 @@
 """Checking the arguments of a map, and tracing its function for one example."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from jaxcau.pytrees import AxisSpec, Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_number
-from jaxcau.rules import missing_batch
+from jaxcau.rules import closures, missing_batch
 
 
 def check_integer(
@@ -174,6 +175,7 @@ def trace_example(
             traced.append(isinstance(leaf, jax.core.Tracer) or (is_value and axis is not None))
         outputs, skeleton = Skeleton.from_leaves(structure, leaves, traced)
         found[:] = skeleton, axes
+        closures.end_of_function()
         return outputs
 
     axis_env = [] if axis_name is None else [(axis_name, size)]
@@ -185,3 +187,15 @@ def trace_example(
 def example_type(x: Array, axis: int = 0) -> Aval:
     """Return the type of one example of the batch `x`, which is that of `x` without `axis`."""
     return core.mapped_aval(x.shape[axis], axis, jax.typeof(x))
+
+
+def also_a_decorator(transform: Callable[..., Any]) -> Callable[..., Any]:
+    """Let `transform(f, **options)` also be written as `@transform(**options)`."""
+
+    @functools.wraps(transform)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        if args or "f" in options:
+            return transform(*args, **options)
+        return functools.partial(transform, **options)
+
+    return wrapped

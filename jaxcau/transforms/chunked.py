@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-import jaxcau.rules  # noqa: F401  (registers them)
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
@@ -17,7 +16,8 @@ from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import find_shards
 from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.skeleton import Skeleton
-from jaxcau.transforms.arguments import Arguments, check_callable
+from jaxcau.rules import closures
+from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
 from jaxcau.transforms.in_place import call_watching_arguments
 from jaxcau.transforms.options import ShardedFlag, check_options
 
@@ -25,6 +25,7 @@ Constant: TypeAlias = Any
 """A value that a traced function has captured: a JAX array, a tracer or a NumPy array."""
 
 
+@also_a_decorator
 def chunked(
     f: Callable[..., PyTree],
     in_axes: AxisSpec = 0,
@@ -72,7 +73,7 @@ def chunked(
             return f(*args, **kwargs)
 
         def on_rows(*rows: Array) -> PyTree:
-            return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
+            return call_watching_arguments(f, args, arguments.with_mapped(rows)[0], kwargs)
 
         chunking = for_rows(options, arguments, axis_0_is_sharded)
         return bind_chunked(on_rows, arguments.mapped, arguments.mapped_axes, chunking)
@@ -130,6 +131,7 @@ def trace_batch(
         computed, skeleton = Skeleton.from_leaves(structure, leaves, list(map(is_tracer, leaves)))
         out_axes = out_axes_of(result) if out_axes_of else [None] * len(leaves)
         found[:] = skeleton, select(out_axes, skeleton.is_data)
+        closures.end_of_function()
         return computed
 
     body, captured = trace(flat_function, avals, chunking.name)

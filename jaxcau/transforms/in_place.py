@@ -7,7 +7,8 @@ import jax
 from jax.tree_util import KeyPath
 
 from jaxcau.layers.layer import DroppedUpdateWarning
-from jaxcau.pytrees import Leaf, PyTree
+from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
+from jaxcau.transforms.tied_weights import check_tied_weights
 
 
 def changed_in_place(
@@ -20,7 +21,7 @@ def changed_in_place(
     """
     names = [*(f"args[{i}]" for i in range(len(args))), *kwargs]
     copies = [jax.tree.map(lambda leaf: leaf, tree) for tree in (*args, *kwargs.values())]
-    before = list(map(_leaves_by_path, copies))
+    before = list(map(jax.tree.flatten_with_path, copies))
     result = f(*copies[: len(args)], **dict(zip(kwargs, copies[len(args) :], strict=True)))
 
     def is_argument(part: object) -> bool:
@@ -36,24 +37,29 @@ def changed_in_place(
     return result, changes
 
 
-def _leaves_by_path(tree: PyTree) -> dict[KeyPath, Leaf]:
-    return dict(jax.tree.leaves_with_path(tree))
-
-
-def _differences(old: dict[KeyPath, Leaf], tree: PyTree) -> Iterator[str]:
+def _differences(
+    before: tuple[list[tuple[KeyPath, Leaf]], PyTreeDef], tree: PyTree
+) -> Iterator[str]:
     try:
-        new = _leaves_by_path(tree)
+        with_paths, structure = jax.tree.flatten_with_path(tree)
     except ValueError:  # An Equinox `State` refuses to be read once it has handed on its values.
         return
+    old, new = dict(before[0]), dict(with_paths)
     for path in old | new:
         if path not in old or path not in new or old[path] is not new[path]:
             yield jax.tree_util.keystr(path)
+    if structure != before[1]:  # Something static, such as a mode or a counter in Python.
+        yield ""
 
 
 def call_watching_arguments(
-    f: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+    f: Callable[..., PyTree],
+    given: Sequence[PyTree],
+    args: Sequence[PyTree],
+    kwargs: Mapping[str, PyTree],
 ) -> PyTree:
-    """Call `f`, and raise if it changes an argument in place."""
+    """Call `f` on `args`, a copy of what the user has `given`. Raise if that makes a difference."""
+    check_tied_weights(f, (given, kwargs), (args, kwargs))
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:
         raise ValueError(

@@ -2,6 +2,8 @@
 
 import numbers
 import re
+import reprlib
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 from jaxcau.primitives.chunked import Chunking
@@ -41,17 +43,18 @@ def check_argnums(argnums: object) -> None:
 def _check_limit(limit: Any) -> int | None:
     count: Any = _bytes_in(limit) if isinstance(limit, str) else limit
     is_real = isinstance(count, numbers.Real) and not isinstance(count, bool)
-    if limit is not None and not (is_real and 1 <= count < float("inf")):
+    if limit is not None and not (is_real and 1 <= count < 2**63):
         raise ValueError(
-            "memory_limit must be None, a positive number of bytes, or a string with a unit of B, "
-            f'KiB, MiB, GiB or TiB such as "8GiB", but is {limit!r}.'
+            "memory_limit must be None, a positive number of bytes below 2**63, or a string with a "
+            f'unit, such as "80GB" or "8GiB", but is {reprlib.repr(limit)}.'
         )
     return None if limit is None else int(count)
 
 
-def _bytes_in(text: str) -> float | None:
-    """Parse a size such as "8GiB". "GB" gives None, since it may mean 10⁹ bytes or 2³⁰."""
-    match = re.fullmatch(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])I)?B\s*", text.upper())
+def _bytes_in(text: str) -> Fraction | None:
+    """Parse a size. "1GB" is 10⁹ bytes, and "1GiB" is 2³⁰."""
+    match = re.fullmatch(rf"\s*(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(I)?)?B\s*", text.upper())
     if match is None:
         return None
-    return float(match[1]) * 1024 ** (_PREFIXES.index(match[2]) + 1 if match[2] else 0)
+    power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
+    return Fraction(match[1]) * (1024 if match[3] else 1000) ** power

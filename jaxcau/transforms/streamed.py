@@ -4,23 +4,23 @@ import dataclasses
 import functools
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxcau.interpreters.cuts.flattening import flatten
-from jaxcau.interpreters.stream.host import Source
 from jaxcau.interpreters.stream.planning import StreamPlan, plan_stream
 from jaxcau.interpreters.stream.runner import run_stream
+from jaxcau.interpreters.stream.sources import Source, type_of_source
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
-from jaxcau.jaxprs.settings import with_64_bits_if_used
+from jaxcau.jaxprs.replaying import with_constants_hoisted
+from jaxcau.jaxprs.settings import for_rewriting
 from jaxcau.jaxprs.tracing import is_tracer, types_of
 from jaxcau.pytrees import AxisSpec, Leaf, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
-from jaxcau.transforms.arguments import Arguments, check_callable
+from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
 from jaxcau.transforms.chunked import check_has_rows, trace_batch
 from jaxcau.transforms.in_place import call_watching_arguments
 from jaxcau.transforms.options import check_options
@@ -29,6 +29,7 @@ _ROOM_IN_MEMORY = 4 * 2**30
 _plans: LruCache[StreamPlan] = LruCache(32)
 
 
+@also_a_decorator
 def streamed(
     f: Callable[..., PyTree],
     in_axes: AxisSpec = 0,
@@ -79,12 +80,14 @@ def streamed(
         chunking = dataclasses.replace(options, rows=arguments.size, progress=False)
 
         def on_rows(*rows: Array) -> PyTree:
-            return call_watching_arguments(f, arguments.with_mapped(rows)[0], kwargs)
+            return call_watching_arguments(f, args, arguments.with_mapped(rows)[0], kwargs)
 
         avals, axes = types_of(arguments.mapped), arguments.mapped_axes
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
-        with with_64_bits_if_used(body):
+        with for_rewriting(body):
+            body, hoisted = with_constants_hoisted(body)
+            captured = [*hoisted, *captured]
             graph, all_axes = flatten(body, is_final=True), (*[None] * len(captured), *axes)
             key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
             room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
@@ -111,23 +114,4 @@ def _stand_in(name: str, leaf: Leaf, axis: int | None) -> Leaf:
     """For an argument that is cut, return its shape and the dtype that JAX would give it."""
     if axis is None or isinstance(leaf, jax.Array):
         return leaf
-    if isinstance(leaf, Iterator) or not all(
-        hasattr(leaf, a) for a in ("shape", "dtype", "__getitem__")
-    ):
-        what = (
-            "an iterator, which can be read only once"
-            if isinstance(leaf, Iterator)
-            else f"a {type(leaf).__name__}"
-        )
-        raise TypeError(
-            f"streamed needs shape, dtype and slicing of what it cuts, but {name} is {what}. Save "
-            "it as an array first (np.lib.format.open_memmap), or give None in in_axes for what "
-            "is not cut."
-        )
-    try:
-        dtype = jax.typeof(np.empty(0, np.dtype(leaf.dtype).newbyteorder("="))).dtype
-    except TypeError as error:
-        raise TypeError(
-            f"{name} has dtype {leaf.dtype}, which streamed cannot give to JAX."
-        ) from error
-    return jax.ShapeDtypeStruct(tuple(map(int, leaf.shape)), dtype)
+    return type_of_source(leaf, name)

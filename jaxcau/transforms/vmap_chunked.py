@@ -22,6 +22,7 @@ from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.transforms.arguments import (
     Arguments,
     Example,
+    also_a_decorator,
     check_callable,
     check_size,
     example_type,
@@ -32,6 +33,7 @@ from jaxcau.transforms.in_place import call_warning_of_changes
 from jaxcau.transforms.options import check_argnums, check_options
 
 
+@also_a_decorator
 def vmap_chunked(
     f: Callable[..., PyTree],
     in_axes: AxisSpec = 0,

@@ -75,7 +75,7 @@ def never(*args):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("chunk_size", bad) for bad in (0, -1, 2.5, True, "2")]
-    + [("memory_limit", bad) for bad in (0, -1, float("nan"), "1GB")]
+    + [("memory_limit", bad) for bad in (0, -1, float("nan"), "1G")]
     + [("axis_size", -1), ("recompute", "all"), ("progress", 1), ("axis_0_is_sharded", 1)],
 )
 def test_a_bad_option_is_named(name, value):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.extend import core
 
 from jaxcau.jaxprs import compat, effects
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs
@@ -103,3 +104,12 @@ def test_closed_jaxprs_have_constants():
     weights = jnp.zeros(3)
     jaxpr = jax.make_jaxpr(lambda x: x * weights)(X)
     assert [const.shape for const in compat.consts_of(jaxpr)] == [(3,)]
+
+
+def test_a_tracer_names_its_trace():
+    def function(x):
+        with core.take_current_trace() as current:
+            assert compat.trace_of(x) is current
+        return x
+
+    assert jax.make_jaxpr(function)(X) and compat.trace_of(1.0) is None

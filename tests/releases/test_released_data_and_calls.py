@@ -65,6 +65,8 @@ def accepts_every_old_call(old, new):
     def by_position(parameters):
         return [p for p in parameters if "POSITIONAL" in p[1]]
 
+    was_required = [p[:2] for p in old if p[2] is None]
+    new = [[*p[:2], None] if p[:2] in was_required else p for p in new]  # It may gain a default.
     keeps_order = by_position(new)[: len(by_position(old))] == by_position(old)
     added = [p for p in new if p not in old]
     are_optional = all(default is not None or "VAR" in kind for _, kind, default in added)

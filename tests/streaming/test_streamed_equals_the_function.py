@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tensorstore
 import zarr
 from helpers import assert_close, assert_equal, compilations, normal
+from jax import lax
 from sources import Watched, open_files_under
 from whole_batch_cases import FLAT, KEY, hidden, narrow, norm, with_gradient
 
@@ -34,6 +36,12 @@ def memory_map(folder, x):
     return np.load(folder / "x.npy", mmap_mode="r")
 
 
+def with_subarrays(folder, x):
+    data = h5py.File(folder / "x.h5", "w").create_dataset("x", (14,), np.dtype(("f4", (4,))))
+    data[...] = x
+    return data
+
+
 SOURCES = {
     "memory map": memory_map,
     "big-endian float64": lambda folder, x: memory_map(folder, x.astype(">f8")),
@@ -42,6 +50,8 @@ SOURCES = {
     ),
     "Zarr": lambda folder, x: zarr.create_array(folder / "x.zarr", data=x, chunks=(5, 2)),
     "JAX": lambda _, x: jnp.asarray(x),
+    "a view of a TensorStore": lambda _, x: tensorstore.array(np.concatenate([-x, x]))[14:],
+    "h5py with a subarray dtype": with_subarrays,
 }
 
 
@@ -106,6 +116,35 @@ def test_a_source_is_read_in_chunks_by_the_passes_that_need_it():
     assert_close(result, f(X, X[:, 0]))
     once = [(0, 4), (4, 8), (8, 12), (12, 14)]
     assert (x.reads, y.reads, unused.reads) == (2 * once, once, [])
+
+
+@pytest.mark.parametrize("size", [4, 10, 25])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_each_block_of_a_file_is_read_once_in_a_pass(size, reverse):
+    x = Watched(np.array(normal(2, 64, 4)))
+    x.chunks = 10, 2
+    f = lambda x: lax.cumsum(x, reverse=reverse)
+    assert_close(jaxcau.streamed(f, chunk_size=size)(x), f(x.array))
+    assert all(start % 10 == 0 for start, _ in x.reads)
+    assert sorted(row for read in x.reads for row in range(*read)) == list(range(64))
+
+
+def test_a_source_may_fill_the_same_buffer_at_each_read():
+    class Refilled:
+        shape, dtype = (1000,), np.dtype(np.int32)
+        buffer = np.empty(100, np.int32)
+
+        def __getitem__(self, rows):
+            self.buffer[:] = np.arange(rows.start, rows.stop)
+            return self.buffer
+
+    assert jaxcau.streamed(jnp.sum, chunk_size=100)(Refilled()) == 499_500
+
+
+def test_equal_results_are_arrays_of_their_own():
+    first, second = jaxcau.streamed(lambda x: (x + 1, x + 1), chunk_size=4)(X)
+    first[:] = 0
+    assert_equal(second, X + 1)
 
 
 def test_what_must_be_whole_is_still_read_in_parts_and_named():

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from helpers import assert_close, normal
 from sources import Watched, open_files_under
 from whole_batch_cases import hidden, narrow, norm
@@ -47,6 +48,7 @@ def changed(array):
     [
         (iter(X[:, 0]), TypeError, r"args\[1\] is an iterator, which can be read only once"),
         (1.0, TypeError, r"args\[1\] is a float"),
+        (scipy.sparse.csr_array(X), TypeError, r"args\[1\] is a sparse matrix.*toarray"),
         (np.array(["a"] * 14), TypeError, r"args\[1\] has dtype <U1"),
         (X[:13, 0], ValueError, r"axis 0 of args\[0\] is 14, but axis 0 of args\[1\] is 13"),
         (failing(TimeoutError("gone")), OSError, r"rows 8 to 12 of args\[1\]: Timeout.*gone"),

@@ -1,6 +1,8 @@
 """What `chunked` takes and refuses, what it does besides computing, and how it is extended."""
 
+import gc
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,7 @@ def never(*args, **kwargs):
 @pytest.mark.parametrize(
     ("name", "value"),
     [("chunk_size", bad) for bad in (0, -1, 2.5, True, "2")]
-    + [("memory_limit", bad) for bad in (0, -1, float("nan"), True, "8GB", "lots", "0MiB", "8")]
+    + [("memory_limit", bad) for bad in (0, -1, float("nan"), True, 10**400, "lots", "0MiB", "8")]
     + [("recompute", "all"), ("progress", 1), ("axis_0_is_sharded", 1)],
 )
 def test_a_bad_option_is_named(name, value):
@@ -308,3 +310,76 @@ def test_a_gradient_outside_does_not_repeat_an_io_callback():
     jax.effects_barrier()
     assert len(calls) == 1
     assert_close(gradient, np.sum(xs * np.cos(xs)))
+
+
+def test_decimal_units_and_a_short_error_for_too_many_arguments():
+    limits = {"80GB": 80 * 10**9, "1.5 kB": 1500, "2KiB": 2048}
+    for text, count in limits.items():
+        assert f"memory_limit={count})" in str(
+            jax.make_jaxpr(chunked(jnp.sin, memory_limit=text))(X)
+        )
+    with pytest.raises(ValueError, match=r"describes, but it has 2 entries, for 3 values\.$"):
+        chunked(never, (None, 0), chunk_size=4)([W] * 100, X, X)
+
+
+@pytest.mark.parametrize("name", ["chunked", "streamed", "vmap_chunked", "apply_chunked"])
+def test_as_a_decorator(name):
+    @getattr(jaxcau, name)(in_axes=(None, 0), chunk_size=4)
+    def product(w, x):
+        return x @ w
+
+    assert product.__name__ == "product"
+    assert_close(product(W, X), X @ W)
+
+
+def test_a_rule_may_return_a_symbolic_zero_that_it_did_not_declare():
+    double = jax.custom_jvp(lambda x: 2 * x)
+    zero = lambda x: jax.custom_derivatives.zero_from_primal(x, symbolic_zeros=True)
+    double.defjvp(lambda xs, _: (double(*xs), zero(*xs)))
+    f = chunked(lambda x: (jax.jit(double)(x), double(x) + x), chunk_size=4)
+    assert_close(jax.jvp(f, (X,), (X,)), ((2 * X, 3 * X), (0 * X, X)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("kind", ["the rule", "the rule and the function", "a backward rule"])
+def test_a_rule_that_closes_over_the_example_is_named(kind, wrap):
+    def f(w, x):
+        if kind == "a backward rule":
+            g = jax.custom_vjp(lambda w: 2 * w)
+            g.defvjp(lambda w: (g(w), None), lambda _, ct: (ct * x,))
+        else:
+            g = jax.custom_jvp(lambda w: w * (2 if kind == "the rule" else x))
+            g.defjvp(lambda ws, dws: (g(*ws), dws[0] * x))
+        return g(w * x if kind != "the rule and the function" else w).sum()
+
+    mapped = lambda f: jaxcau.vmap_chunked(f, (None, 0), chunk_size=4)
+    with pytest.raises(TypeError, match=r"rule closes over a value .* take the derivative inside"):
+        wrap(jax.grad(lambda w: mapped(f)(w, X).sum()))(W[0])
+    assert_close(mapped(jax.grad(f))(W[0], X), jax.vmap(jax.grad(f), (None, 0))(W[0], X))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_sharded_arguments_and_a_limit_need_no_active_mesh(kind, wrap):
+    mesh = jax.sharding.Mesh(jax.devices()[::-1], "rows", axis_types=(kind,))
+    x = normal(2, 4096, 4)
+    f = lambda x: jnp.sin(hidden(W, x) @ np.ones((32, 32), np.float32)).mean()
+    sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+    assert_close(wrap(chunked(f, memory_limit="100KiB"))(sharded), f(x))
+
+
+@pytest.mark.parametrize("tool", [chunked, jaxcau.streamed])
+@pytest.mark.parametrize("options", [{"chunk_size": 4}, {"memory_limit": "1MiB"}], ids=str)
+def test_weights_that_an_inner_jit_closes_over_are_not_kept(tool, options):
+    def call(seed):
+        w = normal(seed, 4, 2048)
+        model = jax.jit(lambda x: jnp.tanh(x @ w).mean(1))
+        f = lambda x: lax.map(lambda scale: model(scale * x), jnp.ones(2))[0] + model(x)
+        assert_close(tool(f, **options)(X), 2 * np.tanh(X @ w).mean(1))
+        return weakref.ref(w)
+
+    references = [call(0)]
+    with compilations() as events:
+        references += map(call, (1, 2))
+    gc.collect()
+    assert not events and [reference() for reference in references] == [None] * 3

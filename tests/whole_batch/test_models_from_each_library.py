@@ -171,3 +171,49 @@ def test_nnx_chunked_refuses_other_changes_and_is_left_usable():
         )
     assert_equal(nnx.state(model), before)
     assert_close(nnx_chunked(Network.__call__, (None, 0), chunk_size=3)(model, X), Network()(X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit])
+def test_nnx_chunked_updates_variables_that_are_refs(wrap):
+    with nnx.var_defaults(ref=True):
+        norm = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
+
+    @wrap
+    @nnx_chunked(in_axes=(None, 0), chunk_size=4)
+    def step(norm, x):
+        return norm(x)
+
+    assert_close(step(norm, X), (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-5))
+    assert_close(norm.mean[...], X.mean(0) / 2)
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.first = self.second = nnx.Param(jnp.float32(2))
+        self.dropout, self.calls = nnx.Dropout(0.5), 0
+
+    def __call__(self, x):
+        return jnp.mean(self.first[...] * x * self.second[...])
+
+
+@pytest.mark.parametrize("tool", [jaxcau.chunked, jaxcau.streamed])
+def test_tied_weights_can_be_read_but_their_gradient_needs_nnx_chunked(tool):
+    wrap = nnx.jit if tool is jaxcau.chunked else lambda f: f
+    gradient = lambda model, x: jax.tree.leaves(nnx.grad(Tied.__call__)(model, x))[0]
+    assert_close(wrap(tool(Tied.__call__, (None, 0), chunk_size=4))(Tied(), X), 4 * X.mean())
+    with pytest.raises(ValueError, match=r"one Param in two places.*nnx_chunked"):
+        wrap(tool(gradient, (None, 0), chunk_size=4))(Tied(), X)
+    assert_close(nnx_chunked(gradient, (None, 0), chunk_size=4)(Tied(), X), 4 * X.mean())
+
+
+@pytest.mark.parametrize("tool", [jaxcau.chunked, jaxcau.streamed])
+@pytest.mark.parametrize("change", [lambda m: setattr(m, "calls", m.calls + 1), nnx.Module.eval])
+def test_a_change_of_something_static_is_not_lost(tool, change):
+    def f(model, x):
+        change(model)
+        return x.sum()
+
+    with pytest.raises(ValueError, match=r"changed args\[0\], in its Tied.*nnx_chunked"):
+        tool(f, (None, 0), chunk_size=4)(Tied(), X)
+    nnx_chunked(f, (None, 0), chunk_size=4)(model := Tied(), X)
+    assert model.calls == 1 or model.dropout.deterministic

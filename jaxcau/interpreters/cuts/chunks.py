@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts.graph import Node
+from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
 from jaxcau.primitives.shards import Shards
 
@@ -120,7 +121,20 @@ class Chunk:
                 bind = functools.partial(node.eqn.primitive.bind, **node.params | changes)
                 sharding = without_mesh_axes(sharding, self.shards.names, axis)
                 return [jax.sharding.auto_axes(bind, out_sharding=sharding)(*operands)]
-        return node.bind(*operands, **changes)
+        bind = functools.partial(node.bind, **changes)
+        if compat.CPU_LACKS_MIXED_PRODUCTS and _is_mixed_product(node, changes):
+            # Products of bfloat16 values are exact in float32, so this gives the same.
+            def widened(*xs: Array) -> list[Array]:
+                return bind(*(x.astype(jnp.float32) for x in xs))
+
+            return lax.platform_dependent(*operands, cpu=widened, default=bind)
+        return bind(*operands)
+
+
+def _is_mixed_product(node: Node, changes: dict[str, Any]) -> bool:
+    if node.name != "dot_general" or any(x.aval.dtype != jnp.bfloat16 for x in node.inputs):
+        return False
+    return (node.params | changes)["preferred_element_type"] == jnp.float32
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,8 @@ protections that applies is taken:
 
 from collections.abc import Iterable
 
+import jax.numpy as jnp
+
 from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.demands import Runs
 from jaxcau.interpreters.cuts.extremes import takes_largest
@@ -90,7 +92,10 @@ class Protections:
         """Whether one correction serves each reader, and needs nothing that comes after it."""
         if not extremes:
             return True
-        cuts = self._made_as(extremes[0].inputs[0])
+        fork = extremes[0].inputs[0]
+        if not jnp.issubdtype(fork.aval.dtype, jnp.floating) or fork.aval.dtype.itemsize == 1:
+            return False  # The correction needs a sign, an infinity, and a next lower number.
+        cuts = self._made_as(fork)
         # Two corrections in one direction would undo each other.
         is_one_each = len(set(map(takes_largest, extremes))) == len(extremes)
         first = min((self._order[node] for node, _ in readers), default=len(self._order))

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import jax
+
 from jaxcau.interpreters.cuts.costs import VIEWS, trips, work_of, work_of_step
 from jaxcau.interpreters.cuts.graph import Graph, Node
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var, dependencies
@@ -13,6 +15,7 @@ from jaxcau.interpreters.plan.condensing import NARROW, widest_inside
 from jaxcau.interpreters.plan.memory import bytes_per_row, held_whole
 from jaxcau.interpreters.plan.planner import Plan
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
+from jaxcau.jaxprs import known
 from jaxcau.primitives.chunked import Chunking
 
 # Below the first size nothing is worth a warning. Above the second, even what is narrow is.
@@ -156,6 +159,18 @@ def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeAr
             WholeBatchWarning,
             stacklevel=2,
         )
+
+
+def warn_of_unknown_parameters(name: str, graph: Graph) -> None:
+    for node in graph.all_nodes():
+        if unknown := known.unknown_parameters(node.eqn):
+            warnings.warn(
+                f"{name} runs {node.title} at {node.user_line()} on whole arrays, because it does "
+                f"not know the parameter {_some(unknown)} of JAX {jax.__version__}. The result is "
+                "exact. Upgrade jaxcau to have it cut.",
+                WholeBatchWarning,
+                stacklevel=2,
+            )
 
 
 def _some(items: Iterable[str], separator: str = ", ") -> str:

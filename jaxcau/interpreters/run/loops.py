@@ -282,7 +282,9 @@ class _Loop:
 def _across_devices(total: Total, parts: Parts, shards: Shards, earlier: Parts | None) -> Parts:
     """Combine the devices' `parts` of a total, and add what `earlier` passes gave."""
     if shards.names and total.combined:
-        parts = total.combined.reduce(parts)
+        # XLA's maximum across devices drops a NaN, so only a sum is left to it.
+        gathered = parts if total.combined is SUMMED else list(map(shards.replicate, parts))
+        parts = total.combined.reduce(gathered)
     return parts if earlier is None else merge(SUMMED, Shards(), earlier, parts)
 
 

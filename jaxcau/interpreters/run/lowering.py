@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxcau.interpreters.cuts.cutting import CutFunction, cut
@@ -26,8 +27,9 @@ from jaxcau.interpreters.run.runner import run_schedule
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names
-from jaxcau.jaxprs.settings import with_64_bits_if_used
-from jaxcau.jaxprs.shardings import as_type, varying_axes
+from jaxcau.jaxprs.replaying import with_constants_hoisted
+from jaxcau.jaxprs.settings import for_rewriting
+from jaxcau.jaxprs.shardings import Mesh, as_type, varying_axes
 from jaxcau.jaxprs.tracing import Aval, all_equations, pruned, run, trace
 from jaxcau.primitives.chunked import Chunking, RowAxes
 
@@ -139,6 +141,7 @@ class _Call:
 
     def planned(self) -> Callable[..., list[Array]]:
         """The plan as a function of the operands. Warns of large arrays that stay whole."""
+        report.warn_of_unknown_parameters(self.chunking.name, self.graph)
         plan = self.plan()
         if plan and self.chunking.memory_limit is None:
             report.warn_of_whole_arrays(
@@ -193,12 +196,37 @@ class _Call:
     def _placed(self, aval: Aval, axis: int | None) -> Aval | jax.ShapeDtypeStruct:
         """The type of an operand for a trial compilation, with its rows spread over the devices."""
         shards = self.chunking.shards
-        if axis is None or not shards.names or shards.are_explicit:
+        if not isinstance(aval, jax.core.ShapedArray):
             return aval
-        sharding = jax.NamedSharding(shards.mesh, jax.P(*[None] * axis, shards.names))
+        mesh, spec = aval.sharding.mesh, aval.sharding.spec
+        if axis is not None and shards.names and not shards.are_explicit:
+            mesh, spec = shards.mesh, jax.P(*[None] * axis, shards.names)
+        elif mesh.empty or not jax.sharding.get_abstract_mesh().empty:
+            return aval
+        sharding = jax.NamedSharding(self._with_devices(mesh), spec)
         return jax.ShapeDtypeStruct(
             aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
         )
+
+    def _with_devices(self, mesh: Mesh) -> Mesh:
+        """A type names a mesh but not its devices. Without `jax.set_mesh`, a trial needs some."""
+        if isinstance(mesh, jax.sharding.Mesh) or not jax.sharding.get_abstract_mesh().empty:
+            return mesh
+        devices = self._named_devices or jax.devices(*self.platforms)[: mesh.size]
+        grid = np.reshape(devices, mesh.axis_sizes)
+        return jax.sharding.Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+
+    @functools.cached_property
+    def _named_devices(self) -> list[Any]:
+        """The devices that the function itself names, in a constraint or a `shard_map`."""
+        params = [param for eqn in all_equations(self.body) for param in eqn.params.values()]
+        meshes = (
+            x.mesh if isinstance(x, jax.NamedSharding) else x for x in jax.tree.leaves(params)
+        )
+        named = [
+            x for x in (self.chunking.shards.mesh, *meshes) if isinstance(x, jax.sharding.Mesh)
+        ]
+        return next((list(mesh.devices.flat) for mesh in named if not mesh.empty), [])
 
 
 def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
@@ -211,7 +239,7 @@ def lower_chunked(
     *operands: Array, platforms: tuple[str, ...] = (), **params: Any
 ) -> Sequence[Array]:
     """The lowering of `chunked_p`, written as a JAX function."""
-    with with_64_bits_if_used(params["call_jaxpr"]):
+    with for_rewriting(params["call_jaxpr"]):
         return _Call(**params, platforms=platforms).planned()(*operands)
 
 
@@ -220,14 +248,16 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
 
     Each eager call comes with a new jaxpr, so executables are cached by what the jaxpr computes.
     """
-    with with_64_bits_if_used(params["call_jaxpr"]):
-        call = _Call(**params)
+    with for_rewriting(params["call_jaxpr"]):
+        body, hoisted = with_constants_hoisted(params["call_jaxpr"])
+        in_axes = (*[None] * len(hoisted), *params["in_axes"])
+        call = _Call(**params | {"call_jaxpr": body, "in_axes": in_axes})
         executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
-    return executable(*operands)
+    return executable(*hoisted, *operands)
 
 
 def describe_chunked(**params: Any) -> str:
     """The text that `jaxcau.explain` gives for an equation with these parameters."""
-    with with_64_bits_if_used(params["call_jaxpr"]):
+    with for_rewriting(params["call_jaxpr"]):
         call = _Call(**params)
         return report.describe(call.graph, call.plan(), call.chunking)

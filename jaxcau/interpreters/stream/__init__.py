@@ -4,5 +4,5 @@ The plan is that of `chunked`. Each pass is one compiled function of a chunk, an
 
     read chunk i + 1 on a thread  |  compute chunk i  |  write out what chunk i - 1 left
 
-Read `runner` first. `host` has the arrays that stay off the device.
+Read `runner` first. `sources` reads the user's arrays, and `host` keeps what passes store.
 """

@@ -40,6 +40,7 @@ def plan_stream(
     graph: Graph, in_axes: RowAxes, chunking: Chunking, room: float, spills: bool
 ) -> StreamPlan:
     """`room` is the bytes that may be stored, in files if it `spills` and otherwise in memory."""
+    report.warn_of_unknown_parameters(chunking.name, graph)
     function = cut(graph, in_axes, (None,) * len(graph.outputs), chunking, is_on_device=False)
     schedule = _fastest_schedule(Planner(function.program, chunking.recompute, 1), room, spills)
     inputs = zip(function.program.inputs, in_axes, strict=True)

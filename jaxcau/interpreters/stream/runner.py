@@ -17,13 +17,12 @@ from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps
 from jaxcau.interpreters.stream.host import (
     FileStore,
     MemoryStore,
-    Source,
     from_host,
     host_type,
     is_key,
-    write_rows,
 )
 from jaxcau.interpreters.stream.planning import StreamPlan
+from jaxcau.interpreters.stream.sources import Source, write_rows
 
 
 def run_stream(
@@ -73,7 +72,11 @@ class _Run:
             for var in item.whole:
                 if last_use[var] is item:
                     self._on_device.pop(var, None)
-        return list(map(self._result, program.outputs))
+        outputs, seen = [], set()
+        for x in map(self._result, program.outputs):  # A NumPy array can be changed in place.
+            outputs.append(x.copy() if id(x) in seen and isinstance(x, np.ndarray) else x)
+            seen.add(id(x))
+        return outputs
 
     def _whole(self, var: Var) -> Any:
         if var not in self._on_device:
@@ -109,8 +112,10 @@ class _Run:
         written = [np.empty(aval.shape, aval.dtype) for aval in types]
         stores = [self._new_store() for _ in planned.stored]
 
+        readers = [self._on_host[var].reader(cut, compiled.size) for var, cut in compiled.from_host]
+
         def read(start: int, size: int) -> tuple[list[np.ndarray], list[list[np.ndarray]]]:
-            pieces = [self._on_host[var].read(cut, start, size) for var, cut in compiled.from_host]
+            pieces = [read_rows(start, size) for read_rows in readers]
             return pieces, [self._stores[var].get(start) for var in planned.recalled]
 
         def write(

@@ -117,7 +117,10 @@ def argmax(node: Node) -> Iterable[Way]:
 
     def best_of(values: Array, positions: Array, axis: int) -> list[Array]:
         best = extreme(values, (axis,))
-        is_best = (values == jnp.expand_dims(best, axis)) | (values != values)
+        is_nan = values != values
+        is_best = jnp.where(
+            is_nan.any(axis, keepdims=True), is_nan, values == jnp.expand_dims(best, axis)
+        )
         return [best, jnp.min(jnp.where(is_best, positions, jnp.iinfo(positions.dtype).max), axis)]
 
     def apply(piece: Piece, x: Array) -> list[Array]:
