@@ -173,7 +173,7 @@ MUTATIONS = {
     ),
     "its lowering narrows 64-bit types": Mutation(
         "interpreters/run/lowering.py",
-        'with with_64_bits_if_used(params["call_jaxpr"]):\n        return _Call',
+        'with for_rewriting(params["call_jaxpr"]):\n        return _Call',
         "if True:\n        return _Call",
         ARGUMENTS,
         "64_bits",

@@ -107,6 +107,7 @@ class MultiHeadAttention(Layer):
         dtype = self.key.weight.dtype
         return jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros(stack, jnp.int32)
 
+    @checks.mixes_dtypes
     def _call_and_update(
         self,
         x: jax.Array,

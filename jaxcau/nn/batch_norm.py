@@ -64,6 +64,7 @@ class BatchNorm(Layer):
         self.eps = checks.non_negative(self, "eps", eps)
         self.axis_name, self.unbiased = axis_name, unbiased
 
+    @checks.mixes_dtypes
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
         checks.shared_state(self, self.mean, 1)
         checks.features(self, x, self.mean.shape[-1])

@@ -1,13 +1,15 @@
 """Argument checks that the layers share. Each error names the layer."""
 
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+F = TypeVar("F", bound=Callable[..., Any])
 Padding = str | int | Sequence[int | tuple[int, int]]
 
 
@@ -106,3 +108,14 @@ def mask_for(layer: Any, mask: Any, x: Any) -> Any:
 def on_last_axis(values: Any, x: Any) -> Any:
     """One value for each feature, with the rank of `x`, for `jax_numpy_rank_promotion="raise"`."""
     return jnp.expand_dims(values, range(x.ndim - 1))
+
+
+def mixes_dtypes(function: F) -> F:
+    """For code that works in a wider dtype than it is given, whatever JAX's promotion is set to."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return cast(F, wrapped)

@@ -66,6 +66,7 @@ class LayerNorm(_ExampleNorm):
             random ones need `key`.
     """
 
+    @checks.mixes_dtypes
     def _call_and_update(self, x: jax.Array) -> tuple[jax.Array, Self]:
         checks.features(self, x, self.num_features)
         return self._scale_and_shift(self._standardize(x, (x.ndim - 1,)), x), self
@@ -110,6 +111,7 @@ class GroupNorm(_ExampleNorm):
                 "divide."
             )
 
+    @checks.mixes_dtypes
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
         checks.features(self, x, self.num_features)
         shape = (*x.shape[:-1], self.groups, self.num_features // self.groups)

@@ -18,6 +18,7 @@ class _Cell(Layer):
     bias: jax.Array
     hidden: jax.Array = carry()
 
+    @checks.mixes_dtypes
     def __init__(
         self,
         in_features: int,

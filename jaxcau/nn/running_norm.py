@@ -38,6 +38,7 @@ class RunningNorm(Layer):
     clip: float | None = static()
     axis_name: Any = static()
 
+    @checks.mixes_dtypes
     def __init__(
         self,
         shape: int | Sequence[int],
@@ -58,6 +59,7 @@ class RunningNorm(Layer):
         self.remainders = remainders[0], remainders[1], remainders[2]
         self.eps, self.clip, self.axis_name = eps, clip, axis_name
 
+    @checks.mixes_dtypes
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
         leading = tuple(range(x.ndim - self.mean.ndim))
         if x.shape[len(leading) :] != self.mean.shape:

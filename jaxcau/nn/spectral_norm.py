@@ -29,6 +29,7 @@ class SpectralNorm(Layer):
     field: str = static()
     steps: int = static()
 
+    @checks.mixes_dtypes
     def __init__(
         self, layer: Layer, *, key: jax.Array, field: str = "weight", steps: int = 1
     ) -> None:
@@ -46,6 +47,7 @@ class SpectralNorm(Layer):
         # From a random vector, the first calls would underestimate the singular value.
         self.u, _ = _iterate(matrix, start / jnp.linalg.norm(start), _INITIAL_STEPS)
 
+    @checks.mixes_dtypes
     def _call_and_update(self, *args: Any, **kwargs: Any) -> tuple[Any, Self]:
         checks.shared_state(self, self.u, 1)
         weight = getattr(self.layer, self.field)

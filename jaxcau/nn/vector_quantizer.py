@@ -37,6 +37,7 @@ class VectorQuantizer(Layer):
     momentum: float = static()
     axis_name: Any = static()
 
+    @checks.mixes_dtypes
     def __init__(
         self,
         num_codes: int,
@@ -76,6 +77,7 @@ class VectorQuantizer(Layer):
         """The code for each index, or NaN for an index out of range."""
         return look_up(self, self.codes, indices)
 
+    @checks.mixes_dtypes
     def _call_and_update(self, x: jax.Array, *, mask: Any = None) -> tuple[jax.Array, Self]:
         checks.shared_state(self, self.codes, 2)
         x = x.astype(jnp.result_type(x, float)) if jnp.issubdtype(x.dtype, jnp.integer) else x

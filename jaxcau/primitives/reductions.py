@@ -52,8 +52,7 @@ class Extreme(Reduction):
         value, ties = parts
         extreme = jnp.max if self.largest else jnp.min
         best = extreme(value, axes, keepdims=True, initial=self.identity(value.dtype))
-        if jnp.issubdtype(value.dtype, jnp.floating):  # Across devices, XLA's maximum drops a NaN.
-            best = jnp.where(jnp.isnan(value).any(axes, keepdims=True), np.nan, best)
+        best = with_nans_of(value, axes, best)
         return best, jnp.sum(jnp.where(value == best, ties, 0), axes, keepdims=True)
 
     def tangent_terms(self, totals: Parts, parts: Parts, tangents: Parts) -> Parts:
@@ -161,6 +160,13 @@ class TopK(Reduction):
             return None, None
         is_chosen = totals[1][..., None] == parts[1][..., None, :]
         return jnp.where(is_chosen, tangents[0][..., None, :], 0).sum(-1), None
+
+
+def with_nans_of(x: Array, axes: Axes, extreme: Array) -> Array:
+    """The `extreme` of `x` over `axes`, with the NaNs that XLA drops if those span devices."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return extreme
+    return jnp.where(jnp.isnan(x).any(axes, keepdims=extreme.ndim == x.ndim), np.nan, extreme)
 
 
 def largest_entries(

@@ -192,7 +192,8 @@ def _with_one_type(path: str, pieces: list[Array]) -> list[Array]:
     types = dict.fromkeys(f"{aval.dtype}{list(aval.shape[1:])}" for aval in avals)
     if len(types) == 1:
         return pieces
-    dtype = jnp.result_type(*pieces)
+    with jax.numpy_dtype_promotion("standard"):  # The check below is stricter.
+        dtype = jnp.result_type(*pieces)
     holds_numbers = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32
     is_exact = all((a.weak_type and holds_numbers) or np.can_cast(a.dtype, dtype) for a in avals)
     if len({aval.shape[1:] for aval in avals}) > 1 or not is_exact:

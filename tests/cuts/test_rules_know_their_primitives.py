@@ -156,7 +156,6 @@ def leftovers(x):
         eqxi.unvmap_all(x > 0),
         eqxi.unvmap_any(x > 0),
         lax.betainc(x, x, x),
-        jnp.asarray(2.0),
         lax.polynomial(x, [1.0, 2.0, 3.0], unroll=2) if hasattr(lax, "polynomial") else None,
     )
 
@@ -181,9 +180,9 @@ def examples():
         yield from by_trying_operands(name)
 
 
-# No public function binds these. They appear when others are lowered, or in no supported JAX's API.
+# No public function leaves these in a jaxpr. Most appear only when others are lowered.
 NEVER_TRACED = """call eq_to eval_jaxpr geqp3 geqrf le_to lt_to philox2x32 philox4x32 raw_bits
-select_and_scatter threefry2x32 threefry4x32""".split()  # noqa: SIM905
+select_and_scatter stage threefry2x32 threefry4x32""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("function", [with_rules, control_flow])

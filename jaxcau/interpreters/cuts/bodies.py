@@ -28,7 +28,7 @@ class NeedsOtherChunksError(Exception):
     Where they are known, `waiting` has the nodes that have to wait, and what each waits for.
     """
 
-    def __init__(self, waiting: dict[Node, Value | None] | None = None) -> None:
+    def __init__(self, waiting: dict[Node, list[Value]] | None = None) -> None:
         self.waiting = waiting or {}
 
 
@@ -36,7 +36,7 @@ def build_body(graph: Graph, candidates: Candidates, chosen: Choices, inputs: li
     """The program for one chunk, whose `inputs` say in which form each argument arrives."""
     builder = Builder(graph, candidates, inputs)
     runs = demands.decide_runs(graph, candidates, chosen, (), (), is_on_device=False)
-    waiting: dict[Node, Value | None] = {}
+    waiting: dict[Node, list[Value]] = {}
     for node in graph.nodes:
         for option in runs[node]:
             num_before = len(builder.steps)
@@ -46,7 +46,7 @@ def build_body(graph: Graph, candidates: Candidates, chosen: Choices, inputs: li
                 waiting |= error.waiting
             for step in builder.steps[num_before:]:
                 if stored := next(step.stored_inputs(), None):
-                    waiting.setdefault(node, stored.value)
+                    waiting.setdefault(node, [stored.value])
     if waiting:
         raise NeedsOtherChunksError(waiting)
     return builder.finish()
@@ -99,5 +99,4 @@ def _add_cut(builder: Builder, node: Node, option: Option, is_part: list[bool]) 
 
 
 def _must_wait(node: Node, is_part: list[bool]) -> NeedsOtherChunksError:
-    awaited = select(node.inputs, is_part) or node.inputs
-    return NeedsOtherChunksError({node: awaited[0] if awaited else None})
+    return NeedsOtherChunksError({node: select(node.inputs, is_part) or node.inputs[:1]})

@@ -62,7 +62,7 @@ def build_program(
     protections.exact = exact
 
     # An extreme must be known before the first node for which it is restored.
-    early = collections.defaultdict(list)
+    early: dict[Node, list[Node]] = collections.defaultdict(list)
     for (node, _), needed in protections.restored.items():
         early[node] += needed
     builder = _ProgramBuilder(graph, candidates, protections, chunk_size)

@@ -183,7 +183,7 @@ class Piece:
         within = self.start + jnp.arange(self.chunk.size * inner)
         if outer == 1:
             return within
-        return (jnp.arange(outer)[:, None] * rows * inner + within).ravel()
+        return (jnp.arange(outer)[:, None] * rows * inner + within[None]).ravel()
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
         """Translates `positions` in the whole axis to `(positions in the piece, is_inside)`.

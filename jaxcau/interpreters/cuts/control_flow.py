@@ -98,8 +98,6 @@ def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates)
     """What to do with control flow that no chunk can run by itself. Nothing leaves it outside."""
     if node.name != "scan":
         return {node: None} if node.name == chunked_p.name else {}
-    if split := fission.find(node, failure.waiting, lambda inner: has_rows(inner, candidates)):
-        return {node: split}
     (body,), length = node.bodies, node.params["length"]
     most = (
         _MOST_DEPENDENT_STEPS
@@ -107,6 +105,12 @@ def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates)
         else _MOST_INDEPENDENT_STEPS
     )
     is_short = 0 < length <= most and length * len(body.nodes) <= _MOST_EQUATIONS_UNROLLED
+    # The gradient of a product of totals needs them in a second pass, in which an unrolled scan can
+    # read back what the first has stored.
+    joins_totals = any(len(awaited) > 1 for awaited in failure.waiting.values())
+    split = fission.find(node, failure.waiting, lambda inner: has_rows(inner, candidates))
+    if split and not (is_short and joins_totals):
+        return {node: split}
     return {node: None} if is_short else {}
 
 
@@ -115,8 +119,8 @@ def _waits_for_previous_step(scan: Node, failure: NeedsOtherChunksError) -> bool
     (body,), (consts, count) = scan.bodies, compat.scan_counts(scan.eqn)
     previous = dict(zip(body.inputs[consts : consts + count], body.outputs, strict=False))
     seen: set[Value] = set()
-    reader, awaited = next(iter(failure.waiting.items()), (None, None))
-    stack = [awaited]
+    reader, awaited = next(iter(failure.waiting.items()), (None, []))
+    stack: list[Value | None] = [*awaited[:1]]
     while stack:
         if (value := stack.pop()) and value not in seen:
             seen.add(value)

@@ -56,6 +56,7 @@ _MOVES = _names("""concatenate dynamic_slice dynamic_update_slice gather pad rev
 _EXTREMES = _names("pmax pmin reduce_max reduce_min")
 ORDERINGS = _EXTREMES | _names("approx_top_k argmax argmin sort top_k")
 _EXACT = _VIEWS | _MOVES | _CHOICES | _COMPARISONS | ORDERINGS | _names("abs iota neg")
+_PRODUCTS = _names("add_any mul select_n")  # What a gradient is made of.
 _CONTINUOUS = _VIEWS | _SUMS | _MOVES | _CHOICES | _EXTREMES
 _CONTINUOUS |= _names("abs add add_any cos erf exp logistic mul neg sin square sub tanh")
 
@@ -98,7 +99,12 @@ class _Lineage(NamedTuple):
 
     def only(self, forks: int) -> "_Lineage":
         """This lineage, with the paths from all other forks ended."""
-        return _Lineage(*(mask & forks for mask in self[:4]), *self[4:])  # type: ignore[call-overload]
+        return self._replace(
+            follows=self.follows & forks,
+            selected=self.selected & forks,
+            ranked=self.ranked & forks,
+            exponential=self.exponential & forks,
+        )
 
     def after_selection(self, is_so: bool = True) -> "_Lineage":
         return self._replace(selected=self.follows) if is_so else self
@@ -139,7 +145,12 @@ class _Walk:
 
         self._visit_all(graph)
         self._harmful |= self._meet(None, unseen, [self._lineage[x] for x in unseen])
-        self._harmful |= _union(self._lineage[x] for x in (*graph.outputs, *unseen)).at_risk
+        self._harmful |= _union(self._lineage[x] for x in unseen).at_risk
+        # The caller may count on a difference being zero, or a ratio one. A product promises less.
+        products = sum(
+            m.bit for (_, at), m in self._meetings.items() if at and at.name in _PRODUCTS
+        )
+        self._harmful |= _union(self._lineage[x] for x in graph.outputs).at_risk & ~products
         # The caller may compare a result with another that was selected from it.
         selected = _union(self._lineage[x] for x in graph.outputs).selected
         for value in graph.outputs:
@@ -224,7 +235,7 @@ class _Walk:
 
     def _set(self, value: Value, lineage: _Lineage) -> None:
         if not _is_inexact(value):
-            lineage = lineage._replace(normaliser=0)
+            lineage = lineage._replace(normaliser=0, is_rounded=False)
         if self._uses[value] > 1 and (lineage.follows or self._may_differ(value, lineage)):
             lineage = lineage._replace(follows=lineage.follows | self._bit(value, [value]))
         self._lineage[value] = lineage
@@ -305,7 +316,7 @@ class _Walk:
     # Backward: the paths of each tie
 
     def ties(self) -> Iterator[Tie]:
-        harmful = collections.defaultdict(list)
+        harmful: dict[int, list[Source]] = collections.defaultdict(list)
         for (fork, node), meeting in self._meetings.items():
             if meeting.bit & self._harmful:
                 harmful[fork] += _operands(node) if node else [(None, x) for x in meeting.values]

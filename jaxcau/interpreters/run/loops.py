@@ -282,9 +282,7 @@ class _Loop:
 def _across_devices(total: Total, parts: Parts, shards: Shards, earlier: Parts | None) -> Parts:
     """Combine the devices' `parts` of a total, and add what `earlier` passes gave."""
     if shards.names and total.combined:
-        # XLA's maximum across devices drops a NaN, so only a sum is left to it.
-        gathered = parts if total.combined is SUMMED else list(map(shards.replicate, parts))
-        parts = total.combined.reduce(gathered)
+        parts = total.combined.reduce(parts)
     return parts if earlier is None else merge(SUMMED, Shards(), earlier, parts)
 
 

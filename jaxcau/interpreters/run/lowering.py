@@ -251,9 +251,10 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
     with for_rewriting(params["call_jaxpr"]):
         body, hoisted = with_constants_hoisted(params["call_jaxpr"])
         in_axes = (*[None] * len(hoisted), *params["in_axes"])
-        call = _Call(**params | {"call_jaxpr": body, "in_axes": in_axes})
+        call = _Call(body, in_axes, params["out_axes"], params["chunking"])
         executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
-    return executable(*hoisted, *operands)
+    with jax.debug_key_reuse(False):  # Each chunk draws its own numbers from the same key.
+        return executable(*hoisted, *operands)
 
 
 def describe_chunked(**params: Any) -> str:

@@ -20,7 +20,7 @@ from jaxcau.interpreters.cuts.ways import (
 )
 from jaxcau.jaxprs.shardings import cast_like
 from jaxcau.jaxprs.tracing import run
-from jaxcau.primitives.reductions import SUM, accumulator_dtype
+from jaxcau.primitives.reductions import SUM, accumulator_dtype, with_nans_of
 
 
 def widened(x: Array) -> Array:
@@ -28,7 +28,8 @@ def widened(x: Array) -> Array:
     return x.astype(accumulator_dtype(x.dtype))
 
 
-LARGEST, SMALLEST = Combined.each(lax.reduce_max), Combined.each(lax.reduce_min)
+LARGEST = Combined.each(lambda x, axes: with_nans_of(x, axes, lax.reduce_max(x, axes)))
+SMALLEST = Combined.each(lambda x, axes: with_nans_of(x, axes, lax.reduce_min(x, axes)))
 MULTIPLIED = Combined.each(lax.reduce_prod)
 
 COMBINED = {
