@@ -18,7 +18,7 @@ Read `ways` first, and then `cutting`, which calls the others. In the order of t
 
     flattening      opens every call of the jaxpr, which gives a `graph.Graph`
     propagation     finds all cuts and options, from the ways that `families` lists
-    control_flow    adds the options of `scan`, `while` and `cond`, with the help of `bodies`
+    control_flow    adds the options of `scan`, `while` and `cond`, with `bodies` and `fission`
     choosing        picks one option for each equation
     demands         makes the exceptions: what runs whole after all, or under two options
     ties            finds what recomputation would break, such as `v == max(v)`
