@@ -41,7 +41,7 @@ def bind_on_active_mesh(eqn: core.JaxprEqn, *operands: Array) -> list[Array]:
         key: replicated if isinstance(value, jax.NamedSharding) else value
         for key, value in eqn.params.items()
     }
-    with source_of(eqn):
+    with source_of(eqn), eqn.ctx.manager, jax.sharding.use_abstract_mesh(replicated.mesh):
         results = through_bodies(eqn, lambda inner, ys: bind_on_active_mesh(inner, *ys), xs)
         if results is not None:
             return results

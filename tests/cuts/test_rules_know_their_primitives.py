@@ -202,3 +202,14 @@ def test_the_parameters_of_each_ruled_primitive_are_known():
     installed = known.PARAMETERS.keys() & known._by_name(0).keys()
     assert installed - found.keys() - set(NEVER_TRACED) == set()
     assert RULES.keys() - known.PARAMETERS.keys() == {"pool", "rowwise"}
+
+
+def test_a_draw_inside_auto_axes_keeps_its_setting():
+    def draw(x):
+        with jax.threefry_partitionable(False):
+            return x + jax.random.normal(jax.random.key(1), x.shape)
+
+    f = jax.sharding.auto_axes(draw, out_sharding=jax.P("rows"))
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (AxisType.Explicit,))):
+        x = jax.device_put(X, jax.P("rows"))
+        assert_close(jax.jit(jaxcau.chunked(f, chunk_size=4))(x), jax.jit(f)(x))

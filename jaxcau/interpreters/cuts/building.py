@@ -205,7 +205,7 @@ class _ProgramBuilder(Builder):
                 is_whole = [cut is None for cut in option.operands]
                 total.inputs = select(step.inputs, is_whole)
                 total.reads = [None] * len(total.inputs)
-                total.apply = functools.partial(_finish, way.finish, is_whole)
+                total.apply = functools.partial(_finish, node, way.finish, is_whole)
             if way.identity is not None:
                 # The running total takes the place of the first operand.
                 step.inputs, step.reads = step.inputs[1:], step.reads[1:]
@@ -289,12 +289,14 @@ def _shielded(apply: Callable[..., Any], flags: list[bool], *arguments: Any) -> 
 
 
 def _finish(
+    node: Node,
     finish: Callable[..., Sequence[Array]],
     is_whole: list[bool],
     totals: Sequence[Array],
     *operands: Array,
 ) -> Sequence[Array]:
-    return finish(totals, *scatter(is_whole, operands))
+    with node.eqn.ctx.manager:
+        return finish(totals, *scatter(is_whole, operands))
 
 
 def _in_place(
