@@ -27,7 +27,8 @@ def is_on_another_mesh(eqn: core.JaxprEqn) -> bool:
 
 
 def bind_on_active_mesh(eqn: core.JaxprEqn, *operands: Array) -> list[Array]:
-    replicated = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    active = jax.sharding.get_abstract_mesh()
+    replicated = jax.NamedSharding(active, jax.P())
 
     def replicate(x: Array) -> Array:
         sharding = jax.typeof(x).sharding
@@ -41,7 +42,7 @@ def bind_on_active_mesh(eqn: core.JaxprEqn, *operands: Array) -> list[Array]:
         key: replicated if isinstance(value, jax.NamedSharding) else value
         for key, value in eqn.params.items()
     }
-    with source_of(eqn), eqn.ctx.manager, jax.sharding.use_abstract_mesh(replicated.mesh):
+    with source_of(eqn), eqn.ctx.manager, jax.sharding.use_abstract_mesh(active):
         results = through_bodies(eqn, lambda inner, ys: bind_on_active_mesh(inner, *ys), xs)
         if results is not None:
             return results

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.tree_util import KeyPath
@@ -21,7 +22,7 @@ def changed_in_place(
     """
     names = [*(f"args[{i}]" for i in range(len(args))), *kwargs]
     copies = [jax.tree.map(lambda leaf: leaf, tree) for tree in (*args, *kwargs.values())]
-    before = list(map(jax.tree.flatten_with_path, copies))
+    before = list(map(_snapshot, copies))
     result = f(*copies[: len(args)], **dict(zip(kwargs, copies[len(args) :], strict=True)))
 
     def is_argument(part: object) -> bool:
@@ -37,18 +38,36 @@ def changed_in_place(
     return result, changes
 
 
-def _differences(
-    before: tuple[list[tuple[KeyPath, Leaf]], PyTreeDef], tree: PyTree
-) -> Iterator[str]:
+class _Snapshot(NamedTuple):
+    leaves: dict[KeyPath, Leaf]
+    structure: PyTreeDef | None
+    """None if it is another at each flattening, as when a node makes a new function for it."""
+
+
+def _snapshot(tree: PyTree) -> _Snapshot:
+    with_paths, structure = jax.tree.flatten_with_path(tree)
+    is_stable = _are_equal(structure, jax.tree.structure(tree))
+    return _Snapshot(dict(with_paths), structure if is_stable else None)
+
+
+def _are_equal(first: PyTreeDef, second: PyTreeDef) -> bool:
+    try:
+        return first == second
+    except ValueError:  # Each has an array of its own.
+        return False
+
+
+def _differences(before: _Snapshot, tree: PyTree) -> Iterator[str]:
     try:
         with_paths, structure = jax.tree.flatten_with_path(tree)
     except ValueError:  # An Equinox `State` refuses to be read once it has handed on its values.
         return
-    old, new = dict(before[0]), dict(with_paths)
+    old, new = before.leaves, dict(with_paths)
     for path in old | new:
         if path not in old or path not in new or old[path] is not new[path]:
             yield jax.tree_util.keystr(path)
-    if structure != before[1]:  # Something static, such as a mode or a counter in Python.
+    # Something static may have changed too, such as a mode or a counter in Python.
+    if before.structure is not None and not _are_equal(before.structure, structure):
         yield ""
 
 

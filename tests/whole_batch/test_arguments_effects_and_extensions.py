@@ -383,3 +383,15 @@ def test_weights_that_an_inner_jit_closes_over_are_not_kept(tool, options):
         references += map(call, (1, 2))
     gc.collect()
     assert not events and [reference() for reference in references] == [None] * 3
+
+
+@pytest.mark.parametrize("make_static", [lambda: lambda: None, lambda: np.arange(3)])
+def test_a_node_that_flattens_differently_each_time_has_not_changed(make_static):
+    class Box:
+        def __init__(self, w):
+            self.w = w
+
+    jax.tree_util.register_pytree_node(
+        Box, lambda box: ([box.w], make_static()), lambda _, leaves: Box(*leaves)
+    )
+    assert_close(chunked(lambda box, x: x @ box.w, (None, 0), chunk_size=4)(Box(W), X), X @ W)

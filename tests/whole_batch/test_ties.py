@@ -78,6 +78,8 @@ GAPS = {
     "both extremes": lambda v: (v - v.min(0)) * (v.max(0) - v),
     "the maximum of all and of each column": lambda v: (v.max() - v) * (v.max(0) - v),
     "the largest magnitude": lambda v: jnp.abs(v).max(0) - jnp.abs(v),
+    "scaled by the largest magnitude": lambda v: jnp.abs(v).max(0) - jnp.maximum(v, -v),
+    "log_softmax": lambda v: -jax.nn.log_softmax(v * 1e4, 0),
     "a masked minimum": lambda v: jnp.abs(v - v.min(0, where=v < 99, initial=99)),
     "an exponential": lambda v: 1 - jnp.exp(v - v.max(0)),
     "a row by argmax": lambda v: row_at(v, v.argmax(0)) - v,
@@ -133,6 +135,19 @@ def test_each_column_attains_its_scaled_maximum():
         jaxcau.chunked(f, (0, None), chunk_size=64), normal(0, 320, 16), normal(1, 16, 64)
     )
     assert_equal(counts, np.ones(64))
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.parametrize("where", [None, np.arange(320)[:, None] > 0], ids=["plain", "masked"])
+def test_a_softmax_of_large_bfloat16_logits_adds_up_to_one(where, recompute):
+    def f(x, w):
+        logits = x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16) * 3
+        return jax.nn.softmax(logits, 0, where=where).astype(float)
+
+    cut = jaxcau.chunked(f, (0, None), chunk_size=64, recompute=recompute)
+    assert_close(
+        optimised(cut, normal(0, 320, 64), normal(1, 64, 64)).sum(0), np.ones(64), rtol=0.02
+    )
 
 
 def test_what_is_written_twice_is_one_value():
@@ -199,6 +214,7 @@ NOT_STORED = {
     "logsumexp": lambda v: v - jax.nn.logsumexp(v, 0),
     "a masked logsumexp": lambda v: v - jax.nn.logsumexp(v, 0, where=all_but_one(v)),
     "scaled to the unit interval": lambda v: (v - v.min(0)) / (v.max(0) - v.min(0)),
+    "quantised": lambda v: v + lax.stop_gradient(jnp.round(v / jnp.abs(v).max()) - v),
     "a mean of gaps": lambda v: v * lax.stop_gradient(((v - v[0]) ** 2).mean()),
     "a norm after a leaky relu": lambda v: (h := jax.nn.leaky_relu(v)) - h.mean(0),
     "a scan over the rows": recurrent,

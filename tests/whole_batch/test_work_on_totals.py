@@ -77,6 +77,18 @@ def test_chunks_still_go_through_a_loop_that_scales_its_totals(dtype):
     assert temporary_bytes(cut, rates, shaped(2**16, 4)) < 2**16 * 64
 
 
+def test_chunks_still_go_through_a_cond_that_scales_its_totals():
+    def loss(w, mask, x):
+        masked = lambda: jnp.tanh(x @ (w * mask)).mean()
+        return lax.cond(mask[0, 0] > 0, masked, lambda: jnp.sin(x @ w).mean() * w[0, 0])
+
+    w, x, gradient = normal(0, 4, 64), normal(1, 30, 4), jax.grad(loss)
+    cut = jax.jit(jaxcau.chunked(gradient, (None, None, 0), chunk_size=8))
+    for mask in jnp.abs(w), -jnp.abs(w):
+        assert_close(cut(w, mask, x), gradient(w, mask, x))
+    assert temporary_bytes(cut, w, w, shaped(2**16, 4)) < 2**16 * 64
+
+
 def test_a_sum_of_very_many_tables_does_not_stall():
     counts = lambda i: jax.vmap(lambda i: jnp.zeros(2).at[i].add(1))(i).sum(0)
     ids = np.zeros(2**24 + 2**20, np.int8)

@@ -16,7 +16,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcau.interpreters.cuts import demands, extremes, sums
@@ -64,7 +64,8 @@ def build_program(
     # An extreme must be known before the first node for which it is restored.
     early: dict[Node, list[Node]] = collections.defaultdict(list)
     for (node, _), needed in protections.restored.items():
-        early[node] += needed
+        for extreme in needed:
+            early[node] += filter(None, [extreme.inputs[0].producer, extreme])
     builder = _ProgramBuilder(graph, candidates, protections, chunk_size)
     for node in dict.fromkeys(own for last in graph.nodes for own in (*early[last], last)):
         if builder.reuses_total(node) or builder.joins_sum(node):
@@ -178,8 +179,7 @@ class _ProgramBuilder(Builder):
         if option.way.carry:
             self._add_with_carry(step, option, results)
         else:
-            if any(flags := [var.value in self._protections.shielded for var in results]):
-                step.apply = functools.partial(_shielded, step.apply, flags)
+            step.apply = functools.partial(_pinned, step.apply, self._protections, results)
             self.add(step, results, publish=False)
             self._add_totals(step, option)
         for var in results:
@@ -269,23 +269,32 @@ class _ProgramBuilder(Builder):
     def _restore_extreme(self, extreme: Node, compared: Var) -> Var:
         """A copy of `compared` that equals `extreme` exactly where it first did."""
         assert compared.cut
+        is_direct = extreme.inputs[0] is compared.value
+        restore = extremes.restore_extreme if is_direct else extremes.restore_magnitude
         step = Step(
             node=extreme,
             inputs=[compared, *self._locations[extreme]],
             reads=[compared.cut, None, None, None, None],
-            apply=functools.partial(extremes.restore_extreme, extreme),
+            apply=functools.partial(restore, extreme),
             rows=compared.cut.rows,
         )
         restored = Var(compared.value, Form.ROWS, compared.cut, is_transient=True)
         return self.add(step, [restored], publish=False)[0]
 
 
-def _shielded(apply: Callable[..., Any], flags: list[bool], *arguments: Any) -> list[Array]:
-    """The results of `apply`, such that all readers of a flagged one see the same bits."""
-    return [
-        once_p.bind(x) if flag and jnp.issubdtype(x.dtype, jnp.floating) else x
-        for x, flag in zip(apply(*arguments), flags, strict=True)
-    ]
+def _pinned(
+    apply: Callable[..., Any], protections: Protections, results: list[Var], *arguments: Any
+) -> list[Array]:
+    """The results of `apply`, with no freedom left to XLA in those that ties depend on."""
+    arrays = list(apply(*arguments))
+    for number, var in enumerate(results):
+        x, is_shielded = arrays[number], var.value in protections.shielded
+        is_rounded = is_shielded or var.value in protections.rounded
+        if is_rounded and var.cut and jnp.issubdtype(x.dtype, jnp.floating):
+            if x.dtype == jnp.bfloat16:  # XLA keeps every rounding to float16.
+                x = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+            arrays[number] = once_p.bind(x) if is_shielded else x
+    return arrays
 
 
 def _finish(

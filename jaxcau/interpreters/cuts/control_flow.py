@@ -6,8 +6,8 @@ outcomes, from best to worst:
 1. *Through.* Inside the body, no chunk needs another, as in an RNN. Each chunk runs the whole loop
    by itself, and a sum that is only added up or stacked stays a part until the pass ends. The node
    gets an option, like any other.
-2. *Split.* A scan does more than that with its totals, but no row needs the result. That work moves
-   to a second scan, and chunks go through the first: see `fission`.
+2. *Split.* A scan or cond does more with its totals, but no row needs the result. That work moves
+   to a second one, and chunks go through the first: see `fission`.
 3. *Unrolled.* The body needs the whole batch, as with a BatchNorm in it, and the scan is short. It
    is inlined, and its steps are planned with all the rest.
 4. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
@@ -51,11 +51,6 @@ _MOST_INDEPENDENT_STEPS = 128
 _MOST_EQUATIONS_UNROLLED = 100_000
 
 
-def has_rows(node: Node, candidates: Candidates) -> bool:
-    """Whether any value around or inside `node` comes from the batch."""
-    return any(map(candidates.of, [*node.inputs, *node.outputs, *node.inner_values()]))
-
-
 def find_options(graph: Graph, candidates: Candidates) -> dict[Node, FlatFunction | None]:
     """Adds to `candidates` the options that cut through control flow, innermost first.
 
@@ -63,7 +58,7 @@ def find_options(graph: Graph, candidates: Candidates) -> dict[Node, FlatFunctio
     """
     rewrites: dict[Node, FlatFunction | None] = {}
     for node in graph.nodes:
-        if not (node.bodies and has_rows(node, candidates)):
+        if not (node.bodies and candidates.has_rows(node)):
             continue
         inside = collections.ChainMap(*(find_options(body, candidates) for body in node.bodies))
         options, failures = [], []
@@ -96,8 +91,11 @@ def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cu
 
 def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates) -> Rewrites:
     """What to do with control flow that no chunk can run by itself. Nothing leaves it outside."""
+    if node.name == chunked_p.name:
+        return {node: None}
+    split = fission.find(node, failure.waiting, candidates)
     if node.name != "scan":
-        return {node: None} if node.name == chunked_p.name else {}
+        return {node: split} if split else {}
     (body,), length = node.bodies, node.params["length"]
     most = (
         _MOST_DEPENDENT_STEPS
@@ -108,7 +106,6 @@ def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates)
     # The gradient of a product of totals needs them in a second pass, in which an unrolled scan can
     # read back what the first has stored.
     joins_totals = any(len(awaited) > 1 for awaited in failure.waiting.values())
-    split = fission.find(node, failure.waiting, lambda inner: has_rows(inner, candidates))
     if split and not (is_short and joins_totals):
         return {node: split}
     return {node: None} if is_short else {}

@@ -45,8 +45,8 @@ def cut(
 ) -> CutFunction:
     """Cuts `graph`, whose inputs and outputs hold the rows along `in_axes` and `out_axes`.
 
-    `is_on_device` is false if the batch stays on the host. `may_inline` allows scans to be split
-    or unrolled, and inner chunked calls to be opened, which gives a new graph to start again from.
+    `is_on_device` is false if the batch stays on the host. `may_inline` allows control flow to be
+    split or unrolled, and inner chunked calls to be opened. That gives a new graph to start from.
     """
     while True:
         candidates = propagate(graph, in_axes, out_axes, chunking)
@@ -65,7 +65,7 @@ def cut(
 
     def outside(node: Node) -> tuple[Callable[..., Any], list[Program]] | None:
         """For control flow that has rows but runs whole: gives its bodies their own programs."""
-        if not (node.bodies and control_flow.has_rows(node, candidates)):
+        if not (node.bodies and candidates.has_rows(node)):
             return None
         programs = [build(body, body.inputs) for body in node.bodies]
         return functools.partial(control_flow.outside, node, programs), programs

@@ -75,6 +75,12 @@ def restore_extreme(extreme: Node, chunk: Chunk, x: Array, *location: Array) -> 
     return [_toward_largest(extreme, jnp.where(attains & is_chunk_best, best, below))]
 
 
+def restore_magnitude(extreme: Node, chunk: Chunk, x: Array, *location: Array) -> list[Array]:
+    """The same, where `extreme` is the maximum of `abs(x)`."""
+    (magnitude,) = restore_extreme(extreme, chunk, jnp.abs(x), *location)
+    return [jnp.copysign(magnitude, x)]
+
+
 def _is_argmax(x: Array, axes: tuple[int, ...]) -> Array:
     """True at the first largest entry over `axes`, which is found by position."""
     is_argmax = jnp.asarray(True)

@@ -157,6 +157,10 @@ class Candidates:
         """The cuts of `value`. There are none if it has no axis that comes from the batch."""
         return self.cuts.get(value, ())
 
+    def has_rows(self, node: Node) -> bool:
+        """Whether any value around or inside `node` comes from the batch."""
+        return any(map(self.of, [*node.inputs, *node.outputs, *node.inner_values()]))
+
     def _seed_noise(self, node: Node, rows: int) -> None:
         """Also cuts random numbers, or an iota, that have an axis as long as the batch.
 

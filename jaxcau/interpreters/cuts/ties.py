@@ -12,9 +12,8 @@ of which one has passed through a selection. What an equation does to a path is 
   is no element of `v`, so the path ends.
 - It *selects*. That is all the rest: `max`, `v[i]`, `v > 0`, and whatever is not known.
 
-A tie counts unless it is shown to be harmless. It is so if all that follows the meeting is
-continuous, up to a sum over the rows or up to the normalisation of a softmax. An error in the last
-digit then stays one.
+A tie must be protected at any cost, unless it is shown to be *harmless*. It is so if all that
+follows the meeting is continuous, up to a sum over the rows or to the normalisation of a softmax.
 
 This takes one walk forward, through control flow too, with a `_Lineage` for each value.
 `protections` decides what to do about each tie.
@@ -77,6 +76,7 @@ class Tie:
     """The values on those paths."""
     is_open: bool
     """Whether the paths meet beyond the graph."""
+    is_harmless: bool
 
 
 class _Lineage(NamedTuple):
@@ -181,8 +181,8 @@ class _Walk:
         is_scaled = name in ("mul", "div")
         is_shifted = name in ("add", "sub")
         done = new.normaliser & (new.exponential * is_scaled | new.follows * is_shifted)
-        operands = [self._without(lineage, done) for lineage in operands] if done else operands
         met = self._meet(node, node.inputs, operands)
+        met = self._without(_Lineage(at_risk=met), done).at_risk
         if not _is_continuous(node, operands):
             self._harmful |= met
         new = self._without(new, done)
@@ -316,22 +316,33 @@ class _Walk:
     # Backward: the paths of each tie
 
     def ties(self) -> Iterator[Tie]:
-        harmful: dict[int, list[Source]] = collections.defaultdict(list)
+        """For each fork, the tie of its harmful meetings, and then that of all its meetings."""
+        meetings: dict[int, list[tuple[Node | None, _Meeting]]] = collections.defaultdict(list)
         for (fork, node), meeting in self._meetings.items():
-            if meeting.bit & self._harmful:
-                harmful[fork] += _operands(node) if node else [(None, x) for x in meeting.values]
-        for fork, stack in harmful.items():
-            reads: dict[Read, None] = {}
-            seen = set(self._forks[fork])
-            while stack:
-                read, value = stack.pop()
-                if self._lineage[value].follows >> fork & 1:
-                    reads |= {read: None} if read else {}
-                    if value not in seen:
-                        seen.add(value)
-                        stack += self._linked.get(value) or _operands(value.producer)
-            is_open = (fork, None) in self._meetings
-            yield Tie(self._forks[fork], list(reads), frozenset(seen), is_open)
+            meetings[fork].append((node, meeting))
+        for fork, own in meetings.items():
+            if harmful := [pair for pair in own if pair[1].bit & self._harmful]:
+                yield self._tie(fork, harmful, is_harmless=False)
+            if len(harmful) < len(own):
+                yield self._tie(fork, own, is_harmless=True)
+
+    def _tie(
+        self, fork: int, meetings: list[tuple[Node | None, _Meeting]], is_harmless: bool
+    ) -> Tie:
+        stack: list[Source] = []
+        for node, meeting in meetings:
+            stack += _operands(node) if node else [(None, x) for x in meeting.values]
+        reads: dict[Read, None] = {}
+        seen = set(self._forks[fork])
+        while stack:
+            read, value = stack.pop()
+            if self._lineage[value].follows >> fork & 1:
+                reads |= {read: None} if read else {}
+                if value not in seen:
+                    seen.add(value)
+                    stack += self._linked.get(value) or _operands(value.producer)
+        is_open = any(node is None for node, _ in meetings)
+        return Tie(self._forks[fork], list(reads), frozenset(seen), is_open, is_harmless)
 
 
 def _operands(node: Node | None) -> list[Source]:

@@ -153,9 +153,10 @@ def warn_of_whole_arrays(name: str, schedule: Schedule, arrays: Iterable[WholeAr
         listed = _some(map(str, large), "\n  ")
         warnings.warn(
             f"{name} must hold these for the whole batch, because the operation cannot be cut "
-            f"along it:\n  {listed}\nThe result is exact, but its "
-            "memory grows with the batch. Apply the operation to something narrower, or "
-            "outside. For a foreign primitive, see jaxcau.extend.register_cuts.",
+            f"along it, or its result meets something that was selected from its rows:\n"
+            f"  {listed}\nThe result is exact, but its memory grows with the batch. Apply the "
+            "operation to something narrower, or outside. For a foreign primitive, see "
+            "jaxcau.extend.register_cuts.",
             WholeBatchWarning,
             stacklevel=2,
         )
