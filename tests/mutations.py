@@ -289,7 +289,7 @@ MUTATIONS = {
     ),
     "a split scan leaves a carry in the first loop": Mutation(
         "interpreters/cuts/fission.py",
-        "late = body.reached_from([*late, *new])",
+        "late |= body.reached_from(new)",
         "break",
         "whole_batch/test_work_on_totals.py",
         "waits or scales",

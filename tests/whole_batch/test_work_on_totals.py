@@ -1,5 +1,7 @@
 """What is done to a sum gives what it would give on the total, in every dtype and in any loop."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +77,43 @@ def test_chunks_still_go_through_a_loop_that_scales_its_totals(dtype):
     x = normal(1, 30, 4)
     assert_close(jax.jit(cut)(rates, x), jax.jit(gradient)(rates, x), rtol=tolerance)
     assert temporary_bytes(cut, rates, shaped(2**16, 4)) < 2**16 * 64
+
+
+CARRIES = {
+    "a mask": lambda c, s, m, t: c + s * m,
+    "products and a quotient": lambda c, s, m, t: (m @ s.T) / (2 + m) + c + s * 3,
+    "a factor that changes": lambda c, s, m, t: c + s * (m + t),
+    "a term that is no total": lambda c, s, m, t: c + (s * m + m),
+    "a carry that decays": lambda c, s, m, t: c * m + s * m,
+    "a carry that is read twice": lambda c, s, m, t: (c + s * m) + c / 64,
+    "a carry that is overwritten": lambda c, s, m, t: s * m,
+    "a square": lambda c, s, m, t: c + s * s,
+}
+
+
+@pytest.mark.parametrize("name", CARRIES)
+def test_large_totals_of_many_steps(name):
+    def f(mask, x):
+        def step(carry, t):
+            h = jnp.sin(carry[0] + t)
+            return (h, CARRIES[name](carry[1], h.T @ h / len(h), mask, t)), h
+
+        (_, total), hs = lax.scan(step, (x, mask), jnp.linspace(0, 1, 200))
+        return total, hs[-1]
+
+    mask, x = jnp.tanh(normal(0, 64, 64)), normal(1, 70, 64)
+    cut = jaxcau.chunked(f, (None, 0), chunk_size=8)
+    with warnings.catch_warnings(action="ignore", category=jaxcau.WholeBatchWarning):
+        assert_close(jax.jit(cut)(mask, x), jax.jit(f)(mask, x), rtol=1e-3, atol=1e-2)
+
+
+def test_the_gradient_of_a_masked_weight_is_not_held_for_every_step():
+    def loss(w, mask, x):
+        step = jax.checkpoint(lambda h, _: (jnp.tanh(h @ (w * mask)), None))
+        return lax.scan(step, x, length=200)[0].mean()
+
+    cut, w = jaxcau.chunked(jax.grad(loss), (None, None, 0), chunk_size=4), shaped(256, 256)
+    assert temporary_bytes(cut, w, w, shaped(4096, 256)) < 20 * 256 * 256 * 4
 
 
 def test_chunks_still_go_through_a_cond_that_scales_its_totals():

@@ -6,6 +6,10 @@
 The product must wait for the total `s`, so no chunk could run the loop on the left by itself. But
 no row needs `c`. On the right, chunks go through the first loop, and the second one has no rows.
 
+Stacking a large total at each of many steps takes much memory. If the second loop only adds up
+multiples of the totals, by factors that are the same at every step, the first loop adds up the
+totals instead and the second has one step: `c + sum(s) * exp(k)`. That is a sum in another order.
+
 A value is *late* if it belongs to the second half. The first half *hands* it what it reads.
 """
 
@@ -15,6 +19,7 @@ from collections.abc import Iterable, Sequence
 
 from jax import Array, lax
 
+from jaxcau.interpreters.cuts import sums
 from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import Candidates
 from jaxcau.jaxprs import compat
@@ -22,6 +27,8 @@ from jaxcau.jaxprs.control_flow import with_other_bodies
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
 from jaxcau.jaxprs.shardings import zeros_of
 from jaxcau.jaxprs.tracing import FlatFunction
+
+_SMALL = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +40,8 @@ class _TwoScans:
     """The values of the body that belong to the second loop. A late carry is so at both ends."""
     handed: list[Value]
     """The values that the first loop stacks for the second."""
+    adds_up: bool
+    """Whether it adds them up instead."""
 
     def __call__(self, *operands: Array) -> list[Array]:
         (body,), (num_consts, num_carry) = self.scan.bodies, compat.scan_counts(self.scan.eqn)
@@ -40,23 +49,40 @@ class _TwoScans:
         given = dict(zip(body.inputs, operands, strict=True))
         is_late = [value in self.late for value in (*carries, *body.outputs[num_carry:])]
 
+        def run(arguments: dict[Value, Array], outputs: list[Value]) -> list[Array]:
+            arguments = {value: given[value] for value in constants} | arguments
+            return Graph(list(arguments), body.nodes, outputs).needed().run(*arguments.values())
+
         def loop(
-            state: list[Value], stacked: dict[Value, Array], outputs: list[Value]
+            state: list[Value],
+            stacked: dict[Value, Array],
+            outputs: list[Value],
+            summed: list[Value],
         ) -> list[Array]:
-            part = Graph([*constants, *state, *stacked], body.nodes, outputs).needed()
+            """The final `state`, the other `outputs` stacked, and the sums of `summed`."""
 
             def step(carry: list[Array], x: list[Array]) -> tuple[list[Array], list[Array]]:
-                results = part.run(*(given[value] for value in constants), *carry, *x)
-                return results[: len(state)], results[len(state) :]
+                old, totals = split_at(carry, len(state))
+                arguments = dict(zip([*state, *stacked], [*old, *x], strict=True))
+                results = run(arguments, [*outputs, *summed])
+                new, ys, terms = split_at(results, len(state), len(outputs) - len(state))
+                return [*new, *map(lax.add, totals, terms)], ys
 
+            first = [*(given[value] for value in state), *(zeros_of(x.aval) for x in summed)]
             options = (self.scan.params[key] for key in ("length", "reverse", "unroll"))
-            last, ys = lax.scan(step, [given[v] for v in state], list(stacked.values()), *options)
-            return [*last, *ys]
+            last, ys = lax.scan(step, first, list(stacked.values()), *options)
+            return [*last[: len(state)], *ys, *last[len(state) :]]
 
-        stacked, early = {x: given[x] for x in xs}, reject(body.outputs, is_late)
-        first = loop(reject(carries, is_late[:num_carry]), stacked, [*early, *self.handed])
-        stacked |= dict(zip(self.handed, first[len(early) :], strict=True))
-        second = loop(select(carries, is_late[:num_carry]), stacked, select(body.outputs, is_late))
+        stacked = {x: given[x] for x in xs}
+        early, late = reject(body.outputs, is_late), select(body.outputs, is_late)
+        early_state, late_state = (f(carries, is_late[:num_carry]) for f in (reject, select))
+        more, summed = ([], self.handed) if self.adds_up else (self.handed, [])
+        first = loop(early_state, stacked, [*early, *more], summed)
+        handed = dict(zip(self.handed, first[len(early) :], strict=True))
+        if self.adds_up:
+            second = run({value: given[value] for value in late_state} | handed, late)
+        else:
+            second = loop(late_state, stacked | handed, late, [])
         return _merged(is_late, first, second)
 
 
@@ -113,36 +139,74 @@ def find(node: Node, waiting: Iterable[Node], candidates: Candidates) -> FlatFun
         return None
     for body in node.bodies:
         late = body.reached_from(late)
-    if node.name == "cond":
-        results = zip(*(body.outputs for body in node.bodies), strict=True)
-        is_late = [not late.isdisjoint(values) for values in results]
-        handed = [
-            _read(body, late, select(body.outputs, is_late), body.inputs) for body in node.bodies
-        ]
-        split: FlatFunction = _TwoConds(node, is_late, handed)
-    else:
-        (body,), (num_consts, num_carry) = node.bodies, compat.scan_counts(node.eqn)
-        constants, carries, xs = split_at(body.inputs, num_consts, num_carry)
-        pairs = list(zip(carries, body.outputs, strict=False))
-        while new := [old for old, result in pairs if result in late and old not in late]:
-            late = body.reached_from([*late, *new])
-        handed = [_read(body, late, [], [*constants, *xs])]
-        if node.params["length"] * _bytes(handed[0]) > _bytes([*node.inputs, *node.outputs]):
-            return None
-        split = _TwoScans(node, late, handed[0])
-    nodes = [
-        inner for body in node.bodies for inner in body.nodes if not late.isdisjoint(inner.outputs)
-    ]
-    has_rows = any(map(candidates.has_rows, nodes)) or any(
-        map(candidates.of, itertools.chain(*handed))
-    )
-    return None if has_rows else split
+    split = (_two_conds if node.name == "cond" else _two_scans)(node, late, candidates)
+    nodes = (inner for body in node.bodies for inner in _late_nodes(body, late))
+    return None if any(map(candidates.has_rows, nodes)) else split
+
+
+def _two_conds(cond: Node, late: set[Value], candidates: Candidates) -> _TwoConds | None:
+    results = zip(*(body.outputs for body in cond.bodies), strict=True)
+    is_late = [not late.isdisjoint(values) for values in results]
+    handed = [_read(body, late, select(body.outputs, is_late), body.inputs) for body in cond.bodies]
+    has_rows = any(map(candidates.of, select(cond.outputs, is_late)))
+    return None if has_rows else _TwoConds(cond, is_late, handed)
+
+
+def _two_scans(scan: Node, late: set[Value], candidates: Candidates) -> _TwoScans | None:
+    """This adds to `late` what follows from it through the carries."""
+    (body,), (num_consts, num_carry) = scan.bodies, compat.scan_counts(scan.eqn)
+    _, carries, xs = split_at(body.inputs, num_consts, num_carry)
+    pairs = list(zip(carries, body.outputs, strict=False))
+    while new := [old for old, result in pairs if result in late and old not in late]:
+        late |= body.reached_from(new)
+    # What is the same at every step, and has no rows, the second loop computes by itself.
+    values = [*body.inputs, *(value for node in body.nodes for value in node.outputs)]
+    varying = body.reached_from([*carries, *xs, *filter(candidates.of, values)])
+    handed = _read(body, late, [], [*xs, *(value for value in values if value not in varying)])
+    stacked = scan.params["length"] * _bytes(handed)
+    if stacked > _SMALL and _only_adds_multiples(scan, late, handed, varying):
+        return _TwoScans(scan, late, handed, adds_up=True)
+    is_cheap = stacked <= max(_SMALL, _bytes([*scan.inputs, *scan.outputs]))
+    return _TwoScans(scan, late, handed, adds_up=False) if is_cheap else None
+
+
+def _only_adds_multiples(
+    scan: Node, late: set[Value], handed: list[Value], varying: set[Value]
+) -> bool:
+    """Whether each step's late work is `carry + L(handed)`, with one linear `L` for all steps."""
+    (body,), (num_consts, num_carry) = scan.bodies, compat.scan_counts(scan.eqn)
+    readers, terms = body.readers(), {*late, *handed}
+    for old, new in zip(body.inputs[num_consts:], body.outputs[:num_carry], strict=False):
+        while old in late and old is not new:
+            uses = [node for node, _ in readers.get(old, ())]
+            if [node.name for node in uses] not in (["add"], ["add_any"]) or old in body.outputs:
+                return False
+            (old,) = uses[0].outputs
+        if new in late and (new in readers or body.outputs.count(new) > 1):
+            return False
+
+    def is_linear(node: Node) -> bool:
+        is_term = [value in terms or bool(value.number() == 0) for value in node.inputs]
+        if not varying.isdisjoint(reject(node.inputs, is_term)):
+            return False
+        is_product = node.name in ("mul", "dot_general") and sum(is_term) == 1
+        is_quotient = node.name == "div" and is_term == [True, False]
+        return is_product or is_quotient or sums.linear_operands(node, is_term) == is_term
+
+    is_wide = all(sums.has_range_of_its_parts(value.aval.dtype) for value in terms)
+    has_no_stack = late.isdisjoint(body.outputs[num_carry:])
+    return is_wide and has_no_stack and all(map(is_linear, _late_nodes(body, late)))
+
+
+def _late_nodes(body: Graph, late: set[Value]) -> list[Node]:
+    return [node for node in body.nodes if not late.isdisjoint(node.outputs)]
 
 
 def _read(body: Graph, late: set[Value], results: list[Value], at_hand: list[Value]) -> list[Value]:
     """What the late nodes of `body`, and its late `results`, need from the first half."""
-    nodes = (node for node in body.nodes if not late.isdisjoint(node.outputs))
-    read = dict.fromkeys([*(value for node in nodes for value in node.inputs), *results])
+    read = dict.fromkeys(
+        [*(value for node in _late_nodes(body, late) for value in node.inputs), *results]
+    )
     known = {*late, *at_hand}
     return [value for value in read if value not in known and value.constant is None]
 

@@ -64,7 +64,7 @@ def _only_adds(node: Node) -> bool:
     return all(jnp.issubdtype(dtype, jnp.integer) or dtype.itemsize > 1 for dtype in dtypes)
 
 
-def _has_range_of_its_parts(dtype: DTypeLike) -> bool:
+def has_range_of_its_parts(dtype: DTypeLike) -> bool:
     """Whether a total of this type overflows only if the parts, in their wider type, do so too.
 
     One in bfloat16 is then read without being rounded first. XLA does the same to a product.
@@ -75,7 +75,7 @@ def _has_range_of_its_parts(dtype: DTypeLike) -> bool:
 
 def _is_exact_cast(old: DTypeLike, new: DTypeLike) -> bool:
     is_wider = jnp.issubdtype(new, jnp.inexact) and jnp.dtype(new).itemsize >= 4
-    if old == new or not (is_wider and _has_range_of_its_parts(old)):
+    if old == new or not (is_wider and has_range_of_its_parts(old)):
         return old == new
     return jnp.finfo(new).bits >= jnp.finfo(old).bits
 
@@ -89,7 +89,7 @@ def _scales(node: Node, is_part: Sequence[bool]) -> bool:
         return node.name != "div"
     # Only a factor that is known, and that shrinks a part, is sure to make no infinity.
     other = node.inputs[is_part.index(False)].number()
-    if other is None or not _has_range_of_its_parts(dtype):
+    if other is None or not has_range_of_its_parts(dtype):
         return False
     if node.name == "div":
         return is_part[0] and 1 <= abs(other) < math.inf
