@@ -287,12 +287,12 @@ MUTATIONS = {
         "whole_batch/test_work_on_totals.py",
         "waits",
     ),
-    "a split scan leaves a carry in the first loop": Mutation(
+    "a split scan adds up totals whose factor changes": Mutation(
         "interpreters/cuts/fission.py",
-        "late |= body.reached_from(new)",
-        "break",
+        "if stacked > _SMALL and _only_adds_multiples(scan, late, handed, varying):",
+        "if stacked > _SMALL:",
         "whole_batch/test_work_on_totals.py",
-        "waits or scales",
+        "many_steps",
     ),
     "a namesake is taken for the primitive": Mutation(
         "jaxprs/known.py",

@@ -16,6 +16,9 @@ from jax import lax
 
 import jaxcau
 from jaxcau import extend
+from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.cuts.propagation import Candidates
+from jaxcau.interpreters.cuts.ties import find_ties
 
 
 @jax.custom_jvp
@@ -199,6 +202,16 @@ def test_a_selection_survives_a_chunk_that_rounds_differently(name, is_inside):
 
 def recurrent(v):
     return lax.scan(lambda h, u: (jnp.tanh(h + u), h), jnp.zeros(256), v)[1]
+
+
+def test_the_masks_of_relus_leave_the_planner_free_to_store():
+    def loss(ws, x):
+        for w in ws:
+            x = jax.nn.relu(x + normalised(x, w))
+        return jnp.sum(x.sum(1) ** 2)
+
+    graph = flatten(jax.make_jaxpr(jax.grad(loss, (0, 1)))([shaped(4, 4)] * 3, shaped(32, 4)))
+    assert find_ties(graph, Candidates(graph, [(graph.inputs[-1], 0)], 32, False)) == []
 
 
 def by_hand(v):

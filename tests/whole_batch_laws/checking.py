@@ -100,7 +100,7 @@ def _observed(program, call, *args):
     is_differentiated_outside = {"grad", "vjp", "jvp", "linearize"} & set(program.outside)
     if is_differentiated_outside and "checkpoint" in program.inside + program.outside:
         # As the manual says, a checkpoint may then repeat its callbacks another number of times.
-        return result, {tag: np.mean(list(map(np.mean, xs))) for tag, xs in seen.items()}
+        return result, {tag: np.concatenate(xs, None).mean() for tag, xs in seen.items()}
     # Callbacks come in any order. apply_chunked may also give them a chunk at a time.
     values = {tag: np.sort(np.concatenate(xs, None)) for tag, xs in seen.items()}
     shapes = {tag: np.array(sorted(x.size for x in xs)) for tag, xs in seen.items()}

@@ -14,6 +14,7 @@ of which one has passed through a selection. What an equation does to a path is 
 
 A tie must be protected at any cost, unless it is shown to be *harmless*. It is so if all that
 follows the meeting is continuous, up to a sum over the rows or to the normalisation of a softmax.
+Of the harmless ones, those that an `exp` *amplifies* are still worth a protection that is free.
 
 This takes one walk forward, through control flow too, with a `_Lineage` for each value.
 `protections` decides what to do about each tie.
@@ -141,7 +142,7 @@ class _Walk:
         self._meetings: dict[tuple[int, Node | None], _Meeting] = {}
         """By fork and node. The node is None for a meeting beyond the graph."""
         self._meetings_of: dict[int, int] = collections.defaultdict(int)
-        self._harmful = 0
+        self._harmful = self._amplified = 0
 
         self._visit_all(graph)
         self._harmful |= self._meet(None, unseen, [self._lineage[x] for x in unseen])
@@ -189,6 +190,7 @@ class _Walk:
         new = new._replace(at_risk=(new.at_risk | met) & ~self._harmful)
         if name == "exp":
             new = new._replace(exponential=new.selected)
+            self._amplified |= new.at_risk & ~self._without(new, new.selected).at_risk
         if len(node.outputs) > 1 and not _is_exact(node):
             new = new._replace(follows=new.follows | self._bit(node, node.outputs))
         new = new.after_selection(name not in _MAPS)
@@ -316,10 +318,11 @@ class _Walk:
     # Backward: the paths of each tie
 
     def ties(self) -> Iterator[Tie]:
-        """For each fork, the tie of its harmful meetings, and then that of all its meetings."""
+        """For each fork, the tie of its harmful meetings, and then with the amplified ones."""
         meetings: dict[int, list[tuple[Node | None, _Meeting]]] = collections.defaultdict(list)
         for (fork, node), meeting in self._meetings.items():
-            meetings[fork].append((node, meeting))
+            if meeting.bit & (self._harmful | self._amplified):
+                meetings[fork].append((node, meeting))
         for fork, own in meetings.items():
             if harmful := [pair for pair in own if pair[1].bit & self._harmful]:
                 yield self._tie(fork, harmful, is_harmless=False)
