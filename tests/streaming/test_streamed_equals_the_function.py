@@ -233,3 +233,15 @@ def test_refs_are_changed_as_by_the_function():
     outer, xs = jax.new_ref(1.0), np.arange(5.0)
     assert_close(jaxcau.streamed(step, (None, 0), chunk_size=2)(outer, xs), np.array([11.0, 111.0]))
     assert outer[...] == 12
+
+
+def test_a_view_of_a_tensorstore_is_read_along_the_edges_of_its_blocks():
+    layout = tensorstore.ChunkLayout(read_chunk_shape=[10, 4])
+    spec = {"driver": "zarr3", "kvstore": "memory://"}
+    store = tensorstore.open(spec, create=True, shape=[40, 4], dtype="float32", chunk_layout=layout)
+    store.result()[...] = rows = np.array(normal(2, 40, 4))
+    view = store.result()[7:].translate_to[0]
+    x = Watched(view)
+    x.chunk_layout = view.chunk_layout
+    assert_close(jaxcau.streamed(jnp.sin, chunk_size=4)(x), np.sin(rows[7:]))
+    assert x.reads == [(0, 3), (3, 13), (13, 23), (23, 33)]
