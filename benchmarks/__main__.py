@@ -10,6 +10,8 @@ import jax
 
 SUITES = (
     "whole_batch",
+    "no_axis",
+    "finding_axes",
     "limits",
     "accumulation",
     "streaming",

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxcau import calls
-from jaxcau.interpreters.cuts.chunks import Piece
-from jaxcau.interpreters.cuts.families.foreign import register_cuts
-from jaxcau.interpreters.cuts.ways import Along, Carry, Way
+from jaxcau.interpreters.ways.chunks import Piece
+from jaxcau.interpreters.ways.families.foreign import register_cuts
+from jaxcau.interpreters.ways.way import Along, Carry, Way
 from jaxcau.jaxprs.mapping import Axis, register_batching
 from jaxcau.primitives.axes import PartialBatchError, is_batch_axis
 from jaxcau.primitives.finding_pools import register_pooling_primitive

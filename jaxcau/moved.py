@@ -7,6 +7,11 @@ import types
 _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     # The old module: the new one, and the names in it that have changed.
     "fields": ("layers.fields", {"Kind": "FieldKind"}),
+    "interpreters.cuts.chunks": ("interpreters.ways.chunks", {}),
+    "interpreters.cuts.families": ("interpreters.ways.families", {}),
+    "interpreters.cuts.families.foreign": ("interpreters.ways.families.foreign", {}),
+    "interpreters.cuts.ways": ("interpreters.ways.way", {}),
+    "interpreters.plan.report": ("interpreters.fit.whole_arrays", {}),
     "keys": ("pooling.keys", {}),
     "layer": ("layers.layer", {}),
     "layout": ("layers.pytree", {}),

@@ -169,10 +169,10 @@ MUTATIONS = {
         "wide_rule",
     ),
     "its eager cache takes any function for another": Mutation(
-        "interpreters/run/lowering.py", "self.graph.fingerprint(), ", "", ARGUMENTS
+        "interpreters/fit/lowering.py", "self.graph.fingerprint(), ", "", ARGUMENTS
     ),
     "its lowering narrows 64-bit types": Mutation(
-        "interpreters/run/lowering.py",
+        "interpreters/fit/lowering.py",
         'with for_rewriting(params["call_jaxpr"]):\n        return _Call',
         "if True:\n        return _Call",
         ARGUMENTS,
@@ -233,7 +233,7 @@ MUTATIONS = {
         "interpreters/cuts/bodies.py", "way.carry or reads_a_part or", "way.carry or", CONTROL_FLOW
     ),
     "a reversed scan is unrolled forwards": Mutation(
-        "interpreters/cuts/flattening.py",
+        "interpreters/graph/flattening.py",
         'reversed(order) if scan.params["reverse"] else order',
         "order",
         CONTROL_FLOW,
@@ -302,7 +302,7 @@ MUTATIONS = {
         "namesake",
     ),
     "equal equations stay apart": Mutation(
-        "interpreters/cuts/flattening.py",
+        "interpreters/graph/flattening.py",
         "elif originals is not node.outputs:",
         "elif False:",
         "whole_batch/test_ties.py",
@@ -347,18 +347,18 @@ FAMILIES = [
 ]
 MUTATIONS |= {
     f"a wrong way to cut {family}": Mutation(
-        f"interpreters/cuts/families/{family}.py", old, new, "cuts", keywords
+        f"interpreters/ways/families/{family}.py", old, new, "cuts", keywords
     )
     for family, old, new, keywords in FAMILIES
 }
 MUTATIONS["a wrong way to cut rowwise"] = Mutation(
-    "interpreters/cuts/families/rowwise.py",
+    "interpreters/ways/families/rowwise.py",
     "widened(y) if value in from_rows else as_part(y, piece.chunk)",
     "as_part(y, piece.chunk)",
     ROWWISE,
 )
 MUTATIONS["any batching rule is trusted"] = Mutation(
-    "interpreters/cuts/families/foreign.py",
+    "interpreters/ways/families/foreign.py",
     "for axis in range(values[0].ndim + 1))",
     "for axis in range(1))",
     ARGUMENTS,

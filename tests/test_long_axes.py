@@ -11,9 +11,9 @@ import pytest
 from helpers import assert_close, assert_equal, shaped
 
 import jaxcau
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
-from jaxcau.interpreters.cuts.families.random_bits import draw
-from jaxcau.interpreters.cuts.flattening import flatten
+from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece, Rows
+from jaxcau.interpreters.ways.families.random_bits import draw
 
 KEY = jax.random.key(20)
 
@@ -155,7 +155,7 @@ def test_a_piece_of_a_draw_of_more_than_two_to_the_32(shape, axis, start, x64):
 
         @jax.jit
         def four_rows(start):
-            return way.apply(Piece(node, Chunk(start, 4), Cut(axis, shape[axis])), KEY)[0]
+            return way.apply(Piece(node, Chunk(start, 4), Cut(axis, Rows(shape[axis]))), KEY)[0]
 
         bits = four_rows(start)
     ranges = [range(start, start + 4) if i == axis else range(n) for i, n in enumerate(shape)]

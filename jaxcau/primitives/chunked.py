@@ -34,11 +34,14 @@ class Chunking:
     name: str
     """The transformation that the user called, for messages."""
     rows: int
+    """The length of the longest axis that the user named, or 0 if all are to be found."""
     chunk_size: int | None = None
     memory_limit: int | None = None
     recompute: bool | None = None
     shards: Shards = dataclasses.field(default_factory=Shards)
     progress: bool = False
+    unseen_shards: Shards = dataclasses.field(default_factory=Shards)
+    """Under a limit: devices that the arguments may be spread over, though their types do not say."""
     reserved: int = 0
     """The bytes of the limit that are held outside the call, between a value and its derivative."""
     gradient: Callable[[], dict[str, Any]] | None = dataclasses.field(default=None, compare=False)

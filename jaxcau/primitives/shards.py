@@ -161,7 +161,14 @@ def find_shards(
     return shards
 
 
-def _as_names(entry: MeshAxes) -> tuple[Hashable, ...]:
+def unseen_shards(arrays: Sequence[Array]) -> Shards:
+    """The Auto mesh axes that traced `arrays` may be spread over. Their types cannot show it."""
+    mesh = mesh_of(arrays) if any(map(is_tracer, arrays)) else None
+    names = tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1) if mesh else ()
+    return Shards(names, mesh) if names else Shards()
+
+
+def as_names(entry: MeshAxes) -> tuple[Hashable, ...]:
     return entry if isinstance(entry, tuple) else (entry,)
 
 
@@ -170,7 +177,7 @@ def shards_in_types(rows: Sequence[Array], dims: Sequence[int]) -> Shards | None
     for x, dim in zip(rows, dims, strict=True):
         aval = jax.typeof(x)
         if entry := spec_of(aval)[dim]:
-            return Shards(_as_names(entry), aval.sharding.mesh)
+            return Shards(as_names(entry), aval.sharding.mesh)
     return None
 
 
@@ -179,7 +186,7 @@ def _from_arrays(rows: Sequence[Array], dims: Sequence[int]) -> Shards | None:
     for x, dim in zip(rows, dims, strict=True):
         sharding = None if is_tracer(x) else getattr(x, "sharding", None)
         if isinstance(sharding, jax.NamedSharding) and any(sharding.spec[dim : dim + 1]):
-            return Shards(_as_names(sharding.spec[dim]), sharding.mesh)
+            return Shards(as_names(sharding.spec[dim]), sharding.mesh)
     return None
 
 
@@ -196,7 +203,7 @@ def _named(rows: Sequence[Array], names: MeshAxes) -> Shards | None:
             "Enter one with jax.set_mesh, or place the batch with a NamedSharding."
         )
     free = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes)
-    names = free[:1] if names is None else _as_names(names)
+    names = free[:1] if names is None else as_names(names)
     if not set(names) <= set(free):
         raise ValueError(f"axis_0_is_sharded names {names}, but the mesh has the axes {free}.")
     return Shards(names, mesh) if names else None

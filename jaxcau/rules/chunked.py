@@ -16,10 +16,10 @@ from jax.extend import core
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
-from jaxcau.interpreters.cuts.graph import size_in_bytes
-from jaxcau.interpreters.plan.handing_on import Handover, find_handover
-from jaxcau.interpreters.plan.report import WholeBatchWarning
-from jaxcau.interpreters.run.lowering import has_symbolic_shapes, lower_chunked, run_chunked_eagerly
+from jaxcau.interpreters.fit.handing_on import Handover, find_handover
+from jaxcau.interpreters.fit.lowering import has_symbolic_shapes, lower_chunked, run_chunked_eagerly
+from jaxcau.interpreters.fit.whole_arrays import WholeBatchWarning
+from jaxcau.interpreters.graph.nodes import size_in_bytes
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Jaxpr

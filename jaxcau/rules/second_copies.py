@@ -16,8 +16,8 @@ import jax
 from jax import Array
 from jax.extend import core
 
-from jaxcau.interpreters.cuts.flattening import flatten
-from jaxcau.interpreters.cuts.graph import size_in_bytes
+from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.graph.nodes import size_in_bytes
 from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute

@@ -76,10 +76,13 @@ class Arguments:
         in_axes: AxisSpec,
         size: Size = None,
         size_name: str = "axis_size",
+        *,
+        sizes_may_differ: bool = False,
     ) -> "Arguments":
         """Flatten the arguments, and check that the mapped axes have one size.
 
-        Keywords are mapped on axis 0, as by `jax.vmap`. `size_name` names `size` in errors.
+        Keywords are mapped on axis 0, as by `jax.vmap`. `size_name` names `size` in errors. If
+        the `sizes_may_differ`, the largest is taken.
         """
         with_paths, structure = jax.tree.flatten_with_path((args, kwargs))
         specs = flat_axes(in_axes, args, "in_axes")
@@ -98,10 +101,19 @@ class Arguments:
                 axis %= leaf.ndim
                 sizes.setdefault(leaf.shape[axis], f"axis {axis} of {name}")
             axes.append(axis)
+        if sizes_may_differ and all(isinstance(length, int) for length in sizes):
+            sizes = dict.fromkeys(sorted(sizes)[-1:], "")
         if len(sizes) > 1:
             found = ", but ".join(f"{where} is {length}" for length, where in sizes.items())
             raise ValueError(f"The mapped axes must have one size: {found}.")
         return cls([leaf for _, leaf in with_paths], structure, axes, next(iter(sizes), None))
+
+    @classmethod
+    def all_arrays(cls, args: tuple[PyTree, ...], kwargs: Mapping[str, PyTree]) -> "Arguments":
+        """Flatten the arguments, and count each array as mapped along its first axis."""
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        axes = [0 if is_array(leaf) and leaf.ndim else None for leaf in leaves]
+        return cls(leaves, structure, axes, None)
 
     @property
     def is_mapped(self) -> list[bool]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
-from jaxcau.primitives.shards import find_shards
+from jaxcau.primitives.shards import Shards, find_shards, unseen_shards
 from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.rules import closures
@@ -24,11 +24,13 @@ from jaxcau.transforms.options import ShardedFlag, check_options
 Constant: TypeAlias = Any
 """A value that a traced function has captured: a JAX array, a tracer or a NumPy array."""
 
+_USE_AUTO = 'To have the axes found, pass in_axes="auto" and a memory_limit.'
+
 
 @also_a_decorator
 def chunked(
     f: Callable[..., PyTree],
-    in_axes: AxisSpec = 0,
+    in_axes: AxisSpec | Literal["auto"] = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -46,10 +48,14 @@ def chunked(
     >>> center = jaxcau.chunked(lambda x: x - x.mean(), chunk_size=2)
     >>> center(jnp.array([0.0, 1.0, 5.0])).tolist()
     [-2.0, -1.0, 3.0]
+    >>> pairs = lambda n: jnp.sort(jnp.arange(n)[:, None] * jnp.arange(n) % 7)[:, n // 2].sum()
+    >>> int(jaxcau.chunked(pairs, "auto", memory_limit="1MiB")(2000))
+    5142
 
     Args:
-        in_axes: The axis to cut in each positional argument, or None, as for `jax.vmap`. Keywords
-            are passed whole.
+        in_axes: "auto" finds what to cut, and needs a `memory_limit`. Or the axis to cut in each
+            positional argument, or None, as for `jax.vmap`; they need not be equally long, and
+            keywords are passed whole. Under a limit, other axes are added where they are needed.
         chunk_size: Rows at a time on each device. With neither this nor a limit, it calls `f`.
         memory_limit: Temporary bytes on each device, as a number or a string such as "8GiB". Picks
             what the other arguments leave open. What fits whole runs whole.
@@ -64,29 +70,67 @@ def chunked(
     options = check_options(
         "chunked", chunk_size, memory_limit, recompute, axis_0_is_sharded, progress
     )
+    check_auto(in_axes, options)
 
     @functools.wraps(f, updated=())
     def chunked_f(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        arguments = Arguments.of(args, {}, in_axes)
-        check_has_rows("chunked", arguments, in_axes, len(args))
+        arguments = named_arguments(options, args, in_axes)
         if options.chunk_size is None and options.memory_limit is None:
             return f(*args, **kwargs)
+        if arguments:
+            axes: Sequence[int | None] = arguments.mapped_axes
+            chunking = for_rows(options, arguments, axis_0_is_sharded)
+        else:  # NumPy arrays are traced too, or NumPy would compute with them whole.
+            arguments = Arguments.all_arrays(args, kwargs)
+            axes = [None] * len(arguments.mapped)
+            chunking = _for_any_axes(options, arguments.mapped, axis_0_is_sharded)
 
         def on_rows(*rows: Array) -> PyTree:
-            return call_watching_arguments(f, args, arguments.with_mapped(rows)[0], kwargs)
+            new_args, new_kwargs = arguments.with_mapped(rows)
+            return call_watching_arguments(f, (args, kwargs), new_args, new_kwargs or kwargs)
 
-        chunking = for_rows(options, arguments, axis_0_is_sharded)
-        return bind_chunked(on_rows, arguments.mapped, arguments.mapped_axes, chunking)
+        return bind_chunked(on_rows, arguments.mapped, axes, chunking)
 
     return chunked_f
 
 
-def check_has_rows(name: str, arguments: Arguments, in_axes: AxisSpec, count: int) -> None:
-    if arguments.size is None:
+def check_auto(in_axes: AxisSpec, options: Chunking) -> None:
+    if not isinstance(in_axes, str):
+        return
+    if in_axes != "auto":
+        raise ValueError(f'in_axes must be "auto", or axes as for jax.vmap, but is {in_axes!r}.')
+    if options.memory_limit is None:
         raise ValueError(
-            f"in_axes={in_axes!r} cuts no array among the {count} positional arguments, so {name} "
-            "has no rows. Give the axis of one, and pass it by position."
+            f'{options.name}(f, "auto") cuts only as much as it must, so it needs a memory_limit, '
+            'such as memory_limit="2GiB".'
         )
+    if options.chunk_size is not None:
+        raise ValueError(
+            'A chunk_size is for an axis that in_axes names, but in_axes is "auto". Leave it out, '
+            "or name the axis: under a memory_limit, others are still added where needed."
+        )
+
+
+def named_arguments(
+    options: Chunking, args: tuple[PyTree, ...], in_axes: AxisSpec
+) -> Arguments | None:
+    """The arguments with the axes that `in_axes` names, or None if all axes are to be found."""
+    if isinstance(in_axes, str):
+        return None
+    try:
+        arguments = Arguments.of(args, {}, in_axes, sizes_may_differ=True)
+    except ValueError as error:
+        if options.memory_limit is not None:
+            error.add_note(_USE_AUTO)
+        raise
+    if arguments.size is not None:
+        return arguments
+    if options.memory_limit is None or options.chunk_size is not None:
+        raise ValueError(
+            f"in_axes={in_axes!r} cuts no array among the {len(args)} positional arguments, so "
+            f"{options.name} has no rows. Give the axis of one, and pass it by position. {_USE_AUTO}"
+        )
+    return None
 
 
 def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: ShardedFlag) -> Chunking:
@@ -97,7 +141,20 @@ def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: Sharded
             f"{arguments.size}. Export with a fixed size, or with chunk_size=None."
         )
     shards = find_shards(arguments.mapped, arguments.mapped_axes, arguments.size, axis_0_is_sharded)
-    return dataclasses.replace(options, rows=arguments.size, shards=shards)
+    options = dataclasses.replace(options, rows=arguments.size, shards=shards)
+    return _with_unseen_shards(options, arguments.mapped, axis_0_is_sharded)
+
+
+def _for_any_axes(options: Chunking, arrays: Sequence[Array], flag: ShardedFlag) -> Chunking:
+    """Return `options` with the devices that the first axes of the `arrays` are spread over."""
+    shards = find_shards(arrays, [0] * len(arrays), 0, flag)
+    shards = Shards() if shards.are_explicit else shards  # Each array's type then tells.
+    return _with_unseen_shards(dataclasses.replace(options, shards=shards), arrays, flag)
+
+
+def _with_unseen_shards(options: Chunking, arrays: Sequence[Array], flag: ShardedFlag) -> Chunking:
+    is_open = options.memory_limit is not None and flag is None and not options.shards.names
+    return dataclasses.replace(options, unseen_shards=unseen_shards(arrays)) if is_open else options
 
 
 class Traced(NamedTuple):
@@ -136,13 +193,13 @@ def trace_batch(
 
     body, captured = trace(flat_function, avals, chunking.name)
     skeleton, out_axes = found
-    return Traced(*_with_iotas(edit(body), captured, chunking.rows), out_axes, skeleton.fill)
+    return Traced(*_with_iotas(edit(body), captured, chunking), out_axes, skeleton.fill)
 
 
 def bind_chunked(
     function: Callable[..., PyTree],
     rows: Sequence[Array],
-    axes: Sequence[int],
+    axes: Sequence[int | None],
     chunking: Chunking,
     **options: Any,
 ) -> PyTree:
@@ -152,7 +209,9 @@ def bind_chunked(
     return rebuild(chunked_p.bind(*captured, *rows, **params))
 
 
-def _with_iotas(body: Jaxpr, captured: list[Constant], rows: int) -> tuple[Jaxpr, list[Constant]]:
+def _with_iotas(
+    body: Jaxpr, captured: list[Constant], chunking: Chunking
+) -> tuple[Jaxpr, list[Constant]]:
     """Replace each captured `np.arange(rows)` by an iota in the jaxpr.
 
     `x[np.arange(len(x)), labels]` treats each row by itself, but that can be seen only if the
@@ -160,7 +219,10 @@ def _with_iotas(body: Jaxpr, captured: list[Constant], rows: int) -> tuple[Jaxpr
     """
 
     def source_of(x: Constant) -> Callable[[], Array] | None:
-        if isinstance(x, jax.Array) or np.shape(x) != (rows,):
+        if isinstance(x, jax.Array) or np.ndim(x) != 1:
+            return None
+        rows = len(x)
+        if rows != chunking.rows and chunking.memory_limit is None:
             return None
         if x.dtype.kind in "iu" and np.array_equal(x, np.arange(rows)):
             return lambda: lax.iota(x.dtype, rows)

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 from jax.extend import core
 
-from jaxcau.interpreters.run.lowering import describe_chunked
+from jaxcau.interpreters.fit.lowering import describe_chunked
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Size

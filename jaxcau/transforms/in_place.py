@@ -73,12 +73,12 @@ def _differences(before: _Snapshot, tree: PyTree) -> Iterator[str]:
 
 def call_watching_arguments(
     f: Callable[..., PyTree],
-    given: Sequence[PyTree],
+    given: tuple[Sequence[PyTree], Mapping[str, PyTree]],
     args: Sequence[PyTree],
     kwargs: Mapping[str, PyTree],
 ) -> PyTree:
-    """Call `f` on `args`, a copy of what the user has `given`. Raise if that makes a difference."""
-    check_tied_weights(f, (given, kwargs), (args, kwargs))
+    """Call `f` on copies of the arguments that the user has `given`. Raise if that matters."""
+    check_tied_weights(f, given, (args, kwargs))
     result, changes = changed_in_place(f, args, kwargs)
     for place, argument in changes:
         raise ValueError(

@@ -5,23 +5,27 @@ import functools
 import os
 import shutil
 from collections.abc import Callable
+from typing import Literal
 
 import jax
 from jax import Array
 
-from jaxcau.interpreters.cuts.flattening import flatten
-from jaxcau.interpreters.stream.planning import StreamPlan, plan_stream
+from jaxcau.interpreters.fit.streaming import find_stream_axes, plan_stream
+from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.stream.compiling import StreamPlan
+from jaxcau.interpreters.stream.host import from_host
 from jaxcau.interpreters.stream.runner import run_stream
 from jaxcau.interpreters.stream.sources import Source, type_of_source
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.replaying import with_constants_hoisted
 from jaxcau.jaxprs.settings import for_rewriting
-from jaxcau.jaxprs.tracing import is_tracer, types_of
+from jaxcau.jaxprs.tracing import Aval, is_tracer, types_of
+from jaxcau.primitives.chunked import RowAxes
 from jaxcau.pytrees import AxisSpec, Leaf, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
-from jaxcau.transforms.chunked import check_has_rows, trace_batch
+from jaxcau.transforms.chunked import check_auto, named_arguments, trace_batch
 from jaxcau.transforms.in_place import call_watching_arguments
 from jaxcau.transforms.options import check_options
 
@@ -32,7 +36,7 @@ _plans: LruCache[StreamPlan] = LruCache(32)
 @also_a_decorator
 def streamed(
     f: Callable[..., PyTree],
-    in_axes: AxisSpec = 0,
+    in_axes: AxisSpec | Literal["auto"] = 0,
     *,
     chunk_size: int | None = None,
     memory_limit: int | float | str | None = None,
@@ -52,6 +56,7 @@ def streamed(
 
     Args:
         in_axes: The axis to cut in each positional argument, or None. Keywords are passed whole.
+            With a `memory_limit`, "auto" finds those axes.
         chunk_size: Rows at a time. By default it is picked for speed.
         memory_limit: Bytes on the device, apart from the arguments that are not cut and the small
             results. A number, or a string such as "8GiB".
@@ -63,6 +68,7 @@ def streamed(
     """
     check_callable("streamed", f)
     options = check_options("streamed", chunk_size, memory_limit, recompute, None, progress)
+    check_auto(in_axes, options)
     if spill_to is not None and not (
         isinstance(spill_to, str | os.PathLike) and os.path.isdir(spill_to)
     ):
@@ -74,28 +80,37 @@ def streamed(
         with_paths, structure = jax.tree.flatten_with_path(args)
         names = ["args" + jax.tree_util.keystr(path) for path, _ in with_paths]
         leaves = [leaf for _, leaf in with_paths]
-        shapes = map(_stand_in, names, leaves, flat_axes(in_axes, args, "in_axes"))
-        arguments = Arguments.of(structure.unflatten(shapes), {}, in_axes)
-        check_has_rows("streamed", arguments, in_axes, len(args))
-        chunking = dataclasses.replace(options, rows=arguments.size, progress=False)
+        if isinstance(in_axes, str):
+            specs = [0 if getattr(leaf, "shape", ()) else None for leaf in leaves]
+        else:
+            specs = flat_axes(in_axes, args, "in_axes")
+        shapes = structure.unflatten(map(_stand_in, names, leaves, specs))
+        named = named_arguments(options, shapes, in_axes)
+        arguments = named or Arguments.all_arrays(shapes, {})
+        chunking = dataclasses.replace(options, rows=arguments.size or 0, progress=False)
 
         def on_rows(*rows: Array) -> PyTree:
-            return call_watching_arguments(f, args, arguments.with_mapped(rows)[0], kwargs)
+            return call_watching_arguments(
+                f, (args, kwargs), arguments.with_mapped(rows)[0], kwargs
+            )
 
-        avals, axes = types_of(arguments.mapped), arguments.mapped_axes
+        avals = types_of(arguments.mapped)
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
         with for_rewriting(body):
             body, hoisted = with_constants_hoisted(body)
             captured = [*hoisted, *captured]
-            graph, all_axes = flatten(body, is_final=True), (*[None] * len(captured), *axes)
-            key = tracing_context(), graph.fingerprint(), all_axes, chunking, str(spill_to)
+            graph = flatten(body, is_final=True)
+            axes: RowAxes = (*[None] * len(captured), *arguments.mapped_axes)
+            if not named:
+                axes = find_stream_axes(graph, graph.inputs[len(captured) :], chunking)
+            key = tracing_context(), graph.fingerprint(), axes, chunking, str(spill_to)
             room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
             plan = _plans.get_or_make(
-                key, lambda: plan_stream(graph, all_axes, chunking, room, spill_to is not None)
+                key, lambda: plan_stream(graph, axes, chunking, room, spill_to is not None)
             )
-            is_cut = arguments.is_mapped
-            sources = map(Source.of, select(leaves, is_cut), avals, axes, select(names, is_cut))
+            arrays, titles = (select(own, arguments.is_mapped) for own in (leaves, names))
+            sources = map(_source, arrays, avals, axes[len(captured) :], titles)
             return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))
 
     return streamed_f
@@ -115,3 +130,9 @@ def _stand_in(name: str, leaf: Leaf, axis: int | None) -> Leaf:
     if axis is None or isinstance(leaf, jax.Array):
         return leaf
     return type_of_source(leaf, name)
+
+
+def _source(array: Leaf, aval: Aval, axis: int | None, name: str) -> Source | Array:
+    """What "auto" has found no reason to cut is read at once."""
+    source = Source.of(array, aval, axis or 0, name)
+    return from_host(source.read_all(), aval) if axis is None else source

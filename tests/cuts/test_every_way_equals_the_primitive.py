@@ -11,13 +11,14 @@ from jax.extend import core
 from primitive_cases import CASES, WITHOUT_A_RULE
 
 from jaxcau.interpreters.cuts.building import build_program
-from jaxcau.interpreters.cuts.families import ways_of
-from jaxcau.interpreters.cuts.flattening import flatten
 from jaxcau.interpreters.cuts.propagation import Candidates, apply_way
-from jaxcau.interpreters.cuts.ways import RULES, Along
+from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan.planner import Planner
-from jaxcau.interpreters.plan.schedule import Sizes
-from jaxcau.interpreters.run.runner import run_schedule
+from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.run.runner import run_plan
+from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.interpreters.ways.families import ways_of
+from jaxcau.interpreters.ways.way import RULES, Along
 from jaxcau.primitives.shards import Shards
 
 
@@ -44,13 +45,13 @@ def layouts(length, way):
 
 def cut_one_node(graph, node, way, layout, shards):
     outer, rows, inner, size = layout
+    rows = Rows(rows, size, shards, is_named=True)
     chosen = {node: apply_way(node, way, rows, outer, inner)}
-    nothing = Candidates(graph, [], 0, False)
-    batch = [value for own in graph.nodes for value in own.inputs]
-    planner = Planner(build_program(graph, nothing, chosen, lambda _: None, batch, False), None, 1)
-    schedule = planner.schedule(planner.default())
-    assert schedule.passes
-    return functools.partial(run_schedule, schedule, Sizes(size, {}, shards), False)
+    batch = Candidates({value: [Cut(0, rows)] for value in graph.inputs})
+    planner = Planner(build_program(graph, Candidates(), chosen, batch, False), None)
+    plan = Plan(planner.footprint(planner.default()), {rows: min(size, rows.local_length)})
+    assert plan.schedule.passes
+    return functools.partial(run_plan, plan)
 
 
 def graph_of(case):

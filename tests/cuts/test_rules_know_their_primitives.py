@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 from primitive_cases import CASES, KEY, KEYS, MATRICES
 
 import jaxcau
-from jaxcau.interpreters.cuts.ways import RULES
+from jaxcau.interpreters.ways.way import RULES
 from jaxcau.jaxprs import known
 from jaxcau.jaxprs.tracing import all_equations
 

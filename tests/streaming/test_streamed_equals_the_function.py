@@ -245,3 +245,28 @@ def test_a_view_of_a_tensorstore_is_read_along_the_edges_of_its_blocks():
     x.chunk_layout = view.chunk_layout
     assert_close(jaxcau.streamed(jnp.sin, chunk_size=4)(x), np.sin(rows[7:]))
     assert x.reads == [(0, 3), (3, 13), (13, 23), (23, 33)]
+
+
+def sequences_loss(w, xs):
+    h = jnp.tanh(xs @ w)
+    return jnp.mean((jax.nn.softmax(h @ h.mT) @ h - h.mean((0, 1))) ** 2)
+
+
+@pytest.mark.parametrize("in_axes", [(None, 0), "auto"])
+def test_a_row_that_does_not_fit_is_cut_again(in_axes):
+    step, args = jax.grad(sequences_loss), (normal(0, 3, 4), np.asarray(normal(1, 5, 251, 3)))
+    assert_close(jaxcau.streamed(step, in_axes, memory_limit="128KiB")(*args), step(*args))
+
+
+def test_auto_reads_a_file_along_the_axis_that_cuts_the_most():
+    class Columns:
+        shape, dtype, widths = (3, 5003), np.dtype(np.float32), set()
+
+        def __getitem__(self, index):
+            self.widths.add(data[index].shape)
+            return data[index]
+
+    data, w = np.asarray(normal(0, 3, 5003)), np.asarray(normal(1, 40, 3))
+    f = lambda w, x: jnp.tanh(w @ x).var(1)
+    assert_close(jaxcau.streamed(f, "auto", memory_limit="64KiB")(w, Columns()), f(w, data))
+    assert all(rows == 3 and columns < 500 for rows, columns in Columns.widths)

@@ -39,7 +39,6 @@ def test_a_bad_option_is_named(name, value):
 @pytest.mark.parametrize(
     ("in_axes", "args", "message"),
     [
-        (0, (np.ones(16), np.ones(17)), r"args\[0\] is 16, but .* args\[1\] is 17"),
         (None, (X,), "in_axes=None cuts no array"),
         (0, (), "in_axes=0 cuts no array among the 0 positional"),
         (2, (X,), r"axis 2 of args\[0\], which has shape \(10, 4\)"),

@@ -73,9 +73,9 @@ def test_a_limit_with_a_unit(text, count):
 
 
 def test_the_error_gives_the_least_limit_and_the_lines_in_the_way():
-    f, x = lambda w, x: narrow(jnp.sort(hidden(w, x), 0)), shaped(4096, 4)
+    f, x = lambda w, x: narrow(jnp.sort(hidden(w, x), None).reshape(-1, 32)), shaped(4096, 4)
     with pytest.raises(
-        ValueError, match=r"held whole: float32\[4096, 32\] .* sort at .*limits\.py:\d+"
+        ValueError, match=r"held whole: float32\[131072\] .* sort at .*limits\.py:\d+"
     ) as error:
         temporary_bytes(limited(f, "100KiB"), W, x)
     needed = int(re.search(r"needs (\d+) bytes", str(error.value))[1])

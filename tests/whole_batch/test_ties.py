@@ -16,9 +16,10 @@ from jax import lax
 
 import jaxcau
 from jaxcau import extend
-from jaxcau.interpreters.cuts.flattening import flatten
-from jaxcau.interpreters.cuts.propagation import Candidates
+from jaxcau.interpreters.cuts.propagation import Propagation, Seeds
 from jaxcau.interpreters.cuts.ties import find_ties
+from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.ways.chunks import Cut, Rows
 
 
 @jax.custom_jvp
@@ -211,7 +212,8 @@ def test_the_masks_of_relus_leave_the_planner_free_to_store():
         return jnp.sum(x.sum(1) ** 2)
 
     graph = flatten(jax.make_jaxpr(jax.grad(loss, (0, 1)))([shaped(4, 4)] * 3, shaped(32, 4)))
-    assert find_ties(graph, Candidates(graph, [(graph.inputs[-1], 0)], 32, False)) == []
+    seeds = Seeds([(graph.inputs[-1], Cut(0, Rows(32)))])
+    assert find_ties(graph, Propagation(graph).follow(seeds)) == []
 
 
 def by_hand(v):

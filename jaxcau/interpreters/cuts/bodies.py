@@ -14,11 +14,11 @@ from jax import Array
 from jaxcau.interpreters.cuts import demands, sums
 from jaxcau.interpreters.cuts.builder import Builder, apply_option, result_vars
 from jaxcau.interpreters.cuts.choosing import Choices
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
-from jaxcau.interpreters.cuts.program import Form, Program, Step, Var, as_part
+from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
-from jaxcau.interpreters.cuts.ways import SUMMED
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, as_part
+from jaxcau.interpreters.ways.way import SUMMED
 from jaxcau.jaxprs.lists import select
 
 
@@ -35,7 +35,7 @@ class NeedsOtherChunksError(Exception):
 def build_body(graph: Graph, candidates: Candidates, chosen: Choices, inputs: list[Var]) -> Program:
     """The program for one chunk, whose `inputs` say in which form each argument arrives."""
     builder = Builder(graph, candidates, inputs)
-    runs = demands.decide_runs(graph, candidates, chosen, (), (), is_on_device=False)
+    runs = demands.decide_runs(graph, candidates, chosen, (), (), False, 0)
     waiting: dict[Node, list[Value]] = {}
     for node in graph.nodes:
         for option in runs[node]:
@@ -49,7 +49,7 @@ def build_body(graph: Graph, candidates: Candidates, chosen: Choices, inputs: li
                     waiting.setdefault(node, [stored.value])
     if waiting:
         raise NeedsOtherChunksError(waiting)
-    return builder.finish()
+    return builder.finish(candidates)
 
 
 def _add_node(builder: Builder, node: Node, option: Option | None) -> None:

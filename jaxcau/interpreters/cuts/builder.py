@@ -7,10 +7,10 @@ from typing import Any
 
 from jax import Array
 
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Var, needed_steps
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece
 from jaxcau.jaxprs.lists import scatter, select
 
 
@@ -75,10 +75,10 @@ class Builder:
             step = Step(node=node, inputs=inputs, reads=reads, apply=apply, is_helper=True)
             self.add(step, list(map(Var, values)))
 
-    def finish(self) -> Program:
+    def finish(self, named: Candidates) -> Program:
         """The program, without its dead steps."""
         outputs = [self.read(value, None) for value in self.graph.outputs]
-        from_batch = frozenset(filter(self.candidates.of, self.vars))
+        from_batch = frozenset(filter(named.of, self.vars))
         return Program(self.inputs, needed_steps(self.steps, outputs), outputs, from_batch)
 
 

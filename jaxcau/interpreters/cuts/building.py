@@ -22,13 +22,13 @@ from jax.typing import ArrayLike
 from jaxcau.interpreters.cuts import demands, extremes, sums
 from jaxcau.interpreters.cuts.builder import Builder, apply_option, result_vars
 from jaxcau.interpreters.cuts.choosing import Choices
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
 from jaxcau.interpreters.cuts.protections import Protections
-from jaxcau.interpreters.cuts.ties import Tie
-from jaxcau.interpreters.cuts.ways import SUMMED, Carried, Combined
+from jaxcau.interpreters.cuts.ties import find_ties
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Chunk, Cut
+from jaxcau.interpreters.ways.way import SUMMED, Carried, Combined
 from jaxcau.jaxprs.lists import scatter, select
 from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.primitives.once import once_p
@@ -39,22 +39,22 @@ def build_program(
     graph: Graph,
     candidates: Candidates,
     chosen: Choices,
-    outside: Callable[[Node], tuple[Callable[..., Any], list[Program]] | None],
-    batch: Sequence[Value],
-    is_on_device: bool,
-    chunk_size: int = 1,
-    ties: Sequence[Tie] = (),
+    named: Candidates,
+    is_on_device: bool = True,
+    small: float = 0,
 ) -> Program:
-    """Builds the steps for `graph`, of whose inputs those in `batch` have rows.
+    """Builds the steps for `graph`. Of its `candidates`, the user has `named` some.
 
-    For control flow that runs on whole arrays and makes passes inside its bodies, `outside(node)`
-    gives the step's `apply` and `programs`. For any other node it gives None.
+    `is_on_device` is false if the arguments stay on the host. A value of at most `small` bytes is
+    held whole rather than computed along two axes.
     """
+    batch = [x for x in graph.inputs if named.of(x) or (candidates.of(x) and x.nbytes > small)]
+    ties = find_ties(graph, candidates) if chosen else []
     light = demands.starting_from_whole(graph, chosen, set(batch))
     # A value that is computed only once has one cut, which may change how others are read.
     exact: set[Value] = set()
     while True:
-        runs = demands.decide_runs(graph, candidates, chosen, exact, light, is_on_device)
+        runs = demands.decide_runs(graph, candidates, chosen, exact, light, is_on_device, small)
         protections = Protections(graph, ties, runs)
         if protections.exact <= exact:
             break
@@ -66,26 +66,21 @@ def build_program(
     for (node, _), needed in protections.restored.items():
         for extreme in needed:
             early[node] += filter(None, [extreme.inputs[0].producer, extreme])
-    builder = _ProgramBuilder(graph, candidates, protections, chunk_size)
+    builder = _ProgramBuilder(graph, candidates, protections)
     for node in dict.fromkeys(own for last in graph.nodes for own in (*early[last], last)):
         if builder.reuses_total(node) or builder.joins_sum(node):
             continue
         for option in runs[node]:
             if option:
                 builder.add_cut(node, option)
-                continue
-            builder.add_whole(node)
-            if control_flow := outside(node):
-                builder.steps[-1].apply, builder.steps[-1].programs = control_flow
-    return builder.finish()
+            else:
+                builder.add_whole(node)
+    return builder.finish(named)
 
 
 class _ProgramBuilder(Builder):
-    def __init__(
-        self, graph: Graph, candidates: Candidates, protections: Protections, chunk_size: int
-    ) -> None:
+    def __init__(self, graph: Graph, candidates: Candidates, protections: Protections) -> None:
         super().__init__(graph, candidates, list(map(Var, graph.inputs)))
-        self._chunk_size = chunk_size
         self._open_sums: dict[Value, tuple[Node, list[Var]]] = {}
         """Sums that nothing has read yet, with their terms. More terms may still join them."""
         self._totals: set[Value] = set()
@@ -225,8 +220,9 @@ class _ProgramBuilder(Builder):
         # The type of the state is not known. The planner needs only a guess at its size.
         state = max(finals, key=lambda value: value.nbytes, default=None)
         state = state or Value(_one_row(node.outputs[0], option.results[0]), node)
-        chunk_size = math.ceil(self._chunk_size * self.candidates.scales.get(option.cut.rows, 1))
-        num_chunks = option.cut.rows / chunk_size
+        # Under a memory limit the chunk size is not known yet, so guess one.
+        length = option.cut.rows.length
+        num_chunks = length / (option.cut.rows.chunk_size or math.isqrt(length))
         is_smaller = num_chunks * state.nbytes < sum(var.value.nbytes for var in rows)
         replays = is_smaller and self._protections.exact.isdisjoint(node.outputs)
 

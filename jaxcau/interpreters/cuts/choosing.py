@@ -1,46 +1,58 @@
-"""Picks one option for each node, so that as few bytes as possible are held whole.
-
-A value must be held whole if it is a total, or if it is produced along one axis and read along
-another. Only the nodes around a value with several cuts, such as the N × N scores of a contrastive
-loss, have a choice.
+"""Picks one option for each node that is to be cut.
 
 The search is greedy. It takes the undecided node with the largest value, and tries each of its
 options. An option fixes the cuts of the node's values, so the neighbours take the options that
-agree with those, and so on, over the largest values first. The outcome that holds the fewest bytes
-is kept. Invariant: a node that has been decided is never changed.
+agree with those, and so on, over the largest values first. That is a *region*. The one that needs
+the fewest bytes, for those that it cuts, is kept. A region needs:
+
+- each value that it makes along one axis and reads along another, or not in chunks;
+- its totals, and the operands that each chunk reads whole;
+- what it must go through twice, because it waits for a total of its own, as a softmax along the
+  rows does.
+
+A region ends at values that are `small` enough to be held, so the next can take another axis. At
+last all regions grow over those values together, until they meet. Invariant: a node that has been
+decided is never changed.
 """
 
 import collections
 import heapq
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 
-from jaxcau.interpreters.cuts.chunks import Cut
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import Candidates, Option, cuts_under
+from jaxcau.interpreters.graph.memory import widest
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut
 
 Choices = Mapping[Node, Option]
 
+# A value that is held whole is worse than a total of its size: it is written, and read back.
+_WEIGHT_OF_HELD = 2
+_MOST_STEPS_BACK_TO_THE_ROWS = 32
 
-def choose(graph: Graph, candidates: Candidates, fixed: Mapping[Value, Cut]) -> Choices:
+
+def choose(
+    graph: Graph, candidates: Candidates, fixed: Mapping[Value, Cut], small: float = 0
+) -> Choices:
     """An option for each node that has any. Those next to a `fixed` value follow its cut."""
     chooser = _Chooser(graph, candidates)
     chosen = {
         node: options[0] for node in graph.nodes if len(options := chooser.options(node)) == 1
     }
     for value, cut in fixed.items():
-        chosen |= chooser.implied_options(chosen, [(value, cut)])
-    for node in sorted(graph.nodes, key=_largest_value, reverse=True):
-        if node not in chosen and chooser.options(node):
-            outcomes = [
-                chooser.try_option(chosen, node, option) for option in chooser.options(node)
-            ]
-            chosen |= min(outcomes, key=lambda new: chooser.held_bytes(chosen, new))
+        chosen |= chooser.implied_options(chosen, [(value, cut)], 0)
+    chooser.add_regions(chosen, graph.nodes, small)
     return chosen
 
 
-def _largest_value(node: Node) -> int:
-    return max((value.size for value in (*node.inputs, *node.outputs)), default=0)
+def choose_more(
+    graph: Graph, candidates: Candidates, chosen: Choices, wanted: Container[Node], small: float
+) -> Choices:
+    """`chosen`, and options for the `wanted` nodes and for what their regions reach."""
+    more = dict(chosen)
+    _Chooser(graph, candidates).add_regions(more, [n for n in graph.nodes if n in wanted], small)
+    return more
 
 
 class _Chooser:
@@ -50,18 +62,33 @@ class _Chooser:
     def options(self, node: Node) -> list[Option]:
         return self._candidates.options.get(node, [])
 
+    def add_regions(self, chosen: dict[Node, Option], nodes: Sequence[Node], small: float) -> None:
+        """Adds to `chosen` a region around each of `nodes` that is undecided."""
+        widths = {node: widest(node) for node in nodes if self.options(node) and node not in chosen}
+        for least in dict.fromkeys([small, 0]):
+            edges: list[tuple[Value, Cut]] = []
+            for node in sorted(widths, key=widths.__getitem__, reverse=True):
+                if node not in chosen and (widths[node] > least or not least):
+                    regions = [self._region(chosen, node, own, least) for own in self.options(node)]
+                    new = min(regions, key=lambda new: self._cost(chosen, new))
+                    edges += (pair for item in new.items() for pair in cuts_under(*item))
+                    chosen |= new
+            chosen |= self.implied_options(chosen, [pair for pair in edges if pair[0].producer], 0)
+
     def _neighbours(self, value: Value) -> Iterator[Node]:
         yield from [value.producer] if value.producer else []
         yield from (node for node, _ in self._readers.get(value, ()))
 
-    def try_option(self, chosen: Choices, node: Node, option: Option) -> dict[Node, Option]:
-        """The new choices if `node` takes `option`: that one, and all that it implies."""
+    def _region(
+        self, chosen: Choices, node: Node, option: Option, small: float
+    ) -> dict[Node, Option]:
+        """The new choices if `node` takes `option`: that one first, and all that it implies."""
         first = {node: option}
         decided = collections.ChainMap(first, chosen)  # type: ignore[arg-type]
-        return first | self.implied_options(decided, cuts_under(node, option))
+        return first | self.implied_options(decided, _through(node, option, small), small)
 
     def implied_options(
-        self, chosen: Choices, sources: list[tuple[Value, Cut]]
+        self, chosen: Choices, sources: list[tuple[Value, Cut]], small: float
     ) -> dict[Node, Option]:
         """The options of undecided nodes that follow if the values in `sources` have those cuts."""
         new: dict[Node, Option] = {}
@@ -70,7 +97,7 @@ class _Chooser:
 
         def offer(pairs: list[tuple[Value, Cut]]) -> None:
             for value, cut in pairs:
-                if len(self._candidates.of(value)) > 1 and value not in seen:
+                if value not in seen:
                     seen.add(value)
                     heapq.heappush(heap, (-value.size, next(order), value, cut))
 
@@ -78,34 +105,58 @@ class _Chooser:
         while heap:
             *_, value, cut = heapq.heappop(heap)
             for node in self._neighbours(value):
-                if node not in chosen and node not in new:
+                # A value with one cut says nothing about which of several options is better.
+                is_telling = len(self._candidates.of(value)) > 1 or len(self.options(node)) == 1
+                if is_telling and node not in chosen and node not in new:
                     for option in self.options(node):
                         if (value, cut) in cuts_under(node, option):
                             new[node] = option
-                            offer(cuts_under(node, option))
+                            offer(_through(node, option, small))
                             break
         return new
 
-    def held_bytes(self, chosen: Choices, new: Choices) -> int:
-        """The cost of the choices `new`: the bytes of the values around them that are whole."""
+    def _cost(self, chosen: Choices, new: Choices) -> float:
+        """The bytes that the region `new` needs, over those that it cuts."""
 
-        def option_of(node: Node) -> Option | None:
-            return new.get(node) or chosen.get(node)
+        def options_of(node: Node) -> list[Option]:
+            decided = new.get(node) or chosen.get(node)
+            return [decided] if decided else self.options(node)
 
-        def can_read(node: Node, position: int, cut: Cut) -> bool:
-            if option := option_of(node):
-                return option.operands[position] == cut
-            return bool(self.options(node))  # It is undecided, and may yet agree.
-
-        def is_held(value: Value) -> bool:
-            producer = value.producer
-            if producer is None or (made := option_of(producer)) is None:
+        def is_held(value: Value, cut: Cut) -> bool:
+            if not (producer := value.producer):
                 return False
-            cut = made.outputs[producer.outputs.index(value)]
-            if not isinstance(cut, Cut):
-                return True
-            readers = self._readers.get(value, ())
-            return not all(can_read(node, position, cut) for node, position in readers)
+            position = producer.outputs.index(value)
+            is_made = any(option.outputs[position] == cut for option in options_of(producer))
+            return not is_made or not all(
+                any(option.operands[i] == cut for option in options_of(node))
+                for node, i in self._readers.get(value, ())
+            )
 
-        values = {value for node in new for value in (*node.inputs, *node.outputs)}
-        return sum(value.nbytes for value in values if is_held(value))
+        seed, its_option = next(iter(new.items()))
+        needed, covered = widest(seed) / its_option.cut.rows.length, widest(seed) + 1
+        whole: set[Value] = set()
+        for value, cut in dict.fromkeys(pair for item in new.items() for pair in cuts_under(*item)):
+            needed += _WEIGHT_OF_HELD * value.nbytes * is_held(value, cut)
+            covered += value.nbytes
+        for node, option in new.items():
+            whole.update(x for x, cut in zip(node.inputs, option.operands, strict=True) if not cut)
+            for value, made in zip(node.outputs, option.outputs, strict=True):
+                if not isinstance(made, Cut):
+                    whole.add(value)
+                    needed += widest(node) * self._is_awaited(value, new)
+        return (needed + sum(value.nbytes for value in whole)) / covered
+
+    def _is_awaited(self, total: Value, region: Choices) -> bool:
+        """Whether the region reads `total`, or something small that soon follows from it."""
+        values = [total]
+        for value in itertools.islice(values, _MOST_STEPS_BACK_TO_THE_ROWS):
+            for node, _ in self._readers.get(value, ()):
+                if node in region:
+                    return True
+                values += (x for x in node.outputs if x.size <= total.size and x not in values)
+        return False
+
+
+def _through(node: Node, option: Option, small: float) -> list[tuple[Value, Cut]]:
+    """The values through which a region grows on. An argument is whole, and binds no reader."""
+    return [(x, cut) for x, cut in cuts_under(node, option) if x.producer and x.nbytes > small]

@@ -10,9 +10,10 @@ outcomes, from best to worst:
    to a second one, and chunks go through the first: see `fission`.
 3. *Unrolled.* The body needs the whole batch, as with a BatchNorm in it, and the scan is short. It
    is inlined, and its steps are planned with all the rest.
-4. *Outside.* The loop works on whole arrays, and its body makes its own passes at every step.
+4. *Outside.* The loop works on whole arrays, and its body gets a plan of its own.
 
-A scan over the rows themselves is an ordinary way with a carry: see `families/sequences`.
+An inner chunked call that needs the whole batch is opened too, and each pass makes it again around
+its share of the steps. A scan over the rows themselves is an ordinary way with a carry: see `families/sequences`.
 """
 
 import collections
@@ -26,16 +27,23 @@ from jax import Array
 from jaxcau.interpreters.cuts import fission
 from jaxcau.interpreters.cuts.bodies import NeedsOtherChunksError, build_body
 from jaxcau.interpreters.cuts.choosing import Choices, choose
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut, Piece
-from jaxcau.interpreters.cuts.flattening import Rewrites
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
-from jaxcau.interpreters.cuts.program import Form, Program, Var, as_part, run_on_chunk
-from jaxcau.interpreters.cuts.propagation import Candidates, Option, links_of
-from jaxcau.interpreters.cuts.ways import SUMMED, Combined, Way
+from jaxcau.interpreters.cuts.evaluating import run_on_chunk
+from jaxcau.interpreters.cuts.program import Form, Program, Var
+from jaxcau.interpreters.cuts.propagation import (
+    Candidates,
+    Option,
+    Propagation,
+    links_of,
+    named_seeds,
+)
+from jaxcau.interpreters.graph.flattening import Rewrites, inline
+from jaxcau.interpreters.graph.nodes import Graph, Node, Opened, Value
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece, as_part
+from jaxcau.interpreters.ways.way import SUMMED, Combined, Way
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.control_flow import with_other_bodies
 from jaxcau.jaxprs.lists import scatter, select
-from jaxcau.jaxprs.shardings import cast_like, vary, varying_axes
+from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.jaxprs.tracing import FlatFunction, trace, types_of
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.shards import Shards
@@ -51,15 +59,16 @@ _MOST_INDEPENDENT_STEPS = 128
 _MOST_EQUATIONS_UNROLLED = 100_000
 
 
-def find_options(graph: Graph, candidates: Candidates) -> dict[Node, FlatFunction | None]:
+def find_options(
+    graph: Graph, candidates: Candidates, is_worth_it: Callable[[Node], bool] | None = None
+) -> dict[Node, FlatFunction | Graph | None]:
     """Adds to `candidates` the options that cut through control flow, innermost first.
 
-    Returns the nodes that have none, and should be rewritten first.
+    Returns the nodes that have none, and should be rewritten first. `is_worth_it` can leave out
+    some nodes of `graph` itself.
     """
-    rewrites: dict[Node, FlatFunction | None] = {}
-    for node in graph.nodes:
-        if not (node.bodies and candidates.has_rows(node)):
-            continue
+    rewrites: dict[Node, FlatFunction | Graph | None] = {}
+    for node in filter(is_worth_it, candidates.control_flow.get(graph, ())):
         inside = collections.ChainMap(*(find_options(body, candidates) for body in node.bodies))
         options, failures = [], []
         for fixed in _alternatives(node, candidates):
@@ -92,7 +101,7 @@ def _alternatives(node: Node, candidates: Candidates) -> Iterator[dict[Value, Cu
 def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates) -> Rewrites:
     """What to do with control flow that no chunk can run by itself. Nothing leaves it outside."""
     if node.name == chunked_p.name:
-        return {node: None}
+        return {node: _opened(node)}
     split = fission.find(node, failure.waiting, candidates)
     if node.name != "scan":
         return {node: split} if split else {}
@@ -109,6 +118,21 @@ def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates)
     if split and not (is_short and joins_totals):
         return {node: split}
     return {node: None} if is_short else {}
+
+
+def _opened(call: Node) -> Graph:
+    """The body of an inner chunked call, whose nodes remember it: see `evaluating`."""
+    body, params = inline(call.bodies[0], {}, {}), call.params
+    seeds = named_seeds(body, params["in_axes"], params["out_axes"], params["chunking"])
+    own = Propagation(body).follow(seeds)
+
+    def axis_of(value: Value) -> int | None:
+        return next((cut.axis for cut in own.of(value) if cut.outer == cut.inner == 1), None)
+
+    for node in body.nodes:
+        axes = list(map(axis_of, node.inputs)), list(map(axis_of, node.outputs))
+        node.opened = node.opened or Opened(call, *axes)
+    return body
 
 
 def _waits_for_previous_step(scan: Node, failure: NeedsOtherChunksError) -> bool:
@@ -207,16 +231,16 @@ class _CutThrough:
         node = self.node
         operands = [self._outer_layout(slot) for slot in range(len(node.inputs))]
         outputs = list(map(self._outer_layout, output_slots(node)))
-        row_counts = {step.rows for program in self.programs for step in program.steps if step.rows}
-        row_counts |= {cut.rows for cut in self.layouts.values() if isinstance(cut, Cut)}
-        if len(row_counts) != 1 or not any(outputs):
+        all_rows = {step.rows for program in self.programs for step in program.steps if step.rows}
+        all_rows |= {cut.rows for cut in self.layouts.values() if isinstance(cut, Cut)}
+        if len(all_rows) != 1 or not any(outputs):
             raise NeedsOtherChunksError
         if node.name == "while" and node.bodies[0].outputs[0].ndim and not self.layouts[_PREDICATE]:
             raise NeedsOtherChunksError
         reads = [cut if isinstance(cut, Cut) else None for cut in operands]
         results = list(filter(None, outputs))
         # The option has the cuts, so of the way only `apply` is read.
-        way, cut = Way((), (), self._on_chunk), Cut(-1, row_counts.pop())
+        way, cut = Way((), (), self._on_chunk), Cut(-1, all_rows.pop())
         return Option(way, cut, reads, results, outputs, 0, self.programs, self._shared_outputs)
 
     def _on_chunk(self, piece: Piece, *operands: Array) -> list[Array]:
@@ -310,19 +334,3 @@ def slots_of(node: Node) -> tuple[list[tuple[list[int], list[int]]], set[int]]:
     if node.name == "cond":
         inputs = inputs[1:]  # The branches do not get the index.
     return [(inputs, outputs)] * len(node.bodies), set()
-
-
-def outside(
-    node: Node,
-    programs: Sequence[Program],
-    run: Callable[[Program, Sequence[Array]], list[Array]],
-    *operands: Array,
-) -> list[Array]:
-    """The `apply` of control flow whose bodies are `programs` with passes of their own."""
-
-    def run_body(number: int, arguments: Sequence[Any]) -> list[Any]:
-        return run(programs[number], arguments)
-
-    return with_other_bodies(
-        node.eqn, run_body, list(map(cast_like, operands, (x.aval for x in node.inputs)))
-    )

@@ -1,74 +1,159 @@
-"""The entry point: propagates the cuts, handles control flow, chooses options, and builds steps."""
+"""The entry point: the ways in which a whole graph can be cut.
+
+A `Cutting` has an option for each node that runs in chunks. It is made in two rounds. A *leading*
+axis, if there is one, is taken wherever it reaches. Then each large value that is still whole gets
+a region along whichever of its axes suits it. Without a memory limit there is only the first round,
+along the axes that the user named.
+"""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
-from typing import Any
+from collections.abc import Hashable, Iterator
 
-from jaxcau.interpreters.cuts import control_flow
+from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.building import build_program
-from jaxcau.interpreters.cuts.choosing import choose
-from jaxcau.interpreters.cuts.flattening import inline
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
+from jaxcau.interpreters.cuts.choosing import Choices, choose, choose_more
 from jaxcau.interpreters.cuts.program import Program
-from jaxcau.interpreters.cuts.propagation import Candidates
-from jaxcau.interpreters.cuts.ties import find_ties
-from jaxcau.primitives.chunked import Chunking, RowAxes
+from jaxcau.interpreters.cuts.propagation import Candidates, Seeds
+from jaxcau.interpreters.graph.flattening import inline
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.primitives.shards import Shards
+
+# An axis is tried as the leading one if it is among the few that cut the most.
+_MOST_LEADING_AXES = 3
+_LEAST_SHARE_OF_A_LEADING_AXIS = 0.4
 
 
-@dataclasses.dataclass(frozen=True)
-class CutFunction:
-    program: Program
-    graph: Graph
-    """What the program was built from."""
-    scales: Mapping[int, Fraction]
-    """The chunk size for each number of rows, relative to the user's. See `Candidates.scales`."""
+@dataclasses.dataclass(eq=False)
+class Cutting:
+    axes: Axes
+    leading: Candidates
+    candidates: Candidates
+    """Those of all the axes that it takes."""
+    chosen: Choices
+    small: float
+    """The bytes up to which a value may be held whole."""
+    is_on_device: bool
+
+    @functools.cached_property
+    def program(self) -> Program:
+        graph, named = self.axes.graph, self.leading
+        return build_program(
+            graph, self.candidates, self.chosen, named, self.is_on_device, self.small
+        )
+
+    @functools.cached_property
+    def _in_need(self) -> list[Node]:
+        nodes = self.axes.in_need(self.small)
+        return [node for node in self.axes.graph.nodes if node in nodes]
+
+    @functools.cached_property
+    def largest_held(self) -> int:
+        """The bytes of the largest temporary value that is plainly not cut. It is quick to find."""
+        results, sizes = set(self.axes.graph.outputs), [0]
+        for node in self._in_need:
+            cuts = self.chosen[node].outputs if node in self.chosen else [None] * len(node.outputs)
+            pairs = zip(node.outputs, cuts, strict=True)
+            sizes += (x.nbytes for x, cut in pairs if not (isinstance(cut, Cut) or x in results))
+        return max(sizes)
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        """Equal for two cuttings of one level that cut its large values alike."""
+        options = (self.chosen.get(node) for node in self._in_need)
+        return self.axes, self.small, tuple(o and (o.rank, o.cut) for o in options)
 
 
-def propagate(graph: Graph, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking) -> Candidates:
-    """The cuts that follow from the rows of the inputs, and of the leading outputs."""
-    pairs = [*zip(graph.inputs, in_axes, strict=True), *zip(graph.outputs, out_axes, strict=False)]
-    seeds = [(value, axis) for value, axis in pairs if axis is not None]
-    return Candidates(graph, seeds, chunking.rows, bool(chunking.shards.names))
+class Cutter:
+    """Makes the cuttings of one graph, and remembers them."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        seeds: Seeds,
+        spread: Shards | None = None,
+        *,
+        is_on_device: bool = True,
+        may_rewrite: bool = True,
+    ) -> None:
+        """`seeds` give the axis to try first, and `spread` is as for `Axes`.
+
+        `is_on_device` is false if the arguments stay on the host. `may_rewrite` allows control flow
+        to be split or unrolled, and inner chunked calls to be opened.
+        """
+        self.axes = Axes(graph, seeds, spread or Shards())
+        self._is_on_device, self._may_rewrite = is_on_device, may_rewrite
+        self._rewritten: dict[Candidates, tuple[Axes, Candidates]] = {}
+        self._made: dict[tuple[Candidates | None, float | None], Cutting] = {}
+        self._by_choices: dict[Hashable, Cutting] = {}
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether the first axis must lead: the user gave its chunk size, or it is on a mesh."""
+        cuts = (cut for cuts in self.axes.first.cuts.values() for cut in cuts)
+        return any(cut.rows.chunk_size or cut.rows.shards.names for cut in cuts)
+
+    def along_first(self, small: float | None = None) -> Cutting:
+        """Along the first axis. With `small`, other axes cut what is larger and still whole."""
+        return self.along(self.axes.first, small)
+
+    def uncut(self) -> Cutting:
+        """Nothing is cut, though the bodies of control flow still may be."""
+        return self.along(None, None)
+
+    def alternatives(self, small: float) -> Iterator[Cutting]:
+        """Cuttings that leave no value of more than `small` bytes whole, if they can help it."""
+        if self.axes.first.cuts:
+            yield self.along_first(small)
+            if self.is_bound:
+                return
+        leading = self.leading_axes(small)
+        yield from (self.along(found, small) for found in leading[:1])
+        yield self.along(None, small)
+        if any(node.bodies for node in self.axes.in_need(small)):
+            yield self.uncut()
+        yield from (self.along(found, small) for found in leading[1:])
+
+    def leading_axes(self, small: float) -> list[Candidates]:
+        best = self.axes.above(small)[:_MOST_LEADING_AXES]
+        sizes = [self.axes.bytes_cut(found, small) for found in best]
+        pairs = zip(best, sizes, strict=True)
+        return [found for found, size in pairs if size >= _LEAST_SHARE_OF_A_LEADING_AXIS * sizes[0]]
+
+    def along(self, found: Candidates | None, small: float | None) -> Cutting:
+        """With the leading axis `found`, and unless `small` is None, with others after it."""
+        if (found, small) not in self._made:
+            axes, leading = self._cleared_for(found) if found else (self.axes, Candidates())
+            chosen, used = choose(axes.graph, leading, {}, small or 0), [leading]
+            if small is not None and (wanted := axes.in_need(small) - chosen.keys()):
+                others = [other for other in axes.above(small) if other is not leading]
+                chosen = choose_more(axes.graph, Candidates.merged(others), chosen, wanted, small)
+                taken = {option.cut.rows for option in chosen.values()}
+                used += (own for own in others if not taken.isdisjoint(_rows_of(own)))
+            candidates = Candidates.merged(used) if len(used) > 1 else leading
+            cutting = Cutting(axes, leading, candidates, chosen, small or 0, self._is_on_device)
+            # `small` matters only for a value that could be computed along two axes.
+            repeatable = (x for x, cuts in candidates.cuts.items() if len(cuts) > 1)
+            count = sum(x.nbytes > cutting.small for x in repeatable)
+            key = axes, count, frozenset(chosen.values())
+            self._made[found, small] = self._by_choices.setdefault(key, cutting)
+        return self._made[found, small]
+
+    def _cleared_for(self, found: Candidates) -> tuple[Axes, Candidates]:
+        """The graph with no control flow in the way of an axis, and that axis in it."""
+        if found not in self._rewritten:
+            axes, leading = self.axes, found
+            seeds = axes.seeds if found is axes.first else found.seeds(found.cuts)
+            while self._may_rewrite and (rewrites := axes.rewrites[leading]):
+                moved: dict[Value, Value] = {}
+                graph = inline(axes.graph, rewrites, moved)
+                seeds = seeds.moved(moved)
+                axes = Axes(graph, seeds, axes.spread)
+                leading = axes.first
+            self._rewritten[found] = axes, leading
+        return self._rewritten[found]
 
 
-def cut(
-    graph: Graph,
-    in_axes: RowAxes,
-    out_axes: RowAxes,
-    chunking: Chunking,
-    *,
-    is_on_device: bool = True,
-    may_inline: bool = True,
-) -> CutFunction:
-    """Cuts `graph`, whose inputs and outputs hold the rows along `in_axes` and `out_axes`.
-
-    `is_on_device` is false if the batch stays on the host. `may_inline` allows control flow to be
-    split or unrolled, and inner chunked calls to be opened. That gives a new graph to start from.
-    """
-    while True:
-        candidates = propagate(graph, in_axes, out_axes, chunking)
-        rewrites = control_flow.find_options(graph, candidates)
-        if not (rewrites and may_inline):
-            break
-        graph = inline(graph, rewrites)
-
-    ties = find_ties(graph, candidates)
-
-    def build(graph: Graph, batch: Sequence[Value]) -> Program:
-        # Under a memory limit the chunk size is not known yet, so guess one.
-        size = chunking.chunk_size or math.isqrt(chunking.rows)
-        chosen = choose(graph, candidates, {})
-        return build_program(graph, candidates, chosen, outside, batch, is_on_device, size, ties)
-
-    def outside(node: Node) -> tuple[Callable[..., Any], list[Program]] | None:
-        """For control flow that has rows but runs whole: gives its bodies their own programs."""
-        if not (node.bodies and candidates.has_rows(node)):
-            return None
-        programs = [build(body, body.inputs) for body in node.bodies]
-        return functools.partial(control_flow.outside, node, programs), programs
-
-    batch = [value for value in graph.inputs if candidates.of(value)]
-    return CutFunction(build(graph, batch), graph, candidates.scales)
+def _rows_of(found: Candidates) -> set[Rows]:
+    return {cut.rows for cuts in found.cuts.values() for cut in cuts}

@@ -16,10 +16,10 @@ import collections
 from collections.abc import Container
 
 from jaxcau.interpreters.cuts.choosing import Choices
-from jaxcau.interpreters.cuts.chunks import Cut
-from jaxcau.interpreters.cuts.costs import is_light
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
+from jaxcau.interpreters.graph.costs import is_light
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut
 from jaxcau.jaxprs.lists import select
 
 Runs = dict[Node, list[Option | None]]
@@ -33,11 +33,13 @@ def decide_runs(
     exact: Container[Value],
     may_run_whole: Container[Node],
     is_on_device: bool,
+    small: float,
 ) -> Runs:
     """The options that each node runs under, with the chosen one first.
 
     Values in `exact` must not be computed twice (see `protections`). `may_run_whole` comes from
-    `starting_from_whole`. `is_on_device` says whether the whole arguments are on the device.
+    `starting_from_whole`. `is_on_device` says whether the whole arguments are on the device. A value
+    of at most `small` bytes is computed in one way only.
     """
     wanted: dict[Value, set[Cut | None]] = collections.defaultdict(set)
     outputs, runs = set(graph.outputs), {}
@@ -49,8 +51,9 @@ def decide_runs(
             preferred = None
         needed: dict[Option | None, None] = {}  # A set that keeps its order.
         for position, value in enumerate(node.outputs):
-            can_repeat = preferred and len(candidates.of(value)) > 1 and value not in exact
-            options = [preferred, *candidates.options[node]] if can_repeat else []
+            is_rows = preferred and isinstance(preferred.outputs[position], Cut)
+            can_repeat = is_rows and value.nbytes > small and value not in exact
+            options = [preferred, *candidates.options.get(node, ())] if can_repeat else []
             for cut in sorted(wanted[value], key=lambda cut: cut or ()):
                 matching = (o for o in options if o and cut and o.outputs[position] == cut)
                 needed[next(matching, preferred)] = None
@@ -74,7 +77,7 @@ def _picks_from_an_input(node: Node, option: Option) -> bool:
 def _is_wanted_whole(node: Node, option: Option, wanted: dict[Value, set[Cut | None]]) -> bool:
     """Whether an output is needed whole anyway, and the cut operands are no larger than that."""
     pairs = zip(node.outputs, option.outputs, strict=True)
-    size = max(option.cut.rows, *(value.size for value in node.outputs))
+    size = max(option.cut.rows.length, *(value.size for value in node.outputs))
     return any(not isinstance(cut, Cut) or None in wanted[value] for value, cut in pairs) and all(
         value.size <= size for value in _cut_operands(node, option)
     )

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcau.interpreters.cuts.chunks import Chunk, largest_position
-from jaxcau.interpreters.cuts.graph import Node
-from jaxcau.interpreters.cuts.ways import Combined
+from jaxcau.interpreters.graph.nodes import Node
+from jaxcau.interpreters.ways.chunks import Chunk, largest_position
+from jaxcau.interpreters.ways.way import Combined
 from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.reductions import Extreme, accumulator_dtype

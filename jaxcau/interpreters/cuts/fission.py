@@ -20,8 +20,8 @@ from collections.abc import Iterable, Sequence
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts import sums
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import Candidates
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.control_flow import with_other_bodies
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute

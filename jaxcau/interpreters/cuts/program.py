@@ -10,16 +10,17 @@ passes. That is the planner's job. For `h - h.sum(0)` the steps are:
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut
-from jaxcau.interpreters.cuts.graph import Node, Value
-from jaxcau.interpreters.cuts.ways import Combined
-from jaxcau.primitives.reductions import accumulator_dtype
+from jaxcau.interpreters.graph.costs import Work, work_of
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.interpreters.ways.way import Combined
+from jaxcau.jaxprs.control_flow import BODIES
 
 
 class Form(enum.Enum):
@@ -46,6 +47,11 @@ class Var:
     is_transient: bool = False
     """It must be computed again wherever it is needed, and never read back. See `protections`."""
 
+    @property
+    def local_bytes(self) -> float:
+        """On each device, if all of it is held."""
+        return self.value.nbytes / (self.cut.rows.shards.count if self.cut else 1)
+
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Step:
@@ -59,20 +65,28 @@ class Step:
     apply: Callable[..., Any]
     """`apply(chunk, *operands)`. Outside a pass, `chunk` is None."""
     outputs: list[Var] = dataclasses.field(default_factory=list)
-    rows: int | None = None
-    """How many rows it goes through. None for a step on whole arrays."""
+    rows: Rows | None = None
+    """The rows that it goes through. None for a step on whole arrays."""
     runs_once: bool = False
     """A later pass must read its outputs back, and not compute them again."""
     folds_into: "Total | None" = None
     """The total that the step updates itself, as with a carry. It is then called as
     `apply(chunk, state, *operands)`, and returns `(new_state, results)`."""
-    programs: Sequence["Program"] = ()
-    """For control flow that stays outside the passes: its bodies, each with passes of its own.
-    `apply` then gets, in place of `chunk`, a function `(program, arguments)` that runs one."""
     inner: Sequence["Program"] = ()
     """For control flow that is cut through: what its bodies do to a chunk."""
     is_helper: bool = False
     """It only prepares for, or tidies up after, the step that does the node's work."""
+
+    @functools.cached_property
+    def work(self) -> Work:
+        """For all its chunks together."""
+        return Work() if self.is_helper else work_of(self.node)
+
+    @property
+    def bodies(self) -> Sequence[Graph]:
+        """For control flow that stays outside the passes: its bodies, which may get plans."""
+        is_outside = not (self.rows or self.is_helper) and self.node.name in BODIES
+        return self.node.bodies if is_outside else ()
 
     def produce(self, outputs: list[Var]) -> list[Var]:
         self.outputs = outputs
@@ -115,7 +129,7 @@ class Program:
     """Each after those that it depends on."""
     outputs: list[Var]
     from_batch: frozenset[Value] = frozenset()
-    """The values that grow with the batch."""
+    """The values that grow with the rows that the user named."""
 
 
 def dependencies(step: Step) -> list[Var]:
@@ -132,61 +146,3 @@ def needed_steps(steps: Sequence[Step], outputs: Iterable[Var]) -> list[Step]:
             needed.update(dependencies(step))
             kept.update([step, step.folds_into])
     return [step for step in steps if step in kept]
-
-
-def as_part(x: Array, chunk: Chunk) -> Array:
-    """This chunk's part of a sum whose total is `x`: all of it for the first chunk, else zero."""
-    x = jnp.asarray(x)
-    return jnp.where(chunk.start == 0, x, jnp.zeros_like(x)).astype(accumulator_dtype(x.dtype))
-
-
-def run_steps(
-    steps: Sequence[Step],
-    chunk: Chunk | None,
-    arrays: dict[Var, Any],
-    read: Callable[[Var, Cut | None], Array],
-    states: dict[Total, Sequence[Array]],
-) -> None:
-    """Evaluates `steps`, and adds their outputs to `arrays`.
-
-    `read(var, cut)` gives an operand. `states` holds the state of each total that a step folds
-    into, and is updated too.
-    """
-    for position, step in enumerate(steps):
-        if step.node.barrier is not None and not step.is_helper:
-            # The first step of a barrier runs all of its steps, as one equation.
-            if step.outputs[0] not in arrays:
-                group = list(_same_barrier(steps, position))
-                operands = [read(other.inputs[0], other.reads[0]) for other in group]
-                passed = lax.optimization_barrier(operands)
-                arrays.update(zip((other.outputs[0] for other in group), passed, strict=True))
-            continue
-        operands = list(map(read, step.inputs, step.reads))
-        if total := step.folds_into:
-            states[total], results = step.apply(chunk, states[total], *operands)
-            outputs = [var for var in step.outputs if var.form is not Form.PART]
-        else:
-            results, outputs = step.apply(chunk, *operands), step.outputs
-        arrays.update(zip(outputs, results, strict=True))
-
-
-def _same_barrier(steps: Sequence[Step], first: int) -> Iterator[Step]:
-    for position in range(first, len(steps)):
-        step = steps[position]
-        if step.node.barrier is not steps[first].node.barrier or step.is_helper:
-            return
-        yield step
-
-
-def run_on_chunk(
-    program: Program, chunk: Chunk | None, arguments: Sequence[Any], outputs: Sequence[Var]
-) -> list[Array]:
-    """Evaluates some `outputs` of a program that needs no other chunk, as `bodies` builds."""
-    arrays = dict(zip(program.inputs, arguments, strict=True))
-
-    def read(var: Var, cut: Cut | None) -> Array:
-        x = arrays.get(var, var.value.constant)
-        return chunk.take(x, cut) if chunk and cut and var.form is Form.WHOLE else x
-
-    run_steps(needed_steps(program.steps, outputs), chunk, arrays, read, {})
-    return [read(var, None) for var in outputs]

@@ -1,13 +1,14 @@
-"""Finds every axis that comes from the batch, and with it the options of each equation.
+"""Follows an axis through a graph, and finds the options that it gives to each equation.
 
-The result is the least fixed point of these rules, starting from the axes that the user names:
+The result is the least fixed point of these rules, starting from the cuts of a few *seeds*:
 
 1. If a value has a cut, and an equation that produces or reads it has a way along that axis, then
    the equation has that way as an option.
 2. If an equation has an option, then its operands and outputs have the cuts that the option needs.
 3. A value that enters or leaves control flow has the same cuts inside as outside.
-4. If an equation reads a cut value and has no way along that axis, as a sort of the rows has not,
-   its outputs get cuts that are guessed from their shapes.
+4. If an equation reads rows that the user named and has no way along them, as a sort has not, its
+   outputs get cuts that are guessed from their shapes. With a `chunk_size` alone, nothing else
+   would cut what follows.
 
 It is computed with a worklist of `(value, cut)`. Invariant: all that the rules derive from the
 pairs recorded so far is recorded too, or is in the worklist. Cuts are only ever added, and a shape
@@ -19,20 +20,21 @@ a valid way to compute its equation, so a missed cut or a bad guess costs only m
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from fractions import Fraction
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
-from jaxcau.interpreters.cuts.chunks import Cut
-from jaxcau.interpreters.cuts.families import ways_of
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.program import Program
-from jaxcau.interpreters.cuts.ways import Along, Combined, Entry, Way, other_axes
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.interpreters.ways.families import ways_of
+from jaxcau.interpreters.ways.way import Along, Combined, Entry, Way, other_axes
 from jaxcau.jaxprs import compat
+from jaxcau.primitives.chunked import Chunking, RowAxes
 from jaxcau.primitives.reducing import Reduction
+from jaxcau.primitives.shards import Shards
 
 # An axis that an equation shrinks by more than this is no longer taken for the batch.
 _MOST_SHRINKING = 16
@@ -60,7 +62,7 @@ class Option:
     place of the operands that are cut."""
 
 
-def apply_way(node: Node, way: Way, rows: int, outer: int, inner: int, rank: int = 0) -> Option:
+def apply_way(node: Node, way: Way, rows: Rows, outer: int, inner: int, rank: int = 0) -> Option:
     """The option in which the axis of `way` holds `outer * rows * inner` entries."""
 
     def place(entry: Entry) -> Any:
@@ -124,56 +126,118 @@ def links_of(node: Node) -> Iterator[tuple[Value, Value, int]]:
         yield from ((a, b, extra) for a, b in zip(outer, inner, strict=False))
 
 
+class Seeds(NamedTuple):
+    """Where the propagation starts."""
+
+    cuts: Sequence[tuple[Value, Cut]] = ()
+    named: Sequence[Rows] = ()
+    """The rows that the user named. Only these are followed by guesses."""
+
+    def moved(self, values: Mapping[Value, Value]) -> "Seeds":
+        """The same in a rewritten graph, which has these `values` in place of the old ones."""
+        return self._replace(cuts=[(values[x], cut) for x, cut in self.cuts if x in values])
+
+
+def named_seeds(graph: Graph, in_axes: RowAxes, out_axes: RowAxes, chunking: Chunking) -> Seeds:
+    """The rows of the inputs, and of the leading outputs. Those of one length are one axis."""
+    pairs = [*zip(graph.inputs, in_axes, strict=True), *zip(graph.outputs, out_axes, strict=False)]
+    places = [(value, axis) for value, axis in pairs if axis is not None]
+    named: dict[int, Rows] = {}
+    for length in filter(None, [chunking.rows, *(value.shape[axis] for value, axis in places)]):
+        shards = Shards() if length % chunking.shards.count else chunking.shards
+        named.setdefault(length, Rows(length, chunking.chunk_size, shards, is_named=True))
+    cuts = [(x, Cut(axis, named[x.shape[axis]])) for x, axis in places if x.shape[axis]]
+    return Seeds(cuts, list(named.values()))
+
+
+@dataclasses.dataclass(eq=False)
 class Candidates:
     """The cuts of each value, and the options of each node, at every depth of a graph."""
 
-    def __init__(
-        self, graph: Graph, seeds: Iterable[tuple[Value, int]], rows: int, is_on_mesh: bool
-    ) -> None:
-        """Propagates from `seeds`, which are pairs of a value and the axis of its rows."""
-        self.cuts: dict[Value, list[Cut]] = {}
-        self.options: dict[Node, list[Option]] = {}
-        self.scales: dict[int, Fraction] = {rows: Fraction(1)}
-        """The chunk size for each number of rows, relative to the user's. If N rows are regrouped
-        as N / 4, a chunk holds a quarter as many of those, and `scales[N // 4]` is 1/4."""
-        self._is_on_mesh = is_on_mesh
+    cuts: dict[Value, list[Cut]] = dataclasses.field(default_factory=dict)
+    options: dict[Node, list[Option]] = dataclasses.field(default_factory=dict)
+    control_flow: dict[Graph, dict[Node, None]] = dataclasses.field(default_factory=dict)
+    """For the graph and each body in it: the nodes with bodies that have a cut around or inside."""
+    named: dict[int, Rows] = dataclasses.field(default_factory=dict)
+    """By their length: the rows that the user named, and those that were guessed from them."""
+
+    def of(self, value: Value) -> Sequence[Cut]:
+        """The cuts of `value`. There are none if the rows do not reach it."""
+        return self.cuts.get(value, ())
+
+    def has_rows(self, node: Node) -> bool:
+        """Whether any value around or inside `node` has a cut."""
+        return any(map(self.of, [*node.inputs, *node.outputs, *node.inner_values()]))
+
+    def pairs_rows(self, operand: Value, result: Value) -> bool:
+        """Whether `result` has the rows of `operand` along more axes, as in `v[:, None] - v`."""
+        if len(self.of(result)) < 2:
+            return False
+        before, after = (
+            collections.Counter(cut.rows.origin or cut.rows for cut in self.of(value))
+            for value in (operand, result)
+        )
+        return any(count < after[rows] for rows, count in before.items())
+
+    def seeds(self, values: Iterable[Value]) -> Seeds:
+        """Seeds that give these `values` their cuts again."""
+        cuts = [(value, cut) for value in values for cut in self.of(value)]
+        return Seeds(cuts, list(self.named.values()))
+
+    @classmethod
+    def merged(cls, several: Iterable["Candidates"]) -> "Candidates":
+        """The cuts and options along all of several axes."""
+        merged = cls()
+        for own in several:
+            for value, cuts in own.cuts.items():
+                merged.cuts.setdefault(value, []).extend(cuts)
+            for node, options in own.options.items():
+                merged.options.setdefault(node, []).extend(options)
+        return merged
+
+
+class Propagation:
+    """A graph, indexed so that following one axis takes time only for the values that have it."""
+
+    def __init__(self, graph: Graph) -> None:
         self._ways: dict[Node, list[Way]] = {}
         self._readers: dict[Value, list[tuple[Node, int]]] = collections.defaultdict(list)
         self._links: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
-        nodes = list(graph.all_nodes())
-        for node in nodes:
+        self._control_flow_at: dict[Value, list[tuple[Graph, Node]]] = collections.defaultdict(list)
+        self._noise: list[Value] = []
+        self._index(graph)
+
+    def _index(self, graph: Graph) -> None:
+        for node in graph.nodes:
             for position, value in enumerate(node.inputs):
                 self._readers[value].append((node, position))
             for a, b, extra in links_of(node):
                 self._links[a].append((b, -extra))
                 self._links[b].append((a, extra))
-        for value, axis in seeds:
-            self.scales.setdefault(value.shape[axis], Fraction(1))
-            self._spread(value, Cut(axis, value.shape[axis]))
-        for node in nodes:
-            self._seed_noise(node, rows)
+            if node.name in ("random_bits", "random_split", "iota"):
+                self._noise.append(node.outputs[0])
+            for value in (*node.inputs, *node.outputs, *node.inner_values()) if node.bodies else ():
+                self._control_flow_at[value].append((graph, node))
+            for body in node.bodies:
+                self._index(body)
 
-    def of(self, value: Value) -> Sequence[Cut]:
-        """The cuts of `value`. There are none if it has no axis that comes from the batch."""
-        return self.cuts.get(value, ())
+    def follow(self, seeds: Seeds) -> Candidates:
+        found = Candidates(named={rows.length: rows for rows in seeds.named})
+        for value, cut in seeds.cuts:
+            self._spread(found, value, cut)
+        # The noise that feeds a GAN's generator is as large as the batch, but no cut reaches it. If
+        # the new cut runs into a value that is already cut, the equal length was a coincidence.
+        for rows in (rows for rows in seeds.named if rows.is_named):
+            for value in self._noise:
+                if rows.length in value.shape and value not in found.cuts:
+                    cut = Cut(value.shape.index(rows.length), rows)
+                    self._spread(found, value, cut, only_if_disjoint=True)
+        return found
 
-    def has_rows(self, node: Node) -> bool:
-        """Whether any value around or inside `node` comes from the batch."""
-        return any(map(self.of, [*node.inputs, *node.outputs, *node.inner_values()]))
-
-    def _seed_noise(self, node: Node, rows: int) -> None:
-        """Also cuts random numbers, or an iota, that have an axis as long as the batch.
-
-        The noise that feeds a GAN's generator is as large as the batch, but no cut reaches it. If
-        the new cut runs into a value that is already cut, the equal length was a coincidence.
-        """
-        if node.name in ("random_bits", "random_split", "iota"):
-            value = node.outputs[0]
-            if rows in value.shape and value not in self.cuts:
-                self._spread(value, Cut(value.shape.index(rows), rows), only_if_disjoint=True)
-
-    def _spread(self, first: Value, cut: Cut, only_if_disjoint: bool = False) -> None:
-        """Gives `first` this cut, and runs the worklist until it is empty.
+    def _spread(
+        self, found: Candidates, first: Value, cut: Cut, only_if_disjoint: bool = False
+    ) -> None:
+        """Gives `first` this cut, runs the worklist until it is empty, and adds all to `found`.
 
         With `only_if_disjoint`, nothing is recorded if it reaches a value that had a cut before.
         """
@@ -182,23 +246,29 @@ class Candidates:
         queue = collections.deque([(first, cut)])
         while queue:
             value, cut = queue.popleft()
-            if only_if_disjoint and value in self.cuts:
+            if only_if_disjoint and value in found.cuts:
                 return
-            if cut in cuts.get(value, ()) or cut in self.of(value) or not _can_hold(value, cut):
+            if cut in cuts.get(value, ()) or cut in found.of(value) or not _can_hold(value, cut):
                 continue
             cuts[value].append(cut)
             queue += [(b, cut._replace(axis=cut.axis + shift)) for b, shift in self._links[value]]
-            for node, option in self._options_at(value, cut, queue):
+            for node, option in self._options_at(value, cut, queue, found.named):
                 if options[node].setdefault((option.rank, option.cut), option) is option:
                     queue += cuts_under(node, option)
         for value, new_cuts in cuts.items():
-            self.cuts.setdefault(value, []).extend(new_cuts)
+            found.cuts.setdefault(value, []).extend(new_cuts)
+            for graph, node in self._control_flow_at.get(value, ()):
+                found.control_flow.setdefault(graph, {})[node] = None
         for node, new in options.items():
-            new |= {(old.rank, old.cut): old for old in self.options.get(node, ())}
-            self.options[node] = sorted(new.values(), key=lambda option: option.rank)
+            new |= {(old.rank, old.cut): old for old in found.options.get(node, ())}
+            found.options[node] = sorted(new.values(), key=lambda option: option.rank)
 
     def _options_at(
-        self, value: Value, cut: Cut, queue: collections.deque[tuple[Value, Cut]]
+        self,
+        value: Value,
+        cut: Cut,
+        queue: collections.deque[tuple[Value, Cut]],
+        named: dict[int, Rows],
     ) -> Iterator[tuple[Node, Option]]:
         """Yields the options of rule 1, and adds the guesses of rule 4 to `queue`."""
         if node := value.producer:
@@ -213,8 +283,8 @@ class Candidates:
                 self._match(node, way, rank, way.operands[position], cut) for rank, way in ways
             ]
             yield from ((node, option) for option in found if option)
-            if not any(found) and not node.bodies:
-                queue += self._guess_cuts(node, position, cut)
+            if named and not any(found) and not node.bodies:
+                queue += self._guess_cuts(node, position, cut, named)
 
     def _ways_of(self, node: Node) -> list[Way]:
         if node not in self._ways:
@@ -230,21 +300,24 @@ class Candidates:
             return None
         outer, inner = cut.outer // along.outer, cut.inner // along.inner
         # A carry needs contiguous pieces that run in order, but devices run theirs side by side.
-        if (way.carry and outer > 1) or (self._is_on_mesh and (way.carry or way.needs_one_device)):
+        is_on_mesh = bool(cut.rows.shards.names)
+        if (way.carry and outer > 1) or (is_on_mesh and (way.carry or way.needs_one_device)):
             return None
-        if way.needs_plain_rows and not outer == inner == self.scales[cut.rows] == 1:
+        if way.needs_plain_rows and not (cut.rows.is_named and outer == inner == 1):
             return None
         option = apply_way(node, way, cut.rows, outer, inner, rank)
         return option if all(_can_hold(*pair) for pair in cuts_under(node, option)) else None
 
-    def _guess_cuts(self, node: Node, position: int, cut: Cut) -> list[tuple[Value, Cut]]:
+    def _guess_cuts(
+        self, node: Node, position: int, cut: Cut, named: dict[int, Rows]
+    ) -> list[tuple[Value, Cut]]:
         """Guesses at where the batch goes through an equation that cannot be cut along it."""
         operand = node.inputs[position]
         length = operand.shape[cut.axis]
 
         def regrouped(value: Value, along: Along) -> tuple[Value, Cut]:
-            rows = value.shape[along.axis] // (along.outer * along.inner)
-            self.scales.setdefault(rows, self.scales[cut.rows] * Fraction(rows, cut.rows))
+            count = value.shape[along.axis] // (along.outer * along.inner)
+            rows = named.setdefault(count, cut.rows.regrouped(count))
             return value, Cut(along.axis, rows, along.outer, along.inner)
 
         # `x.reshape(-1, 4, D)` cannot be cut between any two rows, but it can between groups of 4.
@@ -252,7 +325,7 @@ class Candidates:
         entries = [way.operands[position] for way in self._ways_of(node)]
         factors = [_along(e) for e in entries if e is not None and _along(e).axis == cut.axis]
         best = min(factors, key=lambda along: along.outer * along.inner, default=None)
-        if best and cut.rows <= (length // (best.outer * best.inner)) ** 2 < length**2:
+        if best and cut.rows.length <= (length // (best.outer * best.inner)) ** 2 < length**2:
             return [regrouped(operand, best)]
 
         # Otherwise, look in each output for an axis of the same length, or else a similar axis.
@@ -278,4 +351,5 @@ def _can_hold(value: Value, cut: Cut) -> bool:
         return False
     if aval.memory_space != jax.memory.Space.Device or not 0 <= cut.axis < value.ndim:
         return False
-    return cut.rows > 1 and value.shape[cut.axis] == cut.outer * cut.rows * cut.inner
+    length = cut.rows.length
+    return length > 1 and value.shape[cut.axis] == cut.outer * length * cut.inner

@@ -19,12 +19,12 @@ from collections.abc import Iterable
 
 import jax.numpy as jnp
 
-from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.demands import Runs
 from jaxcau.interpreters.cuts.extremes import takes_largest
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.ties import ORDERINGS, Read, Tie
-from jaxcau.interpreters.cuts.ways import Combined
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.way import Combined
 
 
 class Protections:

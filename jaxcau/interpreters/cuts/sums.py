@@ -19,9 +19,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcau.interpreters.cuts.chunks import Chunk
-from jaxcau.interpreters.cuts.graph import Node
-from jaxcau.interpreters.cuts.program import as_part
+from jaxcau.interpreters.graph.nodes import Node
+from jaxcau.interpreters.ways.chunks import Chunk, as_part
 from jaxcau.jaxprs.lists import select
 from jaxcau.primitives.reductions import SUM, accumulator_dtype
 

@@ -30,10 +30,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxcau.interpreters.cuts.control_flow import output_slots, slots_of
-from jaxcau.interpreters.cuts.costs import VIEWS
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import Candidates
-from jaxcau.interpreters.cuts.ways import SUMMED
+from jaxcau.interpreters.graph.costs import VIEWS
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.way import SUMMED
 from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.lists import bits_of
 from jaxcau.primitives.reductions import LOG_SUM_EXP, MOMENTS, SUM
@@ -203,8 +203,7 @@ class _Walk:
 
     def _operand(self, node: Node, value: Value) -> _Lineage:
         """To pair each row with every other, as `v[:, None] - v` does, is to select."""
-        cuts = self._candidates.of
-        is_paired = any(0 < len(cuts(value)) < len(cuts(result)) for result in node.outputs)
+        is_paired = any(self._candidates.pairs_rows(value, result) for result in node.outputs)
         return self._lineage[value].after_selection(is_paired)
 
     def _blended(self, node: Node, value: Value, lineage: _Lineage) -> _Lineage:

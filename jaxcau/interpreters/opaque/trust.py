@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator
 import jax
 from jax.extend import core
 
-from jaxcau.interpreters.cuts.families import foreign, random_bits
-from jaxcau.interpreters.cuts.flattening import flatten
-from jaxcau.interpreters.cuts.graph import Graph, Node, Value
 from jaxcau.interpreters.cuts.propagation import links_of
-from jaxcau.interpreters.cuts.ways import RULES
+from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.families import foreign, random_bits
+from jaxcau.interpreters.ways.way import RULES
 from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names

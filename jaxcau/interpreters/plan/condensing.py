@@ -10,19 +10,17 @@ import dataclasses
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from jaxcau.interpreters.cuts.costs import (
+from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
+from jaxcau.interpreters.graph.costs import (
+    NARROW,
     Work,
     add_up,
     is_light,
     rows_for_each_sampled,
-    work_of_step,
 )
-from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
 from jaxcau.interpreters.plan.stages import Order, Pass, passes_of
+from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.jaxprs.lists import bits_of
-
-NARROW = 8
-"""A value is narrow beside one that is this many times its size."""
 
 _MOST_SOURCES = 8
 _MOST_FOLDED_STEPS = 64
@@ -50,14 +48,14 @@ class Condensed:
     widest: list[int]
     """For each bit, the size of the largest value that it is computed from."""
     storable: int
-    alike: list[tuple[int, int]]
-    """`(bits, size)` for each set of values that can take over each other's buffers."""
+    alike: list[int]
+    """Each set of values that can take over each other's buffers."""
     goals: list[int]
     """For each pass."""
     given: list[int]
     """For each pass, what it can read back whatever the plan: that is stored in any case."""
     in_chunks: list[int]
-    """For each pass, the values that have its number of rows. It can produce no others."""
+    """For each pass, the values that have its rows. It can produce no others."""
 
 
 def buffer_type(var: Var) -> Hashable:
@@ -86,7 +84,7 @@ def condense(program: Program, order: Order) -> Condensed:
             widest[step] = max(widest[step], widest[var.producer])
         sizes = [var.value.nbytes for var, cut in zip(step.inputs, step.reads, strict=True) if cut]
         widest[step] = max([widest[step], *sizes, widest_inside(step)])
-        work = add_up(list(map(work_of_step, since)))
+        work = add_up([earlier.work for earlier in since])
         size = sum(var.value.nbytes for var in step.outputs)
         is_crossing = any(var in crossing for var in step.outputs)
         if (
@@ -106,7 +104,7 @@ def condense(program: Program, order: Order) -> Condensed:
     alike: dict[Hashable, int] = collections.defaultdict(int)
     for bit in bits_of(result.storable):
         alike[buffer_type(result.vars[bit])] |= 1 << bit  # type: ignore[arg-type]
-    result.alike = [(mask, result.sizes[mask.bit_length() - 1]) for mask in alike.values()]
+    result.alike = list(alike.values())
     _add_passes(result, masks, program, order)
     return result
 
@@ -163,7 +161,7 @@ def _crossing(passes: list[Pass]) -> set[Var]:
     return crossing
 
 
-def last_whole_reads(program: Program, order: Order) -> dict[Var, int]:
+def _last_whole_reads(program: Program, order: Order) -> dict[Var, int]:
     """For each value that exists whole: how many passes have started when it is last read so.
 
     A step in a pass may be repeated, so what it reads must last until the end.
@@ -182,9 +180,9 @@ def last_whole_reads(program: Program, order: Order) -> dict[Var, int]:
 def _add_passes(
     result: Condensed, masks: dict[Var | Step, int], program: Program, order: Order
 ) -> None:
-    last_reads = last_whole_reads(program, order)
+    last_reads = _last_whole_reads(program, order)
     expiring: dict[int, int] = collections.defaultdict(int)
-    by_rows: dict[int, int] = collections.defaultdict(int)
+    by_rows: dict[Rows, int] = collections.defaultdict(int)
     for bit, var in enumerate(result.vars):
         if var and var.cut:
             by_rows[var.cut.rows] |= 1 << bit

@@ -1,13 +1,13 @@
-"""The plans for one program, and the one that is taken when there is no memory limit."""
+"""What one program may store, and what it does store when there is no memory limit."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.plan.condensing import condense
-from jaxcau.interpreters.plan.memory import Footprint, fixed_bytes
-from jaxcau.interpreters.plan.schedule import Schedule, Sizes, spell_out
+from jaxcau.interpreters.plan.footprint import Footprint, Stacked
+from jaxcau.interpreters.plan.schedule import Schedule, spell_out
 from jaxcau.interpreters.plan.stages import find_order
 from jaxcau.interpreters.plan.storage import Search, Storage
 
@@ -17,24 +17,37 @@ MOST_WORK = 16
 
 
 class Planner:
-    def __init__(self, program: Program, recompute: bool | None, devices: int) -> None:
-        self.program, self._recompute, self._devices = program, recompute, devices
+    def __init__(self, program: Program, recompute: bool | None) -> None:
+        self.program, self._recompute = program, recompute
         self._order = find_order(program)
         self._problem = condense(program, self._order)
-        self._fixed = fixed_bytes(program, self._order, devices)
-
-    def _search(self) -> Search:
-        return Search(self._problem, self._fixed, self._devices)
+        self._footprints: dict[tuple[int, ...], Footprint] = {}
+        self._found: list[Storage] = []
+        self._unfound = self._by_falling_memory(MOST_WORK)
 
     @functools.cached_property
     def everything(self) -> Storage:
-        return self._search().everything()
+        return Search(self._problem, [0] * len(self._problem.goals)).everything()
 
-    def by_falling_memory(self, most_work: float = MOST_WORK) -> Iterator[Storage]:
-        """The plans in order of falling memory.
+    @functools.cached_property
+    def bare(self) -> Footprint:
+        """The memory that is in use whatever is stored."""
+        return Footprint(self.footprint(self.everything).schedule, _is_unavoidable)
 
-        It ends before the first that takes more than `most_work` times the least work.
-        """
+    def _search(self) -> Search:
+        return Search(self._problem, [self.bare.around[p] for p in self.bare.schedule.passes])
+
+    def by_falling_memory(self) -> Iterator[Storage]:
+        """The choices of what to store, in order of falling memory. Finding one can be slow."""
+        for number in itertools.count():
+            if number == len(self._found):
+                self._found += itertools.islice(self._unfound, 1)
+            if number == len(self._found):
+                return
+            yield self._found[number]
+
+    def _by_falling_memory(self, most_work: float) -> Iterator[Storage]:
+        """It ends before the first that takes more than `most_work` times the least work."""
         if self._recompute is not None:
             yield self.default()
             return
@@ -49,33 +62,21 @@ class Planner:
 
     def default(self) -> Storage:
         if self._recompute is not None:
-            return self._search().nothing() if self._recompute else self.everything
+            return self._search().nothing() if self._recompute else self._search().everything()
         narrow = self.only_narrow()
         if narrow.work <= _MOST_WORK_BY_DEFAULT * self.everything.work:
             return narrow
-        return list(self.by_falling_memory(_MOST_WORK_BY_DEFAULT))[-1]
+        return list(self._by_falling_memory(_MOST_WORK_BY_DEFAULT))[-1]
 
-    @functools.cached_property
-    def _inner(self) -> dict[Program, Schedule]:
-        bodies = (body for step in self.program.steps for body in step.programs)
-        planners = (Planner(body, self._recompute, self._devices) for body in bodies)
-        return {planner.program: planner.schedule(planner.default()) for planner in planners}
-
-    def schedule(self, storage: Storage) -> Schedule:
-        items = spell_out(self.program, self._order, self._problem, storage)
-        return Schedule(self.program, items, self._inner)
+    def footprint(self, storage: Storage) -> Footprint:
+        """The schedule that stores this, with its memory."""
+        if storage.kept not in self._footprints:
+            items = spell_out(self.program, self._order, self._problem, storage)
+            self._footprints[storage.kept] = Footprint(Schedule(self.program, items))
+        return self._footprints[storage.kept]
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    planner: Planner
-    storage: Storage
-    sizes: Sizes
-
-    @functools.cached_property
-    def schedule(self) -> Schedule:
-        return self.planner.schedule(self.storage)
-
-    @property
-    def modelled_bytes(self) -> float:
-        return Footprint(self.schedule, self.sizes.shards.count).at(self.sizes)
+def _is_unavoidable(buffer: Hashable) -> bool:
+    return not isinstance(buffer, Stacked) or bool(
+        buffer.var.producer and buffer.var.producer.runs_once
+    )

@@ -5,17 +5,16 @@ of each pass, by going back from its goals until it reaches values that it can r
 """
 
 import dataclasses
-import math
-from collections.abc import Hashable, Mapping
-from fractions import Fraction
+import functools
+from collections.abc import Hashable
 
-from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.program import Program, Step, Var
+from jaxcau.interpreters.graph.costs import Work, add_up
 from jaxcau.interpreters.plan.condensing import Condensed, buffer_type
 from jaxcau.interpreters.plan.stages import Order, Pass
 from jaxcau.interpreters.plan.storage import Storage
+from jaxcau.interpreters.ways.chunks import Cut, Rows
 from jaxcau.jaxprs.lists import bits_of
-from jaxcau.primitives.shards import Shards
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -33,6 +32,11 @@ class PlannedPass(Pass):
     """What it stores, chunk by chunk, for the passes after."""
     freed: list[Var] = dataclasses.field(default_factory=list)
     """The recalled values that no later pass recalls."""
+
+    @functools.cached_property
+    def work(self) -> Work:
+        """For all its chunks together."""
+        return add_up([step.work for step in self.steps])
 
     def reused_buffers(self) -> list[tuple[Var, Var]]:
         """`(new, old)` for each stored value that overwrites a freed one, chunk by chunk."""
@@ -53,38 +57,22 @@ class Schedule:
 
     program: Program
     items: list[Step | PlannedPass]
-    inner: Mapping[Program, "Schedule"]
-    """The schedule of each body of the control flow that stays outside the passes."""
 
-    @property
+    @functools.cached_property
     def passes(self) -> list[PlannedPass]:
         return [item for item in self.items if isinstance(item, PlannedPass)]
 
+    @functools.cached_property
+    def whole_steps(self) -> list[Step]:
+        return [item for item in self.items if isinstance(item, Step)]
 
-@dataclasses.dataclass(frozen=True)
-class Sizes:
-    """How each number of rows is divided among devices and chunks."""
-
-    chunk_size: int
-    scales: Mapping[int, Fraction]
-    """For each number of rows, the size of its chunks as a multiple of `chunk_size`."""
-    shards: Shards
-
-    def shards_for(self, rows: int) -> Shards:
-        """The devices that share `rows`. Rows that do not divide evenly are not spread at all."""
-        return Shards() if rows % self.shards.count else self.shards
-
-    def local_rows(self, rows: int) -> int:
-        """How many of `rows` each device has."""
-        return rows // self.shards_for(rows).count
-
-    def chunk(self, rows: int) -> int:
-        """How many of `rows` each device takes in one full chunk."""
-        return min(math.ceil(self.chunk_size * self.scales.get(rows, 1)), self.local_rows(rows))
-
-    def num_chunks(self, rows: int) -> int:
-        """The number of chunks on each device, counting a short last one."""
-        return -(-self.local_rows(rows) // self.chunk(rows))
+    @functools.cached_property
+    def by_rows(self) -> dict[Rows, list[PlannedPass]]:
+        """The passes along each axis."""
+        passes: dict[Rows, list[PlannedPass]] = {}
+        for pass_ in self.passes:
+            passes.setdefault(pass_.rows, []).append(pass_)
+        return passes
 
 
 def spell_out(

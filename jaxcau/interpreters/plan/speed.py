@@ -6,75 +6,90 @@ arrays stay in the cache.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxcau.interpreters.cuts.costs import VIEWS, trips, work_of_step
 from jaxcau.interpreters.cuts.program import Form, Step
-from jaxcau.interpreters.plan.memory import bytes_per_row
-from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
+from jaxcau.interpreters.graph.costs import VIEWS, trips
+from jaxcau.interpreters.plan.footprint import Footprint
+from jaxcau.interpreters.plan.schedule import PlannedPass
+from jaxcau.interpreters.ways.chunks import Rows
 
 
-class _Machine(NamedTuple):
+class Machine(NamedTuple):
     """A rough model of a device. The unit of cost is one operation of a matrix product."""
 
     launch: float
     """The cost of starting one step."""
-    shared_byte: float
+    near_byte: float
     """The cost of each byte that a step touches whatever the chunk size, such as a weight's."""
+    far_byte: float
+    """The same, in an array that is larger than the cache."""
     cache_bytes: float
     """The bytes that the arrays of one chunk should stay within."""
+    per_chunk: float = 0
+    """The cost of going from one chunk to the next."""
 
 
-_CPU = _Machine(launch=2e4, shared_byte=8, cache_bytes=16 * 2**20)
-_ACCELERATOR = _Machine(launch=5e7, shared_byte=50, cache_bytes=math.inf)
+CPU = Machine(launch=2e4, near_byte=8, far_byte=48, cache_bytes=16 * 2**20)
+ACCELERATOR = Machine(launch=5e7, near_byte=50, far_byte=50, cache_bytes=math.inf)
 
 
-def chunk_sizes(
-    schedule: Schedule, sizes: Sizes, rows: int, is_cpu: bool, per_chunk: float = 0
-) -> tuple[int, int]:
-    """The smallest chunk size that runs at a bearable speed, and the best size.
+class Pace(NamedTuple):
+    """The chunk sizes for one axis."""
 
-    With chunks of `size` rows, the schedule costs
+    sane: int
+    """The smallest that runs at a bearable speed."""
+    best: int
 
-        work + fixed * rows / size
 
-    where `fixed` is the cost that each chunk pays, including `per_chunk` in each pass. The smallest
-    size makes the two terms equal. The best is 8 to 64 times that, as the cache allows. Neither is
-    more than half of a device's rows.
+def paces(footprint: Footprint, machine: Machine) -> dict[Rows, Pace]:
+    return {
+        rows: _pace(rows, passes, footprint, machine)
+        for rows, passes in footprint.schedule.by_rows.items()
+    }
+
+
+def _pace(
+    rows: Rows, passes: Sequence[PlannedPass], footprint: Footprint, machine: Machine
+) -> Pace:
+    """With chunks of `size` rows, the passes cost
+
+        work + overhead * rows / size
+
+    The sane size makes the two terms equal. The best is 8 to 64 times that, as the cache allows.
+    Neither is more than half of a device's rows.
     """
-    machine = _CPU if is_cpu else _ACCELERATOR
-    fixed, work, widest = 0.0, 1.0, 1.0
-    for pass_ in _all_passes(schedule):
-        scale = float(sizes.scales.get(pass_.rows, 1))
-        costs = per_chunk + sum(_fixed_cost(step, machine) for step in pass_.steps)
-        fixed += costs * pass_.rows / rows / scale
-        work += sum(work_of_step(step).total for step in pass_.steps)
-        widest = max(widest, bytes_per_row(pass_) * scale)
-    break_even = fixed * rows / work  # At this size the fixed costs equal the work.
+    if rows.chunk_size:
+        return Pace(*[min(rows.chunk_size, rows.local_length)] * 2)
+    work = 1 + sum(pass_.work.total for pass_ in passes)
+    widest = max(1, *(footprint.chunks[pass_].per_row for pass_ in passes))
+    break_even = sum(overhead(pass_, machine) for pass_ in passes) * rows.length / work
     best = max(min(64 * break_even, machine.cache_bytes / widest), 8 * break_even)
-    most = max(sizes.local_rows(rows) // 2, 1)
-    return min(math.ceil(break_even), most), min(math.ceil(best), most)
+    most = max(rows.local_length // 2, 1)
+    return Pace(*(min(max(math.ceil(size), 1), most) for size in (break_even, best)))
 
 
-def _all_passes(schedule: Schedule) -> list[PlannedPass]:
-    """The passes of `schedule`, and those inside its control flow."""
-    inner = [pass_ for body in schedule.inner.values() for pass_ in _all_passes(body)]
-    return [*schedule.passes, *inner]
+def overhead(pass_: PlannedPass, machine: Machine) -> float:
+    """What a pass costs for each chunk, however few rows the chunk has."""
+    return machine.per_chunk + sum(_overhead_of(step, machine) for step in pass_.steps)
 
 
-def _fixed_cost(step: Step, machine: _Machine) -> float:
-    """What `step` costs for each chunk, however few rows the chunk has."""
+def _overhead_of(step: Step, machine: Machine) -> float:
     if step.inner:
         inner_steps = (inner for body in step.inner for inner in body.steps)
-        return trips(step.node) * sum(_fixed_cost(inner, machine) for inner in inner_steps)
+        return trips(step.node) * sum(_overhead_of(inner, machine) for inner in inner_steps)
     if step.is_helper or step.node.name in VIEWS:
         return 0
     # Indexing touches only a few elements of a large operand.
-    is_sparse = step.node.name.startswith(("gather", "scatter")) or step.node.name.endswith("slice")
+    if step.node.name.startswith(("gather", "scatter")) or step.node.name.endswith("slice"):
+        return machine.launch
     shared = [var for var, cut in zip(step.inputs, step.reads, strict=True) if not cut]
     parts = [var for var in step.outputs if var.form is Form.PART]
-    touched = 0 if is_sparse else sum(var.value.nbytes for var in (*shared, *parts))
-    return machine.launch + machine.shared_byte * touched
+    return machine.launch + sum(
+        size * (machine.near_byte if size <= machine.cache_bytes else machine.far_byte)
+        for size in (var.value.nbytes for var in (*shared, *parts))
+    )
 
 
 def dividing(total: int, most: int) -> int:

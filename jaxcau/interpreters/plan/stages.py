@@ -21,8 +21,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcau.interpreters.cuts.costs import work_of_step
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
+from jaxcau.interpreters.ways.chunks import Rows
 
 # A goal that is free to move is offered this many passes at each end of its range.
 _PASSES_TRIED = 4
@@ -36,7 +36,7 @@ class Goal(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Pass:
-    rows: int
+    rows: Rows
     reverse: bool | None = None
     goals: list[Step] = dataclasses.field(default_factory=list)
     terms: list[tuple[Total, list[Var]]] = dataclasses.field(default_factory=list)
@@ -64,7 +64,7 @@ def find_order(program: Program) -> Order:
     stages, _ = _stages(program, goals, chosen)
 
     whole: dict[int, list[Step]] = collections.defaultdict(list)
-    passes: dict[int, dict[int, Pass]] = collections.defaultdict(dict)
+    passes: dict[int, dict[Rows, Pass]] = collections.defaultdict(dict)
     for step in program.steps:
         if not step.rows:
             whole[stages[step]].append(step)
@@ -111,10 +111,10 @@ def _goal_for(var: Var) -> Goal:
 
 def _stages(
     program: Program, goals: _Goals, chosen: dict[Goal, int] | None
-) -> tuple[dict[Step, int], dict[tuple[int, int], bool]]:
+) -> tuple[dict[Step, int], dict[tuple[int, Rows], bool]]:
     """The first stage of each step, and whether each pass that has a carry runs in reverse."""
     stages: dict[Step, int] = {}
-    directions: dict[tuple[int, int], bool] = {}
+    directions: dict[tuple[int, Rows], bool] = {}
     effect: Step | None = None
     for step in program.steps:
         after = [stages[var.producer] for var in step.inputs if var.producer]
@@ -172,13 +172,13 @@ class _Placer:
     def __init__(self, program: Program, earliest: dict[Step, int], fixed: set[Goal]) -> None:
         steps = [step for step in program.steps if step.rows]
         self._earliest = earliest
-        self._work = np.array([work_of_step(step).total for step in steps], float)
+        self._work = np.array([step.work.total for step in steps], float)
         self._upstream: dict[Step | None, int] = {}
         for number, step in enumerate(steps):
             self._upstream[step] = 1 << number
             for var in step.local_inputs():
                 self._upstream[step] |= self._upstream[var.producer]
-        self._in_pass: dict[int | None, dict[int, int]] = collections.defaultdict(dict)
+        self._in_pass: dict[Rows | None, dict[int, int]] = collections.defaultdict(dict)
         for goal in fixed:
             self._add(goal.step, earliest[goal.step])
 

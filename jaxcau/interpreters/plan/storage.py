@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcau.interpreters.plan.condensing import NARROW, Condensed
+from jaxcau.interpreters.graph.costs import NARROW
+from jaxcau.interpreters.plan.condensing import Condensed
 from jaxcau.jaxprs.lists import bits_of
 
 # Writing a byte and reading it back takes about as long as this many operations of a product.
@@ -73,11 +74,11 @@ class Search:
     update the rest for the passes that the change affects.
     """
 
-    def __init__(self, problem: Condensed, fixed: Sequence[float], devices: int) -> None:
+    def __init__(self, problem: Condensed, fixed: Sequence[float]) -> None:
         """`fixed` has, for each pass, the bytes that are in use whatever is stored."""
         self._problem, self._fixed, self._count = problem, list(fixed), len(problem.goals)
-        self._sizes = [size / devices for size in problem.sizes]
-        self._alike = [(mask, size / devices) for mask, size in problem.alike]
+        self._sizes = [var.local_bytes if var else 0 for var in problem.vars]
+        self._alike = [(mask, self._sizes[mask.bit_length() - 1]) for mask in problem.alike]
         self._kept = [0] * (self._count + 1)
         self._runs = [_Run(0, 0, 0, 0)] * self._count
         self._memory = np.zeros(self._count)

@@ -5,17 +5,23 @@ It knows nothing of the loop around it, so the compiled loop in `loops` and the 
 """
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcau.interpreters.cuts.chunks import Chunk, Cut, largest_position
-from jaxcau.interpreters.cuts.program import Total, Var, run_steps
+from jaxcau.interpreters.cuts.evaluating import run_steps
+from jaxcau.interpreters.cuts.program import Step, Total, Var
+from jaxcau.interpreters.graph.flattening import graph_of_function
+from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.run.devices import on_each_device
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, largest_position
+from jaxcau.jaxprs.shardings import with_length
+from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.primitives.shards import Shards
 
 Stored: TypeAlias = Any
@@ -55,11 +61,15 @@ class ChunkWork:
 
     pass_: PlannedPass
     shards: Shards
+    cut_again: Callable[..., ChunkOutputs] | None = None
+    """If a chunk is too large: `cut_again(function, *arguments)` calls `function` in smaller ones."""
 
     def __post_init__(self) -> None:
-        if self.pass_.rows > largest_position():  # The start of a late chunk would wrap around.
+        if (
+            self.pass_.rows.length > largest_position()
+        ):  # The start of a late chunk would wrap around.
             raise ValueError(
-                f"Cutting {self.pass_.rows:,} rows into chunks needs positions which int32 cannot "
+                f"Cutting {self.pass_.rows.length:,} rows into chunks needs positions which int32 cannot "
                 "hold. Enable jax_enable_x64."
             )
 
@@ -76,7 +86,7 @@ class ChunkWork:
     def __call__(self, size: int, start: int | Array, inputs: ChunkInputs) -> ChunkOutputs:
         """Run on `size` rows of each device, from row number `start` of that device."""
         if not self.shards.names:
-            return self._on_one_device(Chunk(start, size), inputs)
+            return self._on_one_device(size, start, inputs)
         leaves, structure = jax.tree.flatten(inputs)
         dims: list[int | None] = [None] * len(inputs.shared)
         dims += [cut.row_axis for _, cut in self.pass_.sliced]
@@ -84,23 +94,26 @@ class ChunkWork:
         structures = []
 
         def flat(first: Array, *xs: Array) -> list[Array]:
-            chunk = Chunk(first, size, self.shards)
-            results = self._on_one_device(chunk, structure.unflatten(xs))
+            results = self._on_one_device(size, first, structure.unflatten(xs))
             outputs, out_tree = jax.tree.flatten(results)
             structures.append(out_tree)
             return outputs
 
         count = self.shards.count
         # The position of each device's first row in the whole batch.
-        firsts = start + jnp.arange(count) * (self.pass_.rows // count)
+        firsts = start + jnp.arange(count) * self.pass_.rows.local_length
         positions = {i: var.cut.row_axis for i, var in enumerate(self.pass_.written) if var.cut}
         outputs = on_each_device(
             flat, self.shards, [firsts, *leaves], [0, *dims], lambda i: positions.get(i, 0)
         )
         return structures[0].unflatten(outputs)
 
-    def _on_one_device(self, chunk: Chunk, inputs: ChunkInputs) -> ChunkOutputs:
-        pass_ = self.pass_
+    def _on_one_device(self, size: int, start: int | Array, inputs: ChunkInputs) -> ChunkOutputs:
+        steps = functools.partial(self._run_steps, size)
+        return self.cut_again(steps, start, inputs) if self.cut_again else steps(start, inputs)
+
+    def _run_steps(self, size: int, start: int | Array, inputs: ChunkInputs) -> ChunkOutputs:
+        pass_, chunk = self.pass_, Chunk(start, size, self.shards)
         arrays: dict[Var, Stored] = dict(zip(pass_.recalled, inputs.recalled, strict=True))
         # What comes from whole arrays. One array may be read with several cuts, or with none.
         outside: dict[tuple[Var, Cut | None], Array] = {
@@ -128,3 +141,27 @@ class ChunkWork:
             list(parts.values()),
             list(states.values()),
         )
+
+
+def graph_of_chunk(pass_: PlannedPass, size: int) -> Graph:
+    """What a pass does to one chunk of `size` rows on one device, before any array exists."""
+    work = ChunkWork(pass_, Shards())
+    folding = {step.folds_into: step for step in pass_.steps}
+
+    def rows_of(var: Var, cut: Cut) -> Aval:
+        return with_length(var.value.aval, cut.axis, cut.outer * size * cut.inner)
+
+    def state_before(sweep: Step | None) -> list[Aval]:
+        assert sweep and sweep.folds_into and sweep.folds_into.start
+        reads = zip(sweep.inputs, sweep.reads, strict=True)
+        operands = [None if cut else var.value.aval for var, cut in reads]
+        return list(types_of(jax.eval_shape(sweep.folds_into.start, *operands)))
+
+    inputs = ChunkInputs(
+        [var.value.aval for var in pass_.shared],
+        [jax.typeof(jax.eval_shape(cut.split, rows_of(var, cut))) for var, cut in pass_.sliced],
+        [rows_of(x, x.cut) if x.cut else state_before(x.producer) for x in pass_.recalled],
+        [state_before(folding[total]) for total in work.folded],
+    )
+    types = jax.core.ShapedArray((), jnp.result_type(int)), inputs
+    return graph_of_function(functools.partial(work, size), types)[0]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import Array, lax
 
-from jaxcau.interpreters.cuts.chunks import Cut
+from jaxcau.interpreters.ways.chunks import Cut
 from jaxcau.jaxprs.mapping import Dim, vmap_flat
 from jaxcau.jaxprs.shardings import shard_axis, spec_of
 from jaxcau.jaxprs.tracing import FlatFunction
@@ -33,12 +33,12 @@ def by_device(x: Array, cut: Cut, shards: Shards) -> Array:
         return shard_axis(cut.split(x), cut.row_axis, None)
     if shards.are_explicit and (cut.outer > 1 or not spec_of(jax.typeof(x))[cut.axis]):
         x = shards.replicate(x)
-    return shards.regroup(cut.split(x), 1, (shards.count, cut.rows // shards.count), cut.row_axis)
+    return shards.regroup(cut.split(x), 1, (shards.count, cut.rows.local_length), cut.row_axis)
 
 
 def from_devices(x: Array, cut: Cut, shards: Shards) -> Array:
     """The inverse of `by_device`."""
-    return cut.merge(shards.regroup(x, 2, (cut.rows,), cut.row_axis) if shards.names else x)
+    return cut.merge(shards.regroup(x, 2, (cut.rows.length,), cut.row_axis) if shards.names else x)
 
 
 def on_each_device(

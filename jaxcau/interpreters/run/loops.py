@@ -16,15 +16,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.cuts.program import Total
-from jaxcau.interpreters.cuts.ways import SUMMED
-from jaxcau.interpreters.plan.schedule import PlannedPass, Sizes
 from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Stored
 from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state
+from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.way import SUMMED, replaced
 from jaxcau.jaxprs.shardings import as_type, cast_like, zeros_of
 from jaxcau.jaxprs.tracing import Aval
 from jaxcau.primitives.shards import Shards
@@ -59,23 +58,21 @@ class _Carry(NamedTuple):
     """The next chunk of each recalled value whose buffer is being overwritten."""
 
 
-def run_pass(pass_: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
+def run_pass(work: ChunkWork, size: int, arrays: Arrays, title: str | None) -> None:
     """Run one pass, and put its results into `arrays`. With a `title` it shows a progress bar."""
-    _Loop(pass_, sizes, arrays, title).run()
+    _Loop(work, size, arrays, title).run()
 
 
 class _Loop:
     """One pass, with its inputs laid out for slicing. `run` is the place to start."""
 
-    def __init__(self, pass_: PlannedPass, sizes: Sizes, arrays: Arrays, title: str | None) -> None:
-        self.pass_, self.arrays = pass_, arrays
-        self.shards = sizes.shards_for(pass_.rows)
-        self.size = sizes.chunk(pass_.rows)
-        self.local_rows = sizes.local_rows(pass_.rows)
+    def __init__(self, work: ChunkWork, size: int, arrays: Arrays, title: str | None) -> None:
+        pass_ = work.pass_
+        self.work, self.pass_, self.shards, self.arrays = work, pass_, work.shards, arrays
+        self.size, self.local_rows = size, pass_.rows.local_length
         # On each device: the number of full chunks, and the rows that are left over.
         self.count, self.remainder = divmod(self.local_rows, self.size)
-        self.bar = title and Bar(title, sizes.num_chunks(pass_.rows))
-        self.work = ChunkWork(pass_, self.shards)
+        self.bar = title and Bar(title, pass_.rows.num_chunks(size))
         # Its result types are needed before the loop is traced. As a jit, it is still traced once.
         self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
         self.shared = [self.shards.replicate(arrays.whole_of(var)) for var in pass_.shared]
@@ -136,7 +133,7 @@ class _Loop:
 
     def _with_all_rows(self, shape: tuple[int, ...], cut: Cut) -> tuple[int, ...]:
         """The `shape` of a chunk, with all the rows of a device in place of the chunk's."""
-        return Cut(self._axis(cut), self.local_rows).shape_of(shape, self.local_rows)
+        return replaced(shape, self._axis(cut), self.local_rows)
 
     @property
     def _written_cuts(self) -> list[Cut]:

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcau.interpreters.cuts.ways import SUMMED, Combined
 from jaxcau.interpreters.run.devices import on_each_device
+from jaxcau.interpreters.ways.way import SUMMED, Combined
 from jaxcau.jaxprs.shardings import cast_like, zeros_of
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.primitives.shards import Shards

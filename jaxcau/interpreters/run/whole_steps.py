@@ -2,13 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax import Array
 
-from jaxcau.interpreters.cuts.program import Program, Step, Total, Var, run_steps
-from jaxcau.jaxprs.shardings import as_type
+from jaxcau.interpreters.cuts.evaluating import run_steps
+from jaxcau.interpreters.cuts.program import Step, Total, Var
+from jaxcau.interpreters.graph.nodes import Graph, Node
+from jaxcau.jaxprs.control_flow import with_other_bodies
+from jaxcau.jaxprs.shardings import as_type, cast_like
+from jaxcau.jaxprs.tracing import FlatFunction
 
 
 @dataclasses.dataclass
@@ -29,29 +33,39 @@ class Arrays:
 
 
 def run_whole_steps(
-    steps: Sequence[Step],
-    arrays: Arrays,
-    run_body: Callable[[Program, Sequence[Array]], Sequence[Array]],
+    steps: Sequence[Step], arrays: Arrays, bodies: Mapping[Graph, FlatFunction]
 ) -> None:
     """Run steps that lie between two passes, and add their outputs to `arrays`.
 
-    `run_body(program, arguments)` runs a body of control flow that has passes inside it.
+    `bodies` has a function to run in place of each body of control flow that has a plan.
     """
-    for is_plain, group in itertools.groupby(steps, _is_plain):
-        if is_plain:
+
+    def is_plain(step: Step) -> bool:
+        return not isinstance(step, Total) and not any(body in bodies for body in step.bodies)
+
+    for are_plain, group in itertools.groupby(steps, is_plain):
+        if are_plain:
             run_steps(list(group), None, arrays.whole, lambda var, _: arrays.whole_of(var), {})
             continue
         for step in group:
-            # In place of a chunk, a total takes its combined parts, and control flow `run_body`.
-            context = arrays.totals.pop(step) if isinstance(step, Total) else run_body
-            results = step.apply(context, *map(arrays.whole_of, step.inputs))
+            operands = list(map(arrays.whole_of, step.inputs))
+            if isinstance(step, Total):
+                results = step.apply(arrays.totals.pop(step), *operands)
+            else:
+                results = _with_planned_bodies(step.node, bodies, operands)
             for var, x in zip(step.outputs, results, strict=True):
                 arrays.whole[var] = as_type(x, var.value.aval)
 
 
-def _is_plain(step: Step) -> bool:
-    """Whether `step` needs nothing but its operands."""
-    return not (isinstance(step, Total) or step.programs)
+def _with_planned_bodies(
+    node: Node, bodies: Mapping[Graph, FlatFunction], operands: Sequence[Array]
+) -> list[Array]:
+    def run_body(number: int, arguments: Sequence[Array]) -> list[Array]:
+        body = node.bodies[number]
+        return list(bodies.get(body, body.run)(*arguments))
+
+    operands = list(map(cast_like, operands, (x.aval for x in node.inputs)))
+    return with_other_bodies(node.eqn, run_body, operands)
 
 
 def first_state(total: Total, step: Step, arrays: Arrays) -> list[Array]:

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcau.interpreters.cuts.chunks import Chunk
-from jaxcau.interpreters.cuts.program import Program, Step, Total, Var
-from jaxcau.interpreters.cuts.ways import SUMMED
-from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule, Sizes
-from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork
-from jaxcau.interpreters.run.runner import run_schedule
+from jaxcau.interpreters.cuts.program import Step, Total, Var
+from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs
+from jaxcau.interpreters.run.runner import planned_bodies, work_of_pass
 from jaxcau.interpreters.run.totals import Accumulator, Parts
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state, run_whole_steps
 from jaxcau.interpreters.stream.host import from_host, host_type, to_host
+from jaxcau.interpreters.ways.chunks import Chunk
+from jaxcau.interpreters.ways.way import SUMMED
 from jaxcau.jaxprs.shardings import as_type, with_length
 from jaxcau.primitives.shards import Shards
 
@@ -35,26 +36,23 @@ class CompiledPass:
     """`begin` gives the state of the totals, `advance` takes in one chunk, and `end` gives them."""
 
     def __init__(
-        self, planned: PlannedPass, sizes: Sizes, on_host: Container[Var], types: dict[Var, Any]
+        self, planned: PlannedPass, plan: Plan, on_host: Container[Var], types: dict[Var, Any]
     ) -> None:
         """`types` has the types of each stored value's chunks, by size. This adds to it."""
-        self.planned, self.size, self._work = (
-            planned,
-            sizes.chunk(planned.rows),
-            ChunkWork(planned, Shards()),
-        )
+        self.planned, self.size = planned, plan.sizes[planned.rows]
+        self._work = work_of_pass(plan, planned)
         self.from_host = [(var, cut) for var, cut in planned.sliced if var in on_host]
         self.whole = list(
             dict.fromkeys([*planned.shared, *(v for v, _ in planned.sliced if v not in on_host)])
         )
-        self._types, self._count = types, sizes.num_chunks(planned.rows)
+        self._types, self._count = types, planned.rows.num_chunks(self.size)
         self._on_chunk = jax.jit(self._one_chunk, static_argnums=0)
         self.advance = jax.jit(self._advance, static_argnums=0, donate_argnums=1)
         self.begin = jax.jit(self._begin)
 
         whole = [var.value.aval for var in self.whole]
         states = jax.eval_shape(self._first_states, whole)
-        for size in {self.size, planned.rows % self.size} - {0}:
+        for size in {self.size, planned.rows.length % self.size} - {0}:
             outputs = self._on_chunk.eval_shape(size, 0, whole, *self._host_types(size), states)
             self._part_types = jax.tree.map(jax.typeof, outputs.parts)
             for var, stored in zip(planned.stored, outputs.stored, strict=True):
@@ -150,16 +148,14 @@ class CompiledPass:
         parts = [*(levels[0] for levels in state.totals), *state.carries]
         return dict(zip([*self._work.combined, *self._work.folded], parts, strict=True))
 
-    def chunk_bytes(self) -> int:
-        """The device's bytes for this pass besides the whole arrays, with two chunks in flight."""
+    def lowered(self) -> tuple[jax.stages.Lowered, int]:
+        """The function of one chunk, and the bytes of the state and of two chunks in flight."""
         whole, inputs = [var.value.aval for var in self.whole], self._host_types(self.size)
         state = self.begin.eval_shape(whole, [None] * len(self._part_types))
         lowered = self.advance.lower(self.size, state, whole, *inputs)
         moved = jax.tree.leaves((inputs, lowered.out_info[1:]))
-        analysis = lowered.compile().memory_analysis()
-        assert analysis
         kept = [*moved, *moved, *jax.tree.leaves(state)]
-        return analysis.temp_size_in_bytes + sum(x.size * x.dtype.itemsize for x in kept)
+        return lowered, sum(x.size * x.dtype.itemsize for x in kept)
 
 
 def _is_local_ref(var: Var) -> bool:
@@ -170,9 +166,7 @@ def _is_local_ref(var: Var) -> bool:
 class CompiledSteps:
     """The steps on whole arrays between two passes."""
 
-    def __init__(
-        self, steps: list[Step], read_later: Container[Var], schedule: Schedule, sizes: Sizes
-    ) -> None:
+    def __init__(self, steps: list[Step], read_later: Container[Var], plan: Plan) -> None:
         in_group = set(steps)
         made = [var for step in steps for var in step.outputs]
         read = dict.fromkeys(var for step in steps for var in step.inputs)
@@ -181,26 +175,22 @@ class CompiledSteps:
         changed = filter(_is_local_ref, self.whole)
         self.outputs = [var for var in (*made, *changed) if var in read_later]
 
-        def run_body(body: Program, arguments: Sequence[Array]) -> list[Array]:
-            return run_schedule(schedule.inner[body], sizes, False, arguments)
-
         def run(whole: Sequence[Array], parts: Sequence[Parts]) -> list[Array]:
             arrays = Arrays({})
             for var, x in zip(self.whole, whole, strict=True):
                 is_ref = _is_local_ref(var)
                 arrays.whole[var] = jax.new_ref(x) if is_ref else as_type(x, var.value.aval)
             arrays.totals = dict(zip(self.totals, parts, strict=True))
-            run_whole_steps(steps, arrays, run_body)
+            run_whole_steps(steps, arrays, planned_bodies(plan))
             results = ((var, arrays.whole[var]) for var in self.outputs)
             return [x[...] if _is_local_ref(var) else x for var, x in results]
 
         self.run = jax.jit(run)
 
 
-def compile_schedule(
-    schedule: Schedule, sizes: Sizes, sources: Container[Var]
-) -> list[CompiledPass | CompiledSteps]:
+def compile_plan(plan: Plan, sources: Container[Var]) -> list[CompiledPass | CompiledSteps]:
     """In the order to run them. Steps between passes return only what something later reads."""
+    schedule = plan.schedule
     groups: list[Any] = []
     for is_pass, items in itertools.groupby(schedule.items, lambda x: isinstance(x, PlannedPass)):
         group = list(items)
@@ -217,8 +207,13 @@ def compile_schedule(
     }
     types: dict[Var, Any] = {}
     return [
-        CompiledPass(group, sizes, on_host, types)
+        CompiledPass(group, plan, on_host, types)
         if isinstance(group, PlannedPass)
-        else CompiledSteps(group, needed, schedule, sizes)
+        else CompiledSteps(group, needed, plan)
         for group, needed in zip(groups, reversed(later), strict=True)
     ]
+
+
+class StreamPlan(NamedTuple):
+    schedule: Schedule
+    compiled: list[CompiledPass | CompiledSteps]

@@ -9,11 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcau.interpreters.cuts.chunks import Cut
-from jaxcau.interpreters.cuts.costs import work_of_step
 from jaxcau.interpreters.cuts.program import Total, Var
 from jaxcau.interpreters.run.progress import RowsBar
-from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps
+from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps, StreamPlan
 from jaxcau.interpreters.stream.host import (
     FileStore,
     MemoryStore,
@@ -21,8 +19,8 @@ from jaxcau.interpreters.stream.host import (
     host_type,
     is_key,
 )
-from jaxcau.interpreters.stream.planning import StreamPlan
 from jaxcau.interpreters.stream.sources import Source, write_rows
+from jaxcau.interpreters.ways.chunks import Cut
 
 
 def run_stream(
@@ -56,8 +54,8 @@ class _Run:
 
     def all_passes(self, reader: ThreadPoolExecutor, progress: bool) -> list[Any]:
         program, passes = self._plan.schedule.program, self._plan.schedule.passes
-        work = [1 + sum(work_of_step(step).total for step in p.steps) for p in passes]
-        bar = RowsBar(work, [p.rows for p in passes]) if progress else None
+        work = [1 + sum(step.work.total for step in p.steps) for p in passes]
+        bar = RowsBar(work, [p.rows.length for p in passes]) if progress else None
         last_use = {var: item for item in self._plan.compiled for var in item.whole}
         last_use |= dict.fromkeys(program.outputs)  # type: ignore[arg-type]
         for item in self._plan.compiled:
@@ -104,8 +102,8 @@ class _Run:
         planned = compiled.planned
         whole = jax.device_put(whole)  # Once, and not for each chunk.
         chunks = [
-            (start, min(compiled.size, planned.rows - start))
-            for start in range(0, planned.rows, compiled.size)
+            (start, min(compiled.size, planned.rows.length - start))
+            for start in range(0, planned.rows.length, compiled.size)
         ]
         chunks = chunks[::-1] if planned.reverse else chunks
         types = [host_type(var.value.aval) for var in planned.written]

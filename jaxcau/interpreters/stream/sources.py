@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcau.interpreters.cuts.chunks import Cut
 from jaxcau.interpreters.stream.host import host_type, is_key, to_host
+from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.way import replaced
 from jaxcau.jaxprs.tracing import Aval
 
 _BYTES_IN_ONE_READ = 2**24
@@ -135,7 +136,7 @@ class Source:
             piece = np.asarray(piece) if is_settled else _aligned_copy(np.asarray(piece))
         except Exception as error:
             raise OSError(f"streamed could not read {where}: {error!r}") from error
-        shape = Cut(axis, 1).shape_of(self.aval.shape, rows.stop - rows.start)
+        shape = replaced(self.aval.shape, axis, rows.stop - rows.start)
         dtype = _stored_dtype(self.array).base
         if piece.shape != shape or not np.can_cast(piece.dtype, dtype):
             raise ValueError(
@@ -160,7 +161,7 @@ def _index(axis: int, rows: slice) -> slice | tuple[slice, ...]:
 
 def _ranges(cut: Cut, start: int, size: int) -> list[slice]:
     """Where a chunk lies along its axis. An axis that was merged from (T, N) has it T times."""
-    firsts = (block * cut.rows + start for block in range(cut.outer))
+    firsts = (block * cut.rows.length + start for block in range(cut.outer))
     return [slice(first * cut.inner, (first + size) * cut.inner) for first in firsts]
 
 

@@ -1,0 +1,104 @@
+"""Finds the axes along which a graph can be cut, when the user has named none, or too few.
+
+Each axis of each large value is followed through the graph, unless an earlier one has reached it.
+What counts as large goes down in *levels*, since a program mostly has a few sizes that lie far
+apart. For attention the first level has the N × N scores, and the second the N × D activations.
+"""
+
+import functools
+import heapq
+from collections.abc import Iterator
+
+from jaxcau.interpreters.cuts import control_flow
+from jaxcau.interpreters.cuts.propagation import Candidates, Propagation, Seeds
+from jaxcau.interpreters.graph.costs import NARROW
+from jaxcau.interpreters.graph.flattening import Rewrites
+from jaxcau.interpreters.graph.memory import profile_of, widest
+from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.jaxprs.shardings import spec_of
+from jaxcau.primitives.shards import Shards, as_names
+
+
+class Axes:
+    """The axes of one graph, each as the `Candidates` that it gives."""
+
+    def __init__(self, graph: Graph, seeds: Seeds, spread: Shards) -> None:
+        """`seeds` give the `first` axis. `spread` is for axis 0 of the arguments, where it is cut."""
+        self.graph, self.seeds, self.spread = graph, seeds, spread
+        self._propagation = Propagation(graph)
+        self.first = self._propagation.follow(seeds)
+        self.rewrites: dict[Candidates, Rewrites] = {
+            self.first: control_flow.find_options(graph, self.first)
+        }
+        """For each axis that has been followed, the control flow that stands in its way."""
+        self._widest_values: dict[Node, list[Value]] = {}
+        self._reached = {(x, cut.axis) for x, cuts in self.first.cuts.items() for cut in cuts}
+
+    @functools.cached_property
+    def _sizes(self) -> dict[Value, float]:
+        """The bytes that a cut of each computed value would divide."""
+        return {
+            value: widest(node) if node.sample else value.nbytes
+            for node in self.graph.all_nodes()
+            for value in node.outputs
+        }
+
+    def levels(self) -> Iterator[tuple[float, float]]:
+        """For each level: the bytes of its largest value, and of the largest that is left for later."""
+        sizes = sorted(set(self._sizes.values()) - {0}, reverse=True)
+        while sizes:
+            largest, sizes = sizes[0], [size for size in sizes if NARROW * size <= sizes[0]]
+            yield largest, max(sizes, default=0)
+
+    def in_need(self, small: float) -> set[Node]:
+        """The nodes that make a buffer of more than `small` bytes, or have one inside."""
+        return {node for node, size in self._buffers.items() if size > small}
+
+    @functools.cached_property
+    def _buffers(self) -> dict[Node, float]:
+        profile = profile_of(self.graph)
+        sizes = {op.node: min(op.scratch, widest(op.node)) for op in profile.operations if op.node}
+        for buffer in profile.buffers:
+            node = self.graph.nodes[buffer.first]
+            sizes[node] = max(sizes[node], buffer.size)
+        return sizes
+
+    def above(self, small: float) -> list[Candidates]:
+        """The axes of the values of more than `small` bytes. Those that cut the most come first."""
+        large = [value for value, size in self._sizes.items() if size > small]
+        large.sort(key=lambda value: (-self._sizes[value], -value.ndim))
+        # An argument's axes come first, since they have not been merged with others by a reshape.
+        for value in *self.graph.inputs, *large:
+            for axis, length in enumerate(value.shape):
+                if length > 1 and (value, axis) not in self._reached:
+                    self._follow(value, axis)
+        bytes_cut = {found: self.bytes_cut(found, small) for found in self.rewrites}
+        return sorted(filter(bytes_cut.get, bytes_cut), key=bytes_cut.__getitem__, reverse=True)
+
+    def bytes_cut(self, found: Candidates, small: float) -> float:
+        sizes = (self._sizes.get(value, 0) for value in found.cuts)
+        return sum(size for size in sizes if size > small)
+
+    def _follow(self, value: Value, axis: int) -> None:
+        rows = Rows(value.shape[axis], shards=self._shards_of(value, axis), seed=(value, axis))
+        found = self._propagation.follow(Seeds([(value, Cut(axis, rows))]))
+        self._reached.update((x, cut.axis) for x, cuts in found.cuts.items() for cut in cuts)
+
+        def is_worth_it(node: Node) -> bool:
+            return any(map(found.of, self._widest_in(node)))
+
+        self.rewrites[found] = control_flow.find_options(self.graph, found, is_worth_it)
+
+    def _widest_in(self, node: Node) -> list[Value]:
+        """The largest values of control flow. To cut through it helps only along an axis of one."""
+        if node not in self._widest_values:
+            values = *node.inputs, *node.outputs, *node.inner_values()
+            self._widest_values[node] = heapq.nlargest(4, values, lambda x: self._sizes.get(x, 0))
+        return self._widest_values[node]
+
+    def _shards_of(self, value: Value, axis: int) -> Shards:
+        if value.nbytes and (names := spec_of(value.aval)[axis]):
+            return Shards(as_names(names), value.aval.sharding.mesh)
+        is_spread = axis == 0 and not value.producer and value.shape[0] % self.spread.count == 0
+        return self.spread if is_spread else Shards()

@@ -1,0 +1,199 @@
+"""The text that `jaxcau.explain` gives for one chunked call."""
+
+import collections
+from collections.abc import Iterator
+
+from jaxcau.interpreters.cuts.program import Form, Program, Total, Var
+from jaxcau.interpreters.fit.whole_arrays import WholeArray, in_plan, largest_first
+from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_row, show_type, some
+from jaxcau.interpreters.graph.costs import work_of_graph
+from jaxcau.interpreters.graph.nodes import Graph, Node
+from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
+from jaxcau.interpreters.ways.way import SUMMED
+from jaxcau.primitives.chunked import Chunking
+
+# What is recomputed is listed from this share of a pass's work, or if it is a product.
+_WORTH_LISTING = 0.1
+
+
+def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: float | None) -> str:
+    """Without a plan the call runs whole. `measured` is XLA's count of the plan's bytes, if any."""
+    noun = "row" if chunking.name in ("chunked", "streamed") else "example"
+    named = f"{chunking.rows} {noun}s"
+    if chunking.shards.names:
+        named += f" on {chunking.shards.count} devices"
+    if plan is None:
+        return f"{chunking.name}: {named if chunking.rows else 'all'} at once"
+    # Rows that were guessed from the named ones need no mention of their own.
+    axes = {rows.origin or rows for own in plan.all_plans() for rows in own.sizes}
+    sizes = [size for own in plan.all_plans() for rows, size in own.sizes.items() if rows.is_named]
+    is_plain = len(axes) == 1 and min(axes).is_named and bool(sizes or chunking.chunk_size)
+    count = len(plan.schedule.passes)
+    work = plan.work.total / max(work_of_graph(graph).total, 1)
+    heading = f"{named} in chunks of {chunking.chunk_size or sizes[0]}" if is_plain else _axes(plan)
+    lines = [
+        f"{chunking.name}: {heading}",
+        f"{count} {'pass' if count == 1 else 'passes'}, {work:.1f} times the work of one, "
+        f"in about {show_bytes(plan.nbytes if measured is None else measured)}",
+        *_describe_passes(plan, noun, is_plain),
+    ]
+    schedule = plan.schedule
+    arrays = [*_as_long_as_the_batch(schedule), *_copied_results(schedule), *in_plan(plan)]
+    held = largest_first({array.var: array for array in arrays}.values())
+    lines += [f"holds whole {array}" for array in held[:MOST_LISTED]]
+    if rest := held[MOST_LISTED:]:
+        size = show_bytes(sum(array.var.value.nbytes for array in rest))
+        lines.append(f"holds whole {len(rest)} more that are no larger ({size} in all, at most)")
+    return "\n  ".join(lines)
+
+
+def _axes(plan: Plan) -> str:
+    """Such as `4096 rows in chunks of 64; 1000 rows in chunks of 100`."""
+    texts = (f"{rows.length} rows in chunks of {size}" for rows, size in plan.sizes.items())
+    return some(dict.fromkeys(texts), "; ") or "only inside its control flow"
+
+
+def _along(pass_: PlannedPass, size: int) -> str:
+    """Names the axis of a pass by its largest value, which is what the user will know."""
+    made = [(var, var.cut, step) for step in pass_.steps for var in step.outputs if var.cut]
+    read = [
+        (x, cut, s) for s in pass_.steps for x, cut in zip(s.inputs, s.reads, strict=True) if cut
+    ]
+    text = f"{pass_.rows.length} rows in chunks of {size}"
+    if not made + read:
+        return f"along {text}"
+    var, cut, step = max(made + read, key=lambda found: found[0].value.nbytes)
+    return f"along axis {cut.axis} of {show_type(var.value)} at {step.node.user_line()}: {text}"
+
+
+def _describe_passes(plan: Plan, noun: str, is_plain: bool) -> Iterator[str]:
+    """The lines for each pass, with those inside a chunk or inside control flow indented."""
+    schedule = plan.schedule
+    numbers = {pass_: number for number, pass_ in enumerate(schedule.passes, 1)}
+    completed = {total: numbers[pass_] for pass_ in schedule.passes for total, _ in pass_.terms}
+    done: set[Node] = set()
+    for item in schedule.items:
+        if isinstance(item, PlannedPass):
+            size = plan.sizes[item.rows]
+            yield f"pass {numbers[item]}: {_goals(item, schedule.program, size, noun)}"
+            if not is_plain:
+                yield f"  {_along(item, size)}"
+            if awaited := _awaited(item, completed):
+                yield f"  waits for {some(dict.fromkeys(awaited))}"
+            if repeated := _repeated(item, done):
+                yield f"  recomputes {some(dict.fromkeys(repeated))}"
+            done.update(step.node for step in item.steps)
+            if recut := plan.recuts.get(item):
+                yield "  cuts each chunk again:"
+                yield from (f"    {line}" for line in _describe_passes(recut.plan, "row", False))
+        elif plan.has_plans_in(item):
+            yield f"on the whole batch: {item.node.title} at {item.node.user_line()}"
+            for body in (plan.bodies[body] for body in item.bodies if body in plan.bodies):
+                yield from (f"  {line}" for line in _describe_passes(body, noun, is_plain))
+
+
+def _repeated(pass_: PlannedPass, done: set[Node]) -> list[str]:
+    """The heavier operations of a pass that an earlier one has run too, the heaviest first."""
+    least = _WORTH_LISTING * pass_.work.total
+    steps = [s for s in pass_.steps if s.node in done and (s.work.products or s.work.total > least)]
+    steps.sort(key=lambda step: -step.work.total)
+    return [f"{step.node.title} at {step.node.user_line()}" for step in steps]
+
+
+def _goals(pass_: PlannedPass, program: Program, chunk_size: int, noun: str) -> str:
+    """What a pass is for, such as `pools sum; stores nothing`."""
+    goals = []
+    totals = dict.fromkeys(total for total, _ in pass_.terms)
+    if counts := collections.Counter(map(_total_name, totals)):
+        pooled = (f"{count} × {name}" if count > 1 else name for name, count in counts.items())
+        goals.append(f"pools {some(pooled)}")
+    if returned := [var for var in pass_.written if var in program.outputs]:
+        goals.append(f"returns {some(show_row(var) for var in returned)}")
+    stored = [var for var in (*pass_.written, *pass_.stored) if var not in returned]
+    if rows := [var for var in stored if var.cut]:
+        size = show_bytes(sum(var.value.nbytes for var in rows))
+        types = some(show_row(var) for var in rows)
+        goals.append(f"stores {types} for each {noun} ({size})")
+    if notes := [var for var in stored if not var.cut]:
+        size = show_bytes(
+            pass_.rows.num_chunks(chunk_size) * sum(var.value.nbytes for var in notes)
+        )
+        goals.append(f"stores {some(map(show_row, notes))} for each chunk ({size})")
+    return "; ".join(goals if stored else [*goals, "stores nothing"])
+
+
+def _total_name(total: Total) -> str:
+    if reduction := total.node.params.get("reduction"):
+        return type(reduction).__name__.lower()
+    return "sum" if total.combined is SUMMED else total.node.title.removeprefix("reduce_")
+
+
+def _awaited(pass_: PlannedPass, numbers: dict[Total, int]) -> list[str]:
+    """The latest totals, and the whole arrays, that the pass cannot start without.
+
+    They are found by going back from its inputs, through the steps on whole arrays. `numbers` gives
+    the pass that completes each total.
+    """
+    totals: list[Total] = []
+    rows: list[str] = []
+    seen: set[Var] = set()
+    inputs = [*pass_.shared, *(var for var, _ in pass_.sliced)]
+    # Each variable comes with the node that reads it, or None if the pass itself does.
+    stack: list[tuple[Var, Node | None]] = [(var, None) for var in inputs]
+    while stack:
+        var, reader = stack.pop()
+        if var in seen or not (step := var.producer):
+            continue
+        seen.add(var)
+        if isinstance(step, Total):
+            totals.append(step)
+        elif step.rows:
+            node = reader or next((s for s in pass_.steps if var in s.inputs), step).node
+            rows.append(f"all the rows of {node.title}'s operand at {node.user_line()}")
+        else:
+            stack += [(source, step.node) for source in step.inputs]
+    last = max((numbers[total] for total in totals), default=0)
+    nodes = [_first_node(total) for total in reversed(totals) if numbers[total] == last]
+    return [*(f"{node.title} at {node.user_line()}" for node in nodes), *rows]
+
+
+def _first_node(total: Total) -> Node:
+    """The operation that makes the parts, and not one that rearranges them."""
+    step = total.terms[0][0].producer
+    while step and step.inputs and step.inputs[0].form is Form.PART:
+        step = step.inputs[0].producer
+    return step.node if step else total.node
+
+
+def _as_long_as_the_batch(schedule: Schedule) -> Iterator[WholeArray]:
+    """More arrays for `explain`, which cause no warning.
+
+    A total is added up in a buffer of its own, even if it is a result. The table of a scatter, and
+    the zeros that control flow gives as a gradient, get no cut, so only their length shows them.
+    """
+    program, lengths = schedule.program, {pass_.rows.length for pass_ in schedule.passes}
+    for step in (step for step in program.steps if not step.rows):
+        for var in step.outputs:
+            is_long = not lengths.isdisjoint(var.value.shape)
+            if isinstance(step, Total):
+                is_table = step.node.name.startswith("scatter")
+                is_listed = var.value in program.from_batch or (is_table and is_long)
+            else:
+                is_new = var.value.size > sum(source.value.size for source in step.inputs)
+                is_temporary = var not in program.outputs
+                is_listed = bool(step.node.bodies) and is_long and is_new and is_temporary
+            if is_listed:
+                yield WholeArray(var, step.node)
+
+
+def _copied_results(schedule: Schedule) -> Iterator[WholeArray]:
+    """Results that XLA holds twice, for `explain`.
+
+    Rows that are merged with another axis are written apart from it, and reshaped at the end. If
+    an inner axis has length one, XLA gives that reshape another layout, and so a copy.
+    """
+    for var in schedule.program.outputs:
+        is_merged = var.cut and var.cut.outer * var.cut.inner > 1
+        if is_merged and var.producer and 1 in var.value.shape[1:]:
+            yield WholeArray(var, var.producer.node)

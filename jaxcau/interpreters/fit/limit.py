@@ -1,0 +1,180 @@
+"""Finding a plan that keeps a memory limit, by the compiler's count and not the model's.
+
+`fitting` proposes a plan for some room. The plan is compiled, and XLA's count either accepts it or
+shows how far the model is off. The next proposal is for a room that makes up for that. If none is
+accepted, the plans with the least memory are compiled whatever the model says, and then the
+function itself, since XLA may fuse away what the model counts.
+
+Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within the limit.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from jaxcau.interpreters.cuts.cutting import Cutting
+from jaxcau.interpreters.fit.fitting import Fitter, has_more_products
+from jaxcau.interpreters.fit.refusing import MARGIN, refusal
+from jaxcau.interpreters.fit.wording import show_sizes
+from jaxcau.interpreters.graph.memory import least_bytes
+from jaxcau.interpreters.plan import speed
+from jaxcau.interpreters.plan.plans import Plan
+
+Measure = Callable[[Plan | None, float | None], float | None]
+"""`measure(plan, room)` gives XLA's count of a plan's temporary bytes, or None if there is none. It
+need only be on the right side of `room`. With None for the plan, it measures the function whole."""
+
+_MOST_CORRECTIONS = 6
+_MOST_LEAN_CUTTINGS = 3
+# The rooms at which the least plan is looked for lie this far apart.
+_RUNG = 2 ** (1 / 8)
+# A model that is this much too high is worth correcting, and one this much too low is not expected.
+_WORTH_CORRECTING, _MOST_ERROR = 1.05, 4
+# Where nothing can be compiled, the model is taken to be this much too low.
+_CAUTION_WITHOUT_A_TRIAL = 1.5
+
+
+class Choice(NamedTuple):
+    """Enough to find a plan again without any trial. With neither field, the function runs whole."""
+
+    room: float | None = None
+    """The room for which the model gives the plan."""
+    lean: int | None = None
+    """Or its place among the plans with the least memory."""
+
+
+def choose_plan(fitter: Fitter, measure: Measure) -> tuple[Choice, Plan | None]:
+    """The plan for the call's `memory_limit`. It is None if the function fits without chunks."""
+    return _Search(fitter, measure).run()
+
+
+def recall_plan(fitter: Fitter, choice: Choice) -> Plan | None:
+    if choice.lean is not None:
+        return list(_lean_plans(fitter))[choice.lean]
+    return None if choice.room is None else fitter.search(choice.room)
+
+
+class _Search:
+    def __init__(self, fitter: Fitter, measure: Measure) -> None:
+        chunking = fitter.context.chunking
+        assert chunking.memory_limit is not None
+        self._fitter, self._measure, self._chunking = fitter, measure, chunking
+        self._room = (chunking.memory_limit - chunking.reserved) / MARGIN
+        self._measured: dict[Hashable, float] = {}
+
+    def run(self) -> tuple[Choice, Plan | None]:
+        fitter, devices = self._fitter, self._chunking.shards.count
+        may_be_whole = self._chunking.chunk_size is None
+        if may_be_whole and least_bytes(fitter.graph) / devices <= self._room and self._fits(None):
+            return Choice(), None
+        if found := self._corrected(self._room, None):
+            return found
+        least: Plan | None = None
+        for number, plan in enumerate(_lean_plans(fitter)):
+            if least and plan.nbytes > _MOST_ERROR * self._bytes(least):
+                continue
+            if self._fits(plan):
+                aim = plan.nbytes * self._room / max(self._bytes(plan), 1)
+                return self._corrected(aim, (Choice(lean=number), plan)) or (Choice(), plan)
+            least = min(least or plan, plan, key=self._bytes)
+        if may_be_whole and self._fits(None):
+            return Choice(), None
+        whole, needed = (self._measure(own, None) or self._bytes(own) for own in (None, least))
+        if least is None or (may_be_whole and whole < needed):
+            planner = fitter.planner(fitter.cutter.uncut())
+            raise refusal(self._chunking, Plan(planner.bare, {}), whole, whole)
+        raise refusal(self._chunking, least, needed, whole)
+
+    def _corrected(
+        self, aim: float, best: tuple[Choice, Plan] | None
+    ) -> tuple[Choice, Plan] | None:
+        """Tries the model's plan for the room `aim`, and then corrects that room in either direction.
+
+        `best` is a plan that is known to fit. Another replaces it only if it is clearly better.
+        """
+        too_large = math.inf
+        for _ in range(_MOST_CORRECTIONS):
+            plan = self._fitter.search(aim)
+            if plan is None or (best and not self._is_worth_a_trial(plan, best[1])):
+                break
+            ratio = self._room / max(self._bytes(plan), 1)
+            if ratio >= 1:
+                best = Choice(room=aim), plan
+                # The model may be too high, and so keep a plan with less work out.
+                higher = min(plan.nbytes * min(ratio, _MOST_ERROR), too_large)
+                if higher < _WORTH_CORRECTING * aim or not self._could_be_better(plan):
+                    break
+                aim = higher
+            else:
+                too_large = aim = min(aim, plan.nbytes) * max(ratio, 1 / _MOST_ERROR) / MARGIN
+        return best
+
+    def _could_be_better(self, plan: Plan) -> bool:
+        is_slow = plan.time(self._fitter.context.machine) > 2 * self._fitter.whole_work.total
+        return is_slow or has_more_products(plan.work, self._fitter.whole_work)
+
+    def _is_worth_a_trial(self, new: Plan, old: Plan) -> bool:
+        machine = self._fitter.context.machine
+        is_faster = 1.25 * new.time(machine) < old.time(machine)
+        is_no_worse = not has_more_products(new.work, old.work)
+        return has_more_products(old.work, new.work) or (is_faster and is_no_worse)
+
+    def _fits(self, plan: Plan | None) -> bool:
+        return self._bytes(plan) <= self._room
+
+    def _bytes(self, plan: Plan | None) -> float:
+        """XLA's count of a plan's temporary bytes, or a cautious model's if there is no count."""
+        key = plan and plan.key
+        if key not in self._measured:
+            self._fitter.context.say(
+                f"compiling a trial in chunks of {show_sizes(plan)}" if plan else "trying it whole"
+            )
+            measured = self._measure(plan, self._room)
+            guess = _CAUTION_WITHOUT_A_TRIAL * (plan.nbytes if plan else self._fitter.whole_bytes)
+            self._measured[key] = guess if measured is None else measured
+        return self._measured[key]
+
+
+def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
+    """The plans to try when all else has failed. They do not depend on the limit.
+
+    So the limit that a refusal names is always enough. Memory does not always fall with the chunk
+    size, since XLA lays out a single row differently, and so several sizes are tried.
+    """
+    if least := _least_by_the_model(fitter):
+        yield least
+    cuttings = {c: None for level in fitter.levels(math.inf, 0) for c in level if c.chosen}
+    lowest = min((cutting.largest_held for cutting in cuttings), default=0)
+    hopeful = [c for c in cuttings if c.largest_held <= _MOST_ERROR * lowest]
+    hopeful.sort(key=lambda cutting: fitter.planner(cutting).bare.floor)
+    for cutting in hopeful[:_MOST_LEAN_CUTTINGS]:
+        yield from _with_least_storage(fitter, cutting)
+
+
+def _least_by_the_model(fitter: Fitter) -> Plan | None:
+    """Bisects for the lowest rung on a ladder of rooms at which the model finds a plan."""
+    low, high = 0, math.ceil(math.log(4 * fitter.whole_bytes + 1024, _RUNG))
+    best = fitter.search(_RUNG**high)
+    while best and high - low > 1:
+        middle = max((low + high) // 2, high - 32)
+        if plan := fitter.search(_RUNG**middle):
+            best, high = plan, min(middle, math.ceil(math.log(plan.nbytes + 1, _RUNG)))
+        else:
+            low = middle
+    return best
+
+
+def _with_least_storage(fitter: Fitter, cutting: Cutting) -> Iterator[Plan]:
+    planner, paces = fitter.planner(cutting), fitter.paces(cutting)
+    storage = min(planner.by_falling_memory(), key=lambda own: (own.peak, own.work))
+    plan = fitter.with_default_bodies(cutting, planner.footprint(storage))
+    for sizes in dict.fromkeys(
+        tuple(
+            plan.sizes[rows]
+            if rows.chunk_size
+            else speed.dividing(rows.local_length, size(paces[rows]))
+            for rows in plan.sizes
+        )
+        for size in (lambda _: 1, lambda pace: min(8, pace.sane), lambda pace: pace.sane)
+    ):
+        yield Plan(plan.footprint, dict(zip(plan.sizes, sizes, strict=True)), {}, plan.bodies)

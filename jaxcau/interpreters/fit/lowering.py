@@ -1,0 +1,198 @@
+"""What `chunked_p` computes: flatten its body, find a plan for it, and run the plan.
+
+The three entry points are at the end: the lowering, the eager implementation, and the text for
+`jaxcau.explain`. Each makes a `_Call`, which does those steps.
+"""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcau.interpreters.cuts.cutting import Cutter
+from jaxcau.interpreters.cuts.propagation import named_seeds
+from jaxcau.interpreters.fit import explaining, limit, whole_arrays
+from jaxcau.interpreters.fit.fitting import Context, Fitter
+from jaxcau.interpreters.fit.refusing import NoPlanFitsError
+from jaxcau.interpreters.fit.trials import Placement, Trials, temporary_bytes
+from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.plan import speed
+from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.run.convolutions import with_fast_convolutions
+from jaxcau.interpreters.run.runner import run_plan
+from jaxcau.jaxprs.caching import LruCache, tracing_context
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.replaying import with_constants_hoisted
+from jaxcau.jaxprs.settings import for_rewriting
+from jaxcau.jaxprs.shardings import as_type
+from jaxcau.jaxprs.tracing import all_equations, pruned, run, trace
+from jaxcau.primitives.chunked import Chunking, RowAxes
+
+_choices: LruCache[limit.Choice] = LruCache(64)
+"""The outcome of each search under a memory limit."""
+_executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
+
+
+@dataclasses.dataclass
+class _Call:
+    """The parameters of `chunked_p`, and what follows from them."""
+
+    call_jaxpr: Jaxpr
+    in_axes: RowAxes
+    out_axes: RowAxes
+    chunking: Chunking
+    platforms: tuple[str, ...] = ()
+    """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
+
+    def __post_init__(self) -> None:
+        self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr, is_final=True)
+        self._traces: dict[Hashable, tuple[Jaxpr, list[Array]]] = {}
+        self._trials = Trials(self.body, self.chunking.shards, self.platforms)
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Equal for two calls that compute the same thing, even if they were traced apart."""
+        options = dataclasses.replace(self.chunking, gradient=None)
+        return tracing_context(), self.graph.fingerprint(), self.in_axes, self.out_axes, options
+
+    @functools.cached_property
+    def fitter(self) -> Fitter:
+        chunking = self.chunking
+        is_cpu = (self.platforms or (jax.default_backend(),)) == ("cpu",)
+        context = Context(chunking, speed.CPU if is_cpu else speed.ACCELERATOR)
+        seeds = named_seeds(self.graph, self.in_axes, self.out_axes, chunking)
+        return Fitter(Cutter(self.graph, seeds, None if seeds.named else chunking.shards), context)
+
+    def plan(self) -> Plan | None:
+        """The plan for this call, or None if the body is to run without chunks."""
+        chunking = self.chunking
+        if has_symbolic_shapes(self.body):
+            warnings.warn(
+                f"{chunking.name} cannot plan for symbolic shapes, so it runs on the whole batch. "
+                "Export with fixed shapes.",
+                whole_arrays.WholeBatchWarning,
+                stacklevel=2,
+            )
+            return None
+        if chunking.memory_limit is None:
+            return None if chunking.is_one_chunk else self.fitter.default()
+        if self._trials.obstacle:
+            warnings.warn(
+                f"memory_limit is applied to an estimate, because {self._trials.obstacle}. Pass "
+                "chunk_size to be sure.",
+                stacklevel=2,
+            )
+        key = self.key, self.platforms
+        if (choice := _choices.get(key)) is not None:
+            return limit.recall_plan(self.fitter, choice)
+        try:
+            choice, plan = limit.choose_plan(self.fitter, self.measure)
+        except NoPlanFitsError as error:
+            # Name a limit that is enough for the gradient too, so that the user raises it once.
+            errors = [error, *self._errors_of_the_gradient()]
+            raise max(errors, key=lambda each: each.needed) from None
+        _choices.put(key, choice)
+        return plan
+
+    def _errors_of_the_gradient(self) -> list[NoPlanFitsError]:
+        """The error of this call's gradient, if it has one and no plan fits that either."""
+        try:
+            if self.chunking.gradient:
+                _Call(**self.chunking.gradient(), platforms=self.platforms).plan()
+        except NoPlanFitsError as error:
+            return [error]
+        except (ValueError, TypeError, NotImplementedError):  # It has only a forward derivative.
+            pass
+        return []
+
+    def trace(self, plan: Plan | None) -> tuple[Jaxpr, list[Array]]:
+        """The plan in plain JAX, and the constants that are its leading inputs."""
+
+        def function(*operands: Array) -> list[Array]:
+            if plan is None:  # Unlike the body, the graph keeps no derivative rule alive.
+                return self.graph.run(*operands)
+            outputs = run_plan(plan, operands, self.chunking.progress)
+            return list(map(as_type, outputs, self.body.out_avals))
+
+        key = plan and plan.key
+        if key not in self._traces:
+            jaxpr, constants = trace(function, self.body.in_avals, self.chunking.name)
+            if plan:
+                jaxpr = with_fast_convolutions(pruned(jaxpr))
+            self._traces[key] = jaxpr, constants
+        return self._traces[key]
+
+    def planned(self) -> Callable[..., list[Array]]:
+        """The plan as a function of the operands. Warns of large arrays that stay whole."""
+        whole_arrays.warn_of_unknown_parameters(self.chunking.name, self.graph)
+        plan = self.plan()
+        if plan and self.chunking.memory_limit is None:
+            whole_arrays.warn_of_whole_arrays(self.chunking.name, plan, whole_arrays.in_plan(plan))
+        jaxpr, constants = self.trace(plan)
+        return functools.partial(run, jaxpr, *constants)
+
+    def measure(self, plan: Plan | None, room: float | None) -> float | None:
+        """Compile `plan` by itself, and return XLA's count of its temporary bytes, or None."""
+        if self._trials.obstacle:
+            return None
+        return temporary_bytes(self._trials.lower(*self.trace(plan), self._placements(plan)), room)
+
+    def _placements(self, plan: Plan | None) -> list[Placement]:
+        """How each operand is spread in a trial.
+
+        Where that cannot be seen, it is taken to be the worst: what is sliced must first be gathered.
+        """
+        shards, unseen = self.chunking.shards, self.chunking.unseen_shards
+        placements: list[Placement] = [
+            None if axis is None else (axis, shards) for axis in self.in_axes
+        ]
+        if plan:
+            cuts = dict(pair for pass_ in plan.schedule.passes for pair in pass_.sliced)
+            for number, var in enumerate(plan.schedule.program.inputs):
+                if (cut := cuts.get(var)) and cut.rows.shards.names and cut.rows.seed:
+                    placements[number] = cut.axis, cut.rows.shards
+                elif cut and unseen.names and var.value.shape[cut.axis] % unseen.count == 0:
+                    placements[number] = cut.axis, unseen
+        return placements
+
+
+def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
+    """Whether any array in `jaxpr` has a symbolic dimension, as under `jax.export`."""
+    avals = [*jaxpr.in_avals, *(var.aval for eqn in all_equations(jaxpr) for var in eqn.outvars)]
+    return any(jax.export.is_symbolic_dim(n) for aval in avals for n in getattr(aval, "shape", ()))
+
+
+def lower_chunked(
+    *operands: Array, platforms: tuple[str, ...] = (), **params: Any
+) -> Sequence[Array]:
+    """The lowering of `chunked_p`, written as a JAX function."""
+    with for_rewriting(params["call_jaxpr"]):
+        return _Call(**params, platforms=platforms).planned()(*operands)
+
+
+def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
+    """The implementation of `chunked_p` outside `jit`.
+
+    Each eager call comes with a new jaxpr, so executables are cached by what the jaxpr computes.
+    """
+    with for_rewriting(params["call_jaxpr"]):
+        body, hoisted = with_constants_hoisted(params["call_jaxpr"])
+        in_axes = (*[None] * len(hoisted), *params["in_axes"])
+        call = _Call(body, in_axes, params["out_axes"], params["chunking"])
+        executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
+    with jax.debug_key_reuse(False):  # Each chunk draws its own numbers from the same key.
+        return executable(*hoisted, *operands)
+
+
+def describe_chunked(**params: Any) -> str:
+    """The text that `jaxcau.explain` gives for an equation with these parameters."""
+    with for_rewriting(params["call_jaxpr"]):
+        call = _Call(**params)
+        plan = call.plan()
+        measured = call.measure(plan, math.inf) if plan else None
+        return explaining.describe(call.graph, plan, call.chunking, measured)

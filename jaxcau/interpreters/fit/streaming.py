@@ -1,0 +1,241 @@
+"""Choosing what a streamed function stores, and the size of its chunks.
+
+Stored values are off the device, so the two choices are apart: the room on the host, and the time
+to move a value there, decide what is stored, and the memory limit decides only how it is cut. The
+named rows always lead. Other axes, and plans inside a chunk or a loop, come from `fitting`.
+"""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+import jax
+
+from jaxcau.interpreters.cuts.axes import Axes
+from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
+from jaxcau.interpreters.cuts.program import Form, Var
+from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
+from jaxcau.interpreters.fit.fitting import Context, Fitter
+from jaxcau.interpreters.fit.refusing import NoPlanFitsError
+from jaxcau.interpreters.fit.trials import temporary_bytes
+from jaxcau.interpreters.fit.whole_arrays import (
+    WholeArray,
+    in_plan,
+    warn_of_unknown_parameters,
+    warn_of_whole_arrays,
+    whole_arrays,
+)
+from jaxcau.interpreters.fit.wording import show_sizes
+from jaxcau.interpreters.graph.nodes import Graph, Value
+from jaxcau.interpreters.plan import speed
+from jaxcau.interpreters.plan.footprint import Footprint
+from jaxcau.interpreters.plan.planner import Planner
+from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
+from jaxcau.interpreters.stream.compiling import CompiledPass, StreamPlan, compile_plan
+from jaxcau.interpreters.ways.chunks import Rows
+from jaxcau.primitives.chunked import Chunking, RowAxes
+from jaxcau.primitives.shards import Shards
+
+# What Python and a transfer cost for each chunk, in operations of a matrix product.
+_WORK_PER_CALL = 1e7
+_BYTES_WITHOUT_A_LIMIT = 2**28
+# What it costs to write a byte and read it back, in the same unit. Small files never reach the
+# disk.
+_PRICE_IN_MEMORY, _PRICE_ON_DISK = 16, 200
+_BYTES_IN_THE_PAGE_CACHE = 2**29
+# With "auto", an argument of less than this share of the limit goes to the device whole.
+_SHARE_THAT_STAYS_WHOLE = 1 / 16
+
+
+def find_stream_axes(graph: Graph, on_host: Sequence[Value], chunking: Chunking) -> RowAxes:
+    """For each input, the axis to read it along: for the large ones, that which cuts the most."""
+    found = Axes(graph, Seeds(), Shards()).above(0)
+    axes: dict[Value, int] = {}
+    least = _SHARE_THAT_STAYS_WHOLE * (chunking.memory_limit or 0)
+    for value in sorted(on_host, key=lambda value: -value.nbytes):
+        if value not in axes and (not axes or value.nbytes > least):
+            best = next((own for own in found if own.of(value)), None)
+            cuts = {x: best.of(x)[0].axis for x in on_host if best.of(x)} if best else {value: 0}
+            axes = cuts | axes
+    return tuple(map(axes.get, graph.inputs))
+
+
+def plan_stream(
+    graph: Graph, in_axes: RowAxes, chunking: Chunking, room: float, spills: bool
+) -> StreamPlan:
+    """`room` is the bytes that may be stored, in files if it `spills` and otherwise in memory."""
+    warn_of_unknown_parameters(chunking.name, graph)
+    machine = speed.CPU if jax.default_backend() == "cpu" else speed.ACCELERATOR
+    cutter = Cutter(graph, named_seeds(graph, in_axes, (), chunking), is_on_device=False)
+    fitter = Fitter(cutter, Context(chunking, machine))
+    errors = []
+    for cutting in _cuttings(cutter):
+        schedule = _fastest_schedule(fitter.planner(cutting), room, spills)
+        try:
+            return _Sizing(fitter, cutting, schedule, in_axes).run()
+        except NoPlanFitsError as error:
+            errors.append(error)
+    raise min(errors, key=lambda error: error.needed)
+
+
+def _cuttings(cutter: Cutter) -> Iterator[Cutting]:
+    """Along the named rows alone, and then with other axes for smaller and smaller values."""
+    seen = set()
+    for small in None, *(small for _, small in cutter.axes.levels()):
+        if (cutting := cutter.along_first(small)) not in seen:
+            seen.add(cutting)
+            yield cutting
+
+
+class _Sizing:
+    """Shrinks the chunks of one schedule until the compiler's count fits, and then cuts them again."""
+
+    def __init__(
+        self, fitter: Fitter, cutting: Cutting, schedule: Schedule, in_axes: RowAxes
+    ) -> None:
+        self._fitter, self._cutting, self._chunking = fitter, cutting, fitter.context.chunking
+        inputs = zip(schedule.program.inputs, in_axes, strict=True)
+        self._sources = {var for var, axis in inputs if axis is not None}
+        self._held = _on_the_device(schedule, self._sources)
+        listed = {array.var for array in self._held}
+
+        def is_on_the_device(buffer: Hashable) -> bool:
+            return isinstance(buffer, Var) and buffer.form is Form.WHOLE and buffer not in listed
+
+        self._footprint = Footprint(schedule, is_on_the_device)
+        self._held_bytes = _most_at_once(schedule, self._held)
+        self._left = (self._chunking.memory_limit or math.inf) - self._held_bytes
+
+    def run(self) -> StreamPlan:
+        return self._under_a_limit() if self._chunking.memory_limit else self._without_a_limit()
+
+    def _without_a_limit(self) -> StreamPlan:
+        bodies = self._fitter.with_default_bodies(self._cutting, self._footprint).bodies
+        plan = Plan(self._footprint, self._first_sizes(), {}, bodies)
+        inner = [array for body in bodies.values() for array in in_plan(body)]
+        warn_of_whole_arrays(self._chunking.name, plan, [*self._held, *inner])
+        return StreamPlan(plan.schedule, compile_plan(plan, self._sources))
+
+    def _under_a_limit(self) -> StreamPlan:
+        fitter, footprint = self._fitter, self._footprint
+        fitter.renew_effort()
+        fits = footprint.floor < self._left
+        fitted = fitter.fit_bodies(self._cutting, footprint, self._left) if fits else None
+        if fitted is None:
+            raise self._refusal_of_whole_arrays()
+        plan: Plan | None = Plan(footprint, self._first_sizes(), {}, fitted)
+        refusal = None
+        while plan:
+            compiled = compile_plan(plan, self._sources)
+            passes = (item for item in compiled if isinstance(item, CompiledPass))
+            needed = {item.planned: self._bytes_of(item) for item in passes}
+            if max(needed.values(), default=0) <= self._left:
+                return StreamPlan(plan.schedule, compiled)
+            if not plan.recuts:
+                refusal = self._refusal_of_chunks(plan, max(needed.values()))
+            plan = self._smaller(plan, needed)
+        assert refusal
+        raise refusal
+
+    def _first_sizes(self) -> dict[Rows, int]:
+        """The fastest chunk sizes of which two should fit. XLA's count may then lower them."""
+        footprint, sizes = self._footprint, {}
+        machine = self._fitter.context.machine._replace(per_chunk=_WORK_PER_CALL)
+        for rows, pace in speed.paces(footprint, machine).items():
+            width = max(footprint.chunks[p].per_row for p in footprint.schedule.by_rows[rows])
+            most = min(self._left - footprint.floor, _BYTES_WITHOUT_A_LIMIT) / (2 * width + 1)
+            sizes[rows] = pace.best if rows.chunk_size else max(min(pace.best, int(most)), 1)
+        return sizes
+
+    def _bytes_of(self, compiled: CompiledPass) -> float:
+        lowered, in_flight = compiled.lowered()
+        inside = temporary_bytes(lowered, None) or 0
+        return self._footprint.around[compiled.planned] + in_flight + inside
+
+    def _smaller(self, plan: Plan, needed: dict[PlannedPass, float]) -> Plan | None:
+        """`plan`, with less in each pass that has `needed` too much. None if that cannot be had."""
+        sizes, recuts = dict(plan.sizes), dict(plan.recuts)
+        for pass_ in (pass_ for pass_, size in needed.items() if size > self._left):
+            rows, around, size = pass_.rows, self._footprint.around[pass_], plan.sizes[pass_.rows]
+            share = 0.9 * (self._left - around) / (needed[pass_] - around)
+            if size > 1 and not rows.chunk_size:
+                sizes[rows] = min(sizes[rows], max(int(share * size), 1))
+                continue
+            old = recuts.get(pass_)
+            room = share * (old.border + old.plan.nbytes) if old else 0.9 * (self._left - around)
+            if not (recut := self._fitter.recut(pass_, size, room)):
+                return None
+            recuts[pass_] = recut
+        return Plan(plan.footprint, sizes, recuts, plan.bodies)
+
+    def _refusal_of_whole_arrays(self) -> NoPlanFitsError:
+        footprint = self._footprint
+        plan = Plan(footprint, dict.fromkeys(footprint.schedule.by_rows, 1))
+        item = max(footprint.schedule.items, key=plan.bytes_during)
+        made = [b.key for b in footprint.alive_during(item) if isinstance(b.key, Var)]
+        arrays = [
+            *self._held,
+            *(WholeArray(var, var.producer.node) for var in made if var.producer),
+        ]
+        largest = max(arrays, key=lambda array: array.var.value.nbytes, default="a loop's arrays")
+        error = NoPlanFitsError(
+            f"No plan fits memory_limit={self._chunking.memory_limit}: streamed must hold whole on "
+            f"the device {largest}, which cannot be cut. Raise the limit, or apply that operation "
+            "to something narrower."
+        )
+        # This is no limit that is known to do, so an error that has one is preferred.
+        error.needed = 2**63 + int(self._held_bytes + plan.nbytes)
+        return error
+
+    def _refusal_of_chunks(self, plan: Plan, needed: float) -> NoPlanFitsError:
+        total = math.ceil(needed + self._held_bytes)
+        error = NoPlanFitsError(
+            f"No plan fits memory_limit={self._chunking.memory_limit}. In chunks of "
+            f"{show_sizes(plan)}, streamed needs {total} bytes on the device, for two chunks in "
+            "flight and the totals. Raise the limit."
+        )
+        error.needed = total
+        return error
+
+
+def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
+    """Of the plans that fit, the one with the least `work + price × bytes stored`.
+
+    If none fits, it is the one that stores the least.
+    """
+    best, least_cost = None, math.inf
+    for storage in planner.by_falling_memory():  # From the least work and the most memory.
+        if storage.work >= least_cost:
+            break
+        if storage.peak <= room:
+            schedule = planner.footprint(storage).schedule
+            stored = sum(v.value.nbytes for p in schedule.passes for v in p.stored if v.cut)
+            reaches_disk = spills and stored > _BYTES_IN_THE_PAGE_CACHE
+            cost = storage.work + stored * (_PRICE_ON_DISK if reaches_disk else _PRICE_IN_MEMORY)
+            if cost < least_cost:
+                best, least_cost = schedule, cost
+    return best or planner.footprint(storage).schedule
+
+
+def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[WholeArray]:
+    """All that grows with the rows and must be whole there, sources and results included."""
+    found = {array.var: array for array in whole_arrays(schedule)}
+    for step in schedule.program.steps:
+        for var, read in zip(step.inputs, step.reads, strict=True):
+            if read is None and (var in sources or var.cut):
+                found.setdefault(var, WholeArray(var, step.node))
+        for var in step.outputs:
+            if not step.rows and var.value in schedule.program.from_batch:
+                found.setdefault(var, WholeArray(var, step.node))
+    stored = {var for p in schedule.passes for var in p.stored if var not in p.written}
+    return sorted(
+        (array for array in found.values() if array.var not in stored),
+        key=lambda array: -array.var.value.nbytes,
+    )
+
+
+def _most_at_once(schedule: Schedule, held: list[WholeArray]) -> int:
+    """Taken to be the operands and results of the one operation that has the most."""
+    sizes = {array.var: array.var.value.nbytes for array in held}
+    touched = ({*step.inputs, *step.outputs} for step in schedule.program.steps)
+    return max((sum(sizes.get(var, 0) for var in group) for group in touched), default=0)

@@ -1,0 +1,146 @@
+"""Compiles a plan by itself, to ask XLA for its temporary bytes."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.effects import axis_names
+from jaxcau.jaxprs.shardings import Mesh, varying_axes
+from jaxcau.jaxprs.tracing import Aval, all_equations, run
+from jaxcau.primitives.shards import Shards
+
+# Buffers are assigned before machine code is optimised, so measuring memory can skip that.
+_QUICK: dict[str, Any] = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+}
+_WITHOUT_LIBRARY_FUSIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+_COMPUTATION = re.compile(r"^%?([\w.-]+) \(.*?\{\n(.*?)^\}", re.M | re.S)
+_LIBRARY_CALL = re.compile(r"calls=%?([\w.-]+).*__ynn_fusion")
+_INNER_VALUE = re.compile(r"^ +%?[\w.-]+ = [a-z]+(\d*)\w*\[([\d,]*)\]\S* ([\w-]+)\(", re.M)
+_TAKE_NO_MEMORY = "parameter", "constant", "broadcast", "bitcast", "reshape"
+_MOST_HIDDEN_AT_ONCE = 3
+
+Placement = tuple[int, Shards] | None
+"""An axis of an operand, and the devices that it is spread over."""
+
+
+def temporary_bytes(lowered: jax.stages.Lowered, room: float | None) -> float | None:
+    """XLA's count, or None if it gives none. If there is a `room`, it may be too low on either side.
+
+    On a CPU, XLA hands some groups of operations to a library, which allocates the values between
+    them out of its sight: all the scores of an attention count as nothing. If those could matter,
+    the program is compiled again without such groups.
+    """
+    try:
+        compiled = lowered.compile(_QUICK)
+        if not (analysis := compiled.memory_analysis()):
+            return None
+        seen = analysis.temp_size_in_bytes
+        if room is not None and seen > room:
+            return seen
+        most = seen + _most_hidden_bytes(compiled.as_text() or "")
+        if most <= (seen if room is None else room):
+            return seen
+        shown = lowered.compile(_QUICK | _WITHOUT_LIBRARY_FUSIONS).memory_analysis()
+        return max(seen, min(most, shown.temp_size_in_bytes if shown else most))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return math.inf
+        raise
+
+
+def _most_hidden_bytes(text: str) -> int:
+    """A bound on what one library fusion of a compiled program allocates for itself."""
+    names, most = set(_LIBRARY_CALL.findall(text)), 0
+    for name, body in _COMPUTATION.findall(text) if names else ():
+        sizes = [
+            math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
+            for bits, shape, operation in (_INNER_VALUE.findall(body) if name in names else ())
+            if operation not in _TAKE_NO_MEMORY
+        ]
+        most = max(most, sum(sorted(sizes)[-_MOST_HIDDEN_AT_ONCE:]))
+    return most
+
+
+@dataclasses.dataclass
+class Trials:
+    """Lowers the plans of one call for the devices that it will run on."""
+
+    body: Jaxpr
+    shards: Shards
+    platforms: tuple[str, ...]
+    """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        """Why no trial can be compiled, if none can. Another platform's count would say little."""
+        try:
+            is_here = all(jax.local_devices(backend=platform) for platform in self.platforms)
+        except RuntimeError:
+            is_here = False
+        if len(self.platforms) > 1 or not is_here:
+            return f"no trial can be compiled here for {' and '.join(self.platforms)}"
+        is_manual = varying_axes(self.body.in_avals) or jax.sharding.get_abstract_mesh().manual_axes
+        if is_manual or axis_names(self.body):
+            return "this function cannot be compiled by itself (as inside shard_map or pmap)"
+        return None
+
+    def lower(
+        self, jaxpr: Jaxpr, constants: Sequence[Array], placements: Sequence[Placement]
+    ) -> jax.stages.Lowered:
+        """`jaxpr` takes the `constants`, and then the operands of the call."""
+        function = jax.jit(lambda *operands: run(jaxpr, *constants, *operands))
+        with self._on_its_platform():
+            return function.lower(*map(self._placed, self.body.in_avals, placements))
+
+    def _on_its_platform(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which a trial is compiled for the call's platform."""
+        if self.platforms:
+            device = jax.local_devices(backend=self.platforms[0])[0]
+            if device.platform != jax.default_backend():
+                return jax.default_device(device)
+        return contextlib.nullcontext()
+
+    def _placed(self, aval: Aval, placement: Placement) -> Aval | jax.ShapeDtypeStruct:
+        """The type of an operand for a trial compilation, with its rows spread over the devices."""
+        if not isinstance(aval, jax.core.ShapedArray):
+            return aval
+        mesh, spec = aval.sharding.mesh, aval.sharding.spec
+        if placement and placement[1].names and not placement[1].are_explicit:
+            axis, shards = placement
+            mesh, spec = shards.mesh, jax.P(*[None] * axis, shards.names)
+        elif mesh.empty or not jax.sharding.get_abstract_mesh().empty:
+            return aval
+        sharding = jax.NamedSharding(self._with_devices(mesh), spec)
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+        )
+
+    def _with_devices(self, mesh: Mesh) -> Mesh:
+        """A type names a mesh but not its devices. Without `jax.set_mesh`, a trial needs some."""
+        if isinstance(mesh, jax.sharding.Mesh) or not jax.sharding.get_abstract_mesh().empty:
+            return mesh
+        devices = self._named_devices or jax.devices(*self.platforms)[: mesh.size]
+        grid = np.reshape(devices, mesh.axis_sizes)
+        return jax.sharding.Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
+
+    @functools.cached_property
+    def _named_devices(self) -> list[Any]:
+        """The devices that the function itself names, in a constraint or a `shard_map`."""
+        params = [param for eqn in all_equations(self.body) for param in eqn.params.values()]
+        meshes = (
+            x.mesh if isinstance(x, jax.NamedSharding) else x for x in jax.tree.leaves(params)
+        )
+        named = [x for x in (self.shards.mesh, *meshes) if isinstance(x, jax.sharding.Mesh)]
+        return next((list(mesh.devices.flat) for mesh in named if not mesh.empty), [])

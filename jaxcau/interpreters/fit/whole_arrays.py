@@ -1,0 +1,127 @@
+"""The arrays that a plan holds whole although they grow with the batch, and the warnings of them."""
+
+import collections
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+
+from jaxcau.interpreters.cuts.program import Program, Step, Var, dependencies
+from jaxcau.interpreters.fit.wording import show_bytes, show_type, some
+from jaxcau.interpreters.graph.costs import NARROW, VIEWS
+from jaxcau.interpreters.graph.nodes import Graph, Node
+from jaxcau.interpreters.plan.condensing import widest_inside
+from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.plan.schedule import Schedule
+from jaxcau.jaxprs import known
+
+# Below the first size nothing is worth a warning. Above the second, even what is narrow is.
+SMALL, _LARGE = 2**16, 2**28
+
+
+class WholeBatchWarning(UserWarning):
+    """Something large could not be cut into chunks. The result is still exact."""
+
+
+class WholeArray(NamedTuple):
+    """A temporary array that grows with the batch, and the operation that needs or makes it so."""
+
+    var: Var
+    node: Node
+
+    def __str__(self) -> str:
+        size, line = show_bytes(self.var.value.nbytes), self.node.user_line()
+        return f"{show_type(self.var.value)} ({size}), for {self.node.title} at {line}"
+
+
+def whole_arrays(schedule: Schedule) -> list[WholeArray]:
+    """The arrays that grow with the batch and that no plan can avoid, the largest first.
+
+    Arguments and results are not temporary, and are left out.
+    """
+    program = schedule.program
+    found: dict[Var, Node] = {}
+
+    # Rows that are stored because their step may not run twice.
+    for pass_ in schedule.passes:
+        for var in pass_.stored:
+            if var.cut and var.producer and var.producer.runs_once:
+                found[var] = var.producer.node
+
+    # Rows that are computed in chunks, but read in another way.
+    readers = collections.defaultdict(list)
+    for step in program.steps:
+        for var in dependencies(step):
+            readers[var].append(step)
+        for var in step.stored_inputs():
+            found.setdefault(var, step.node)
+
+    # Results of steps outside the passes. A view takes memory only if a pass reads it.
+    for step in program.steps:
+        if step.rows:
+            continue
+        its_readers = (reader for var in step.outputs for reader in readers[var])
+        if step.node.name in VIEWS and not any(reader.rows for reader in its_readers):
+            continue
+        sizes = [var.value.nbytes for var in step.inputs if var.value in program.from_batch]
+        smallest_input = min(sizes, default=_LARGE**2)
+        for var in step.outputs:
+            grows = var.value in program.from_batch or var.value.nbytes >= smallest_input
+            if grows or any(_takes_its_rows_from(reader, var) for reader in readers[var]):
+                found[var] = step.node
+
+    outputs = set(program.outputs)
+    return largest_first(WholeArray(var, node) for var, node in found.items() if var not in outputs)
+
+
+def in_plan(plan: Plan) -> list[WholeArray]:
+    """The same for a plan, with the bodies of its control flow."""
+    inner = (array for body in plan.bodies.values() for array in in_plan(body))
+    return largest_first([*whole_arrays(plan.schedule), *inner])
+
+
+def largest_first(arrays: Iterable[WholeArray]) -> list[WholeArray]:
+    return sorted(arrays, key=lambda array: -array.var.value.nbytes)
+
+
+def _takes_its_rows_from(step: Step, var: Var) -> bool:
+    """Whether the rows that `step` gives are a part of the whole array, as in `tile(w, n)[:N]`."""
+    sizes = [result.value.size for result in step.outputs if result.cut]
+    return bool(sizes) and not any(step.reads) and var.value.size >= max(sizes)
+
+
+def widest_value(program: Program) -> int:
+    """The bytes of the largest value that grows with the batch, at any depth of `program`."""
+    inner = (widest_value(body) for step in program.steps for body in step.inner)
+    hidden = map(widest_inside, program.steps)
+    return max([0, *(value.nbytes for value in program.from_batch), *inner, *hidden])
+
+
+def warn_of_whole_arrays(name: str, plan: Plan, arrays: Iterable[WholeArray]) -> None:
+    """Warn of those `arrays` that are large enough to spoil the saving from chunks."""
+    widest = max(widest_value(own.schedule.program) for own in plan.all_plans())
+    least = max(SMALL, min(widest // NARROW + 1, _LARGE))
+    if large := [array for array in arrays if array.var.value.nbytes >= least]:
+        listed = some(map(str, large), "\n  ")
+        warnings.warn(
+            f"{name} must hold these for the whole batch, because the operation cannot be cut "
+            f"along it, or its result meets something that was selected from its rows:\n"
+            f"  {listed}\nThe result is exact, but its memory grows with the batch. Apply the "
+            "operation to something narrower, or outside. For a foreign primitive, see "
+            "jaxcau.extend.register_cuts.",
+            WholeBatchWarning,
+            stacklevel=2,
+        )
+
+
+def warn_of_unknown_parameters(name: str, graph: Graph) -> None:
+    for node in graph.all_nodes():
+        if unknown := known.unknown_parameters(node.eqn):
+            warnings.warn(
+                f"{name} runs {node.title} at {node.user_line()} on whole arrays, because it does "
+                f"not know the parameter {some(unknown)} of JAX {jax.__version__}. The result is "
+                "exact. Upgrade jaxcau to have it cut.",
+                WholeBatchWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,144 @@
+"""The temporary bytes of a schedule, by the model in `graph/memory`.
+
+Seen from outside, a pass is one operation: it reads whole arrays and stored rows, and makes others.
+While it runs it needs
+
+    bytes = the buffers around it + what any chunk needs + chunk size * bytes per row
+
+and the states that a carry has left for each chunk. A plan needs as much as its largest operation.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxcau.interpreters.cuts.program import Form, Step, Total, Var
+from jaxcau.interpreters.graph.memory import Buffer, Operation, Profile, bytes_inside
+from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
+
+Item = Step | PlannedPass
+
+
+class Stacked(NamedTuple):
+    """Stands for the buffer in which passes store the chunks of `var`."""
+
+    var: Var
+
+
+class ChunkBytes(NamedTuple):
+    """The most bytes that a pass holds at once for one chunk."""
+
+    fixed: float
+    """Whatever its size: the largest part of a total, and the body of a loop along the rows."""
+    per_row: float
+
+    def at(self, size: float) -> float:
+        return self.fixed + size * self.per_row
+
+
+class Footprint:
+    """The bytes of a schedule on one device."""
+
+    def __init__(self, schedule: Schedule, counts: Callable[[Hashable], bool] = bool) -> None:
+        """`counts` says which buffers to count, by their keys. By default it is all."""
+        self.schedule = schedule
+        self._notes: dict[PlannedPass, float] = {}
+        operations = [
+            own._replace(outputs={key: size * counts(key) for key, size in own.outputs.items()})
+            for own in self._operations()
+        ]
+        self._profile = Profile(operations, set(schedule.program.outputs))
+        self.around: dict[Item, float] = dict(zip(schedule.items, self._profile.alive, strict=True))
+        """The bytes that are alive while each item runs, less what it needs inside."""
+
+    @functools.cached_property
+    def floor(self) -> float:
+        """The least that it needs, however far its passes and its loops are cut."""
+        steps = (item for item in self.around if isinstance(item, Step) and not item.bodies)
+        whole = (self.around[step] + bytes_in_step(step) for step in steps)
+        return max([0, *self.around.values(), *whole])
+
+    @functools.cached_property
+    def chunks(self) -> dict[PlannedPass, ChunkBytes]:
+        return {pass_: chunk_bytes(pass_) for pass_ in self.schedule.passes}
+
+    def around_chunks(self, pass_: PlannedPass, size: int) -> float:
+        """The bytes around a pass, with the states that carries leave for its chunks of `size`."""
+        return self.around[pass_] + self._notes[pass_] * pass_.rows.num_chunks(size)
+
+    def alive_during(self, item: Item) -> list[Buffer]:
+        """The largest first. A key is a `Var`, a `Stacked` one, or a `Total` that is being added up."""
+        number = self.schedule.items.index(item)
+        alive = (b for b in self._profile.buffers if b.first <= number <= b.last)
+        return sorted(alive, key=lambda buffer: -buffer.size)
+
+    def _operations(self) -> Iterator[Operation]:
+        results = set(self.schedule.program.outputs)
+        started: set[Total] = set()
+        stacks: dict[Var, Hashable] = {}
+        notes: collections.Counter[Hashable] = collections.Counter()
+        for item in self.schedule.items:
+            if isinstance(item, Total):  # Its outputs take the place of what was added up.
+                yield Operation(None, item.inputs, {}, continues=dict.fromkeys(item.outputs, item))
+                continue
+            if isinstance(item, Step):
+                yield Operation(item.node, item.inputs, {x: x.local_bytes for x in item.outputs})
+                continue
+            reads: list[Hashable] = [*item.shared, *(var for var, _ in item.sliced)]
+            reads += (stacks[var] for var in item.recalled if var in stacks)
+            made: dict[Hashable, float] = {var: var.local_bytes for var in item.written}
+            for total, _ in item.terms:
+                if total not in started:
+                    made[total] = sum(x.value.nbytes for x in total.outputs if x not in results)
+                    started.add(total)
+                reads.append(total)
+            taken_over = {new: stacks[old] for new, old in item.reused_buffers() if old in stacks}
+            for var in item.stored:
+                if not var.cut:
+                    notes[item.rows] += var.value.nbytes
+                elif var in taken_over:
+                    stacks[var] = taken_over[var]
+                else:
+                    stacks[var] = Stacked(var)
+                    made[stacks[var]] = var.local_bytes
+            self._notes[item] = notes[item.rows]
+            notes[item.rows] -= sum(var.value.nbytes for var in item.freed if not var.cut)
+            yield Operation(None, reads, made)
+
+
+def bytes_in_step(step: Step) -> float:
+    """What a step on whole arrays needs inside."""
+    return 0 if step.is_helper else bytes_inside(step.node)
+
+
+def chunk_bytes(pass_: PlannedPass) -> ChunkBytes:
+    parts = (var for _, term in pass_.terms for var in term)
+    # A step that folds into its total updates it directly, and makes no separate part.
+    separate = (var for var in parts if not (var.producer and var.producer.folds_into))
+    largest_part = max((var.value.nbytes for var in separate), default=0)
+    loops = (step for step in pass_.steps if step.node.bodies and not step.inner)
+    sliced = sum(
+        var.value.nbytes / cut.rows.length for var, cut in pass_.sliced if var.form is Form.WHOLE
+    )
+    read_back = [*pass_.recalled, *(var for var, _ in pass_.sliced if var.form is Form.ROWS)]
+    return ChunkBytes(
+        largest_part + max(map(bytes_in_step, loops), default=0),
+        sliced + _bytes_per_row(pass_.steps, read_back),
+    )
+
+
+def _bytes_per_row(steps: Sequence[Step], first: Iterable[Var] = ()) -> float:
+    """The most bytes alive at once in `steps`, for each row. `first` is alive at the start."""
+
+    def sizes(variables: Iterable[Var]) -> dict[Hashable, float]:
+        return {x: x.value.nbytes / x.cut.rows.length if x.cut else 0 for x in variables}
+
+    def inside(step: Step) -> float:
+        if step.rows and (step.node.sample or (step.inner and step.node.name == "chunked")):
+            return bytes_inside(step.node) / step.rows.length
+        bodies = (_bytes_per_row(body.steps, body.inputs) for body in step.inner)
+        return max(bodies, default=0)
+
+    operations = [Operation(s.node, s.inputs, sizes(s.outputs), inside(s)) for s in steps]
+    return Profile([Operation(None, (), sizes(first)), *operations]).peak
