@@ -41,7 +41,7 @@ class Chunking:
     shards: Shards = dataclasses.field(default_factory=Shards)
     progress: bool = False
     unseen_shards: Shards = dataclasses.field(default_factory=Shards)
-    """Under a limit: devices that the arguments may be spread over, though their types do not say."""
+    """Under a limit: devices that the arguments may be spread over, unknown to their types."""
     reserved: int = 0
     """The bytes of the limit that are held outside the call, between a value and its derivative."""
     gradient: Callable[[], dict[str, Any]] | None = dataclasses.field(default=None, compare=False)

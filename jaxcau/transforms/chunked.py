@@ -128,7 +128,8 @@ def named_arguments(
     if options.memory_limit is None or options.chunk_size is not None:
         raise ValueError(
             f"in_axes={in_axes!r} cuts no array among the {len(args)} positional arguments, so "
-            f"{options.name} has no rows. Give the axis of one, and pass it by position. {_USE_AUTO}"
+            f"{options.name} has no rows. Give the axis of one, and pass it by position. "
+            + _USE_AUTO
         )
     return None
 

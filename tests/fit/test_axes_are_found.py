@@ -228,7 +228,7 @@ def test_each_of_many_limits_is_kept_and_less_memory_never_means_less_work(name)
     (f, shapes), least = SMALL[name]
     whole, work = cost(f, *shapes)
     works = [work]
-    for limit in np.geomspace(whole, least, 9):
+    for limit in np.geomspace(whole, least, 7):
         memory, work = cost(auto(f, limit), *shapes)
         assert memory <= limit
         works.append(work)

@@ -18,6 +18,8 @@ import jaxcau
 from benchmarks import programs
 from benchmarks import whole_batch_models as models
 from benchmarks.counting import count_products
+from jaxcau.interpreters.fit.lowering import _Call
+from jaxcau.interpreters.fit.trials import Count
 
 KIB, MIB = 2**10, 2**20
 
@@ -87,13 +89,11 @@ def test_what_fits_with_some_chunk_size_fits_with_no_more_work(build, chunk_size
 
 def test_a_plan_is_found_although_single_rows_take_more(monkeypatch):
     """As where XLA gives a weight another layout, and so a copy, for a product with one row."""
-    from jaxcau.interpreters.fit.lowering import _Call
-
     measure, least = _Call.measure, 300 * KIB
 
-    def with_a_cliff(call, plan, room):
+    def with_a_cliff(call, plan):
         is_thin = plan is not None and min(plan.sizes.values()) < 4
-        return max(measure(call, plan, room), least) + 10 * MIB * is_thin
+        return Count(max(measure(call, plan).binding, least) + 10 * MIB * is_thin)
 
     monkeypatch.setattr(_Call, "measure", with_a_cliff)
     f, args = mlp_with_norms()
@@ -155,8 +155,9 @@ def mebibytes(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
 
 x, z = np.ones((100, 4), np.float32), jnp.full((6000, 4), 0.01)
+tools = jaxcau.chunked, jaxcau.chunked, jaxcau.streamed
 for f in twice_a_kernel, attention:
-    for tool, in_axes in (jaxcau.chunked, "auto"), (jaxcau.chunked, (0, None)), (jaxcau.streamed, (0, None)):
+    for tool, in_axes in zip(tools, ["auto", (0, None), (0, None)]):
         cut = tool(f, in_axes, memory_limit="8MiB")
         jax.block_until_ready(cut(x, z))
         ctypes.CDLL(None).malloc_trim(0)

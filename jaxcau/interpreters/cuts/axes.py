@@ -24,7 +24,7 @@ class Axes:
     """The axes of one graph, each as the `Candidates` that it gives."""
 
     def __init__(self, graph: Graph, seeds: Seeds, spread: Shards) -> None:
-        """`seeds` give the `first` axis. `spread` is for axis 0 of the arguments, where it is cut."""
+        """`seeds` give the `first` axis. `spread` has the devices of the arguments' axis 0."""
         self.graph, self.seeds, self.spread = graph, seeds, spread
         self._propagation = Propagation(graph)
         self.first = self._propagation.follow(seeds)
@@ -45,7 +45,7 @@ class Axes:
         }
 
     def levels(self) -> Iterator[tuple[float, float]]:
-        """For each level: the bytes of its largest value, and of the largest that is left for later."""
+        """For each level: the bytes of its largest value, and of the next level's."""
         sizes = sorted(set(self._sizes.values()) - {0}, reverse=True)
         while sizes:
             largest, sizes = sizes[0], [size for size in sizes if NARROW * size <= sizes[0]]

@@ -13,7 +13,9 @@ outcomes, from best to worst:
 4. *Outside.* The loop works on whole arrays, and its body gets a plan of its own.
 
 An inner chunked call that needs the whole batch is opened too, and each pass makes it again around
-its share of the steps. A scan over the rows themselves is an ordinary way with a carry: see `families/sequences`.
+its share of the steps.
+
+A scan over the rows themselves is an ordinary way with a carry: see `families/sequences`.
 """
 
 import collections

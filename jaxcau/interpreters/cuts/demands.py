@@ -38,8 +38,8 @@ def decide_runs(
     """The options that each node runs under, with the chosen one first.
 
     Values in `exact` must not be computed twice (see `protections`). `may_run_whole` comes from
-    `starting_from_whole`. `is_on_device` says whether the whole arguments are on the device. A value
-    of at most `small` bytes is computed in one way only.
+    `starting_from_whole`. `is_on_device` says whether the whole arguments are on the device. A
+    value of at most `small` bytes is computed in one way only.
     """
     wanted: dict[Value, set[Cut | None]] = collections.defaultdict(set)
     outputs, runs = set(graph.outputs), {}

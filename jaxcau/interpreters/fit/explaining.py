@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 
 from jaxcau.interpreters.cuts.program import Form, Program, Total, Var
+from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.fit.whole_arrays import WholeArray, in_plan, largest_first
 from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_row, show_type, some
 from jaxcau.interpreters.graph.costs import work_of_graph
@@ -17,7 +18,7 @@ from jaxcau.primitives.chunked import Chunking
 _WORTH_LISTING = 0.1
 
 
-def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: float | None) -> str:
+def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: Count | None) -> str:
     """Without a plan the call runs whole. `measured` is XLA's count of the plan's bytes, if any."""
     noun = "row" if chunking.name in ("chunked", "streamed") else "example"
     named = f"{chunking.rows} {noun}s"
@@ -35,7 +36,7 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: floa
     lines = [
         f"{chunking.name}: {heading}",
         f"{count} {'pass' if count == 1 else 'passes'}, {work:.1f} times the work of one, "
-        f"in about {show_bytes(plan.nbytes if measured is None else measured)}",
+        f"in about {_memory(measured or Count(plan.nbytes))}",
         *_describe_passes(plan, noun, is_plain),
     ]
     schedule = plan.schedule
@@ -46,6 +47,13 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: floa
         size = show_bytes(sum(array.var.value.nbytes for array in rest))
         lines.append(f"holds whole {len(rest)} more that are no larger ({size} in all, at most)")
     return "\n  ".join(lines)
+
+
+def _memory(count: Count) -> str:
+    text = show_bytes(count.by_xla)
+    if count.hidden > count.by_xla / 2:
+        text += f", and up to {show_bytes(count.hidden)} that XLA does not count"
+    return text
 
 
 def _axes(plan: Plan) -> str:

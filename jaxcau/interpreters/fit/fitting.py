@@ -45,7 +45,7 @@ _SLOWDOWN_OF_A_GOOD_PLAN = 1.5
 # Less work wins, unless it takes this many times as long.
 _MOST_SLOWDOWN_FOR_LESS_WORK = 3
 # Cutting a chunk again must be this much faster than thin chunks, since it mostly adds work.
-_LEAST_GAIN_OF_A_RECUT = 1.5
+_LEAST_GAIN_OF_A_RECUT = 1.25
 # Values of less than this share of the room are not worth cutting.
 _NEGLIGIBLE = 1 / 256
 _MOST_DEPTH = 3
@@ -101,7 +101,7 @@ class Fitter:
 
     @functools.cached_property
     def has_chunk_size(self) -> bool:
-        """Whether the user has given a chunk size for some of it. It is then cut even if it fits."""
+        """Whether the user gave a chunk size for some of it. It is then cut even if it fits."""
         return any(c.rows.chunk_size for cuts in self.cutter.axes.first.cuts.values() for c in cuts)
 
     def planner(self, cutting: Cutting) -> Planner:
@@ -158,7 +158,7 @@ class Fitter:
         return best
 
     def levels(self, room: float, negligible: float) -> Iterator[Iterator[Cutting]]:
-        """The cuttings that could fit, for each of `Axes.levels` with more than `negligible` bytes."""
+        """The cuttings that could fit, for each of `Axes.levels` above `negligible` bytes."""
         for number, (largest, small) in enumerate(self.cutter.axes.levels()):
             if number and largest < negligible:
                 return

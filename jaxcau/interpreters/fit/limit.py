@@ -15,14 +15,14 @@ from typing import NamedTuple
 from jaxcau.interpreters.cuts.cutting import Cutting
 from jaxcau.interpreters.fit.fitting import Fitter, has_more_products
 from jaxcau.interpreters.fit.refusing import MARGIN, refusal
+from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.fit.wording import show_sizes
 from jaxcau.interpreters.graph.memory import least_bytes
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.plans import Plan
 
-Measure = Callable[[Plan | None, float | None], float | None]
-"""`measure(plan, room)` gives XLA's count of a plan's temporary bytes, or None if there is none. It
-need only be on the right side of `room`. With None for the plan, it measures the function whole."""
+Measure = Callable[[Plan | None], Count | None]
+"""Compiles a plan, or for None the function without chunks. It gives None if it cannot."""
 
 _MOST_CORRECTIONS = 6
 _MOST_LEAN_CUTTINGS = 3
@@ -35,7 +35,7 @@ _CAUTION_WITHOUT_A_TRIAL = 1.5
 
 
 class Choice(NamedTuple):
-    """Enough to find a plan again without any trial. With neither field, the function runs whole."""
+    """Enough to find a plan again without any trial. With neither field, it runs whole."""
 
     room: float | None = None
     """The room for which the model gives the plan."""
@@ -79,7 +79,7 @@ class _Search:
             least = min(least or plan, plan, key=self._bytes)
         if may_be_whole and self._fits(None):
             return Choice(), None
-        whole, needed = (self._measure(own, None) or self._bytes(own) for own in (None, least))
+        whole, needed = self._bytes(None), self._bytes(least)
         if least is None or (may_be_whole and whole < needed):
             planner = fitter.planner(fitter.cutter.uncut())
             raise refusal(self._chunking, Plan(planner.bare, {}), whole, whole)
@@ -88,12 +88,12 @@ class _Search:
     def _corrected(
         self, aim: float, best: tuple[Choice, Plan] | None
     ) -> tuple[Choice, Plan] | None:
-        """Tries the model's plan for the room `aim`, and then corrects that room in either direction.
+        """Tries the model's plan for the room `aim`, and then corrects that room either way.
 
         `best` is a plan that is known to fit. Another replaces it only if it is clearly better.
         """
         too_large = math.inf
-        for _ in range(_MOST_CORRECTIONS):
+        for number in range(_MOST_CORRECTIONS):
             plan = self._fitter.search(aim)
             if plan is None or (best and not self._is_worth_a_trial(plan, best[1])):
                 break
@@ -106,7 +106,9 @@ class _Search:
                     break
                 aim = higher
             else:
-                too_large = aim = min(aim, plan.nbytes) * max(ratio, 1 / _MOST_ERROR) / MARGIN
+                # The error may be this plan's alone, so at first only half of it is made up for.
+                factor = max(ratio, 1 / _MOST_ERROR) ** (1 if number else 0.5)
+                too_large = aim = min(aim, plan.nbytes) * factor / MARGIN
         return best
 
     def _could_be_better(self, plan: Plan) -> bool:
@@ -129,9 +131,9 @@ class _Search:
             self._fitter.context.say(
                 f"compiling a trial in chunks of {show_sizes(plan)}" if plan else "trying it whole"
             )
-            measured = self._measure(plan, self._room)
+            measured = self._measure(plan)
             guess = _CAUTION_WITHOUT_A_TRIAL * (plan.nbytes if plan else self._fitter.whole_bytes)
-            self._measured[key] = guess if measured is None else measured
+            self._measured[key] = guess if measured is None else measured.binding
         return self._measured[key]
 
 

@@ -6,7 +6,6 @@ The three entry points are at the end: the lowering, the eager implementation, a
 
 import dataclasses
 import functools
-import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from jaxcau.interpreters.cuts.propagation import named_seeds
 from jaxcau.interpreters.fit import explaining, limit, whole_arrays
 from jaxcau.interpreters.fit.fitting import Context, Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.trials import Placement, Trials, temporary_bytes
+from jaxcau.interpreters.fit.trials import Count, Placement, Trials, temporary_bytes
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.plans import Plan
@@ -136,16 +135,16 @@ class _Call:
         jaxpr, constants = self.trace(plan)
         return functools.partial(run, jaxpr, *constants)
 
-    def measure(self, plan: Plan | None, room: float | None) -> float | None:
+    def measure(self, plan: Plan | None) -> Count | None:
         """Compile `plan` by itself, and return XLA's count of its temporary bytes, or None."""
         if self._trials.obstacle:
             return None
-        return temporary_bytes(self._trials.lower(*self.trace(plan), self._placements(plan)), room)
+        return temporary_bytes(self._trials.lower(*self.trace(plan), self._placements(plan)))
 
     def _placements(self, plan: Plan | None) -> list[Placement]:
         """How each operand is spread in a trial.
 
-        Where that cannot be seen, it is taken to be the worst: what is sliced must first be gathered.
+        Where that cannot be seen, the worst is assumed: what is sliced must first be gathered.
         """
         shards, unseen = self.chunking.shards, self.chunking.unseen_shards
         placements: list[Placement] = [
@@ -194,5 +193,7 @@ def describe_chunked(**params: Any) -> str:
     with for_rewriting(params["call_jaxpr"]):
         call = _Call(**params)
         plan = call.plan()
-        measured = call.measure(plan, math.inf) if plan else None
-        return explaining.describe(call.graph, plan, call.chunking, measured)
+        measured = call.measure(plan) if plan else None
+        return explaining.describe(
+            call.graph, plan, call.chunking, measured.by_xla if measured else None
+        )

@@ -37,7 +37,8 @@ def refusal(chunking: Chunking, plan: Plan, least: float, whole: float) -> NoPla
     obstacles = sorted(dict.fromkeys(_obstacles(plan)), key=lambda obstacle: -obstacle[0])
     lines = [
         f"No plan fits memory_limit={chunking.memory_limit}. The smallest that was found, {how}, "
-        f"needs {needed} bytes{in_units}. {as_it_is}Raise the limit, or change what takes the most:",
+        f"needs {needed} bytes{in_units}. {as_it_is}"
+        "Raise the limit, or change what takes the most:",
         *(text for _, text in obstacles[:MOST_LISTED]),
     ]
     if chunking.reserved:

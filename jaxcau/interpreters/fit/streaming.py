@@ -16,7 +16,7 @@ from jaxcau.interpreters.cuts.program import Form, Var
 from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
 from jaxcau.interpreters.fit.fitting import Context, Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.trials import temporary_bytes
+from jaxcau.interpreters.fit.trials import Count, temporary_bytes
 from jaxcau.interpreters.fit.whole_arrays import (
     WholeArray,
     in_plan,
@@ -88,7 +88,7 @@ def _cuttings(cutter: Cutter) -> Iterator[Cutting]:
 
 
 class _Sizing:
-    """Shrinks the chunks of one schedule until the compiler's count fits, and then cuts them again."""
+    """Shrinks the chunks of a schedule until the compiler's count fits, or cuts them again."""
 
     def __init__(
         self, fitter: Fitter, cutting: Cutting, schedule: Schedule, in_axes: RowAxes
@@ -149,7 +149,7 @@ class _Sizing:
 
     def _bytes_of(self, compiled: CompiledPass) -> float:
         lowered, in_flight = compiled.lowered()
-        inside = temporary_bytes(lowered, None) or 0
+        inside = (temporary_bytes(lowered) or Count(0)).binding
         return self._footprint.around[compiled.planned] + in_flight + inside
 
     def _smaller(self, plan: Plan, needed: dict[PlannedPass, float]) -> Plan | None:

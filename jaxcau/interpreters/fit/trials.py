@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,53 +23,60 @@ _QUICK: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
 }
-_WITHOUT_LIBRARY_FUSIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
-_COMPUTATION = re.compile(r"^%?([\w.-]+) \(.*?\{\n(.*?)^\}", re.M | re.S)
 _LIBRARY_CALL = re.compile(r"calls=%?([\w.-]+).*__ynn_fusion")
+_COMPUTATION = re.compile(r"^%?([\w.-]+) \(.*?\{\n(.*?)^\}", re.M | re.S)
+_WAITS_FOR_A_TOTAL = re.compile(r" reduce\(.* broadcast\(", re.S)
 _INNER_VALUE = re.compile(r"^ +%?[\w.-]+ = [a-z]+(\d*)\w*\[([\d,]*)\]\S* ([\w-]+)\(", re.M)
 _TAKE_NO_MEMORY = "parameter", "constant", "broadcast", "bitcast", "reshape"
-_MOST_HIDDEN_AT_ONCE = 3
+_MOST_HIDDEN_AT_ONCE = 2
+# What is hidden is only bounded, and may not come at the peak. So it may exceed a limit this much.
+_LEEWAY = 1.25
 
 Placement = tuple[int, Shards] | None
 """An axis of an operand, and the devices that it is spread over."""
 
 
-def temporary_bytes(lowered: jax.stages.Lowered, room: float | None) -> float | None:
-    """XLA's count, or None if it gives none. If there is a `room`, it may be too low on either side.
+class Count(NamedTuple):
+    """The temporary bytes of a compiled program."""
 
-    On a CPU, XLA hands some groups of operations to a library, which allocates the values between
-    them out of its sight: all the scores of an attention count as nothing. If those could matter,
-    the program is compiled again without such groups.
-    """
+    by_xla: float
+    hidden: float = 0
+    """At most this much more is allocated out of XLA's sight."""
+
+    @property
+    def binding(self) -> float:
+        """What a limit must allow for."""
+        return max(self.by_xla, (self.by_xla + self.hidden) / _LEEWAY)
+
+
+def temporary_bytes(lowered: jax.stages.Lowered) -> Count | None:
+    """None if the compiler gives no count."""
     try:
         compiled = lowered.compile(_QUICK)
-        if not (analysis := compiled.memory_analysis()):
-            return None
-        seen = analysis.temp_size_in_bytes
-        if room is not None and seen > room:
-            return seen
-        most = seen + _most_hidden_bytes(compiled.as_text() or "")
-        if most <= (seen if room is None else room):
-            return seen
-        shown = lowered.compile(_QUICK | _WITHOUT_LIBRARY_FUSIONS).memory_analysis()
-        return max(seen, min(most, shown.temp_size_in_bytes if shown else most))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
-            return math.inf
+            return Count(math.inf)
         raise
+    analysis = compiled.memory_analysis()
+    return analysis and Count(analysis.temp_size_in_bytes, _hidden_bytes(compiled.as_text() or ""))
 
 
-def _most_hidden_bytes(text: str) -> int:
-    """A bound on what one library fusion of a compiled program allocates for itself."""
+def _hidden_bytes(text: str) -> int:
+    """A bound on what one library fusion of a compiled program allocates for itself.
+
+    On a CPU, XLA hands groups of operations to a library. That goes through a chain of them in
+    tiles, but holds what must wait for a reduction: the scores of an attention count as nothing.
+    """
     names, most = set(_LIBRARY_CALL.findall(text)), 0
     for name, body in _COMPUTATION.findall(text) if names else ():
-        sizes = [
-            math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
-            for bits, shape, operation in (_INNER_VALUE.findall(body) if name in names else ())
-            if operation not in _TAKE_NO_MEMORY
-        ]
-        most = max(most, sum(sorted(sizes)[-_MOST_HIDDEN_AT_ONCE:]))
+        if name in names and _WAITS_FOR_A_TOTAL.search(body):
+            sizes = [
+                math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
+                for bits, shape, operation in _INNER_VALUE.findall(body)
+                if operation not in _TAKE_NO_MEMORY
+            ]
+            most = max(most, sum(sorted(sizes)[-_MOST_HIDDEN_AT_ONCE:]))
     return most
 
 

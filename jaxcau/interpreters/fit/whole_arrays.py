@@ -1,4 +1,4 @@
-"""The arrays that a plan holds whole although they grow with the batch, and the warnings of them."""
+"""The arrays that a plan holds whole though they grow with the batch, and the warnings."""
 
 import collections
 import warnings

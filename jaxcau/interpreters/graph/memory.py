@@ -13,7 +13,7 @@ Arguments and results are not temporary, and are not counted.
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.graph.costs import VIEWS, is_cheap, is_light, rows_for_each_sampled
@@ -27,6 +27,7 @@ _UNFUSED_READERS = "reduce", "arg", "cum", "scatter", "select_and", "top_k", "po
 # These can write over an operand that nothing else needs.
 _IN_PLACE = known.ELEMENTWISE | {"dynamic_update_slice", "scatter", "scatter-add", "scan", "while"}
 _MOST_FUSED_BUFFERS = 16
+_LEAST_SHARE_PACKED, _MOST_PACKED = 1 / 32, 500
 
 
 class Operation(NamedTuple):
@@ -54,9 +55,16 @@ class Buffer:
 class Profile:
     """The buffers of some operations, and the bytes that are `alive` during each, less scratch."""
 
-    def __init__(self, operations: Sequence[Operation], results: Collection[Hashable] = ()) -> None:
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        results: Collection[Hashable] = (),
+        *,
+        is_hopeful: bool = False,
+    ) -> None:
+        """`is_hopeful` takes every light operation to be fused into every other."""
         self.operations = operations
-        self.buffers = _buffers(operations, results)
+        self.buffers = _buffers(operations, results, is_hopeful)
         change = [0.0] * (len(operations) + 1)
         dying = collections.Counter((buffer.last, buffer.size) for buffer in self.buffers)
         dying.subtract((b.last, b.size) for b in self.buffers if b.first == b.last)
@@ -77,8 +85,31 @@ class Profile:
         pairs = zip(self.alive, self.operations, strict=True)
         return max((alive + operation.scratch for alive, operation in pairs), default=0)
 
+    def packed(self, counts: Callable[[Buffer], bool]) -> float:
+        """The bytes that the larger buffers span when each has a fixed address, as XLA gives them.
 
-def _buffers(operations: Sequence[Operation], results: Collection[Hashable]) -> list[Buffer]:
+        It places the largest first, each in the smallest gap that is free for all its life. Gaps
+        remain, so this can be a fifth more than is ever alive.
+        """
+        least = _LEAST_SHARE_PACKED * max(self.alive, default=0)
+        large = [buffer for buffer in self.buffers if buffer.size >= least and counts(buffer)]
+        placed: list[tuple[float, Buffer]] = []
+        for new in sorted(large, key=lambda b: (-b.size, b.first - b.last))[:_MOST_PACKED]:
+            meeting = ((at, b) for at, b in placed if b.first <= new.last and new.first <= b.last)
+            gaps, end = [], 0.0
+            for start, size in sorted((at, buffer.size) for at, buffer in meeting):
+                gaps += [(start - end, end)] if start - end >= new.size else []
+                end = max(end, start + size)
+            placed.append((min(gaps)[1] if gaps else end, new))
+        return max((at + buffer.size for at, buffer in placed), default=0)
+
+
+def _buffers(
+    operations: Sequence[Operation], results: Collection[Hashable], is_hopeful: bool
+) -> list[Buffer]:
+    def fuses(node: Node | None) -> bool:
+        return bool(node and is_light(node) and (is_hopeful or _is_sure_to_fuse(node)))
+
     # From the end: how many operations read each value, and which must find it in memory. A view
     # hands both on to its operand. A result is written where the caller wants it.
     readers: collections.Counter[Hashable] = collections.Counter()
@@ -90,7 +121,7 @@ def _buffers(operations: Sequence[Operation], results: Collection[Hashable]) -> 
                 marked.update(() if marked.isdisjoint(outputs) else inputs)
         else:
             readers.update(set(inputs))
-            in_memory.update(() if _fuses(node) else inputs)
+            in_memory.update(() if fuses(node) else inputs)
 
     buffers: list[Buffer] = []
     sources: dict[Hashable, dict[Hashable, Buffer]] = {}
@@ -100,9 +131,11 @@ def _buffers(operations: Sequence[Operation], results: Collection[Hashable]) -> 
         for buffer in read.values():
             buffer.last = number
         for x, size in outputs.items():
-            can_fuse = _fuses(node) and x not in in_memory and len(read) <= _MOST_FUSED_BUFFERS
+            can_fuse = fuses(node) and x not in in_memory and len(read) <= _MOST_FUSED_BUFFERS
             is_repeated = node and is_cheap(node) and sum(b.size for b in read.values()) <= size
-            if (node and node.name in _ALIASES) or (can_fuse and (readers[x] < 2 or is_repeated)):
+            if (node and node.name in _ALIASES) or (
+                can_fuse and (readers[x] < 2 or is_repeated or is_hopeful)
+            ):
                 sources[x] = read
             elif size and x not in outside:
                 buffers.append(Buffer(x, size, number, number))
@@ -110,9 +143,8 @@ def _buffers(operations: Sequence[Operation], results: Collection[Hashable]) -> 
     return buffers
 
 
-def _fuses(node: Node | None) -> bool:
-    is_known = node is not None and node.name in known.PARAMETERS
-    return bool(node and is_known and is_light(node) and not node.name.startswith(_UNFUSED_READERS))
+def _is_sure_to_fuse(node: Node) -> bool:
+    return node.name in known.PARAMETERS and not node.name.startswith(_UNFUSED_READERS)
 
 
 def profile_of(graph: Graph) -> Profile:
@@ -126,21 +158,22 @@ def profile_of(graph: Graph) -> Profile:
 
 def least_bytes(graph: Graph) -> float:
     """Roughly the least that XLA could need for `graph`, if it fused all but the heavy nodes."""
-    heavy = {x for node in graph.nodes if not is_light(node) for x in (*node.inputs, *node.outputs)}
     operations = [
         Operation(
             node,
             node.inputs,
-            {x: x.nbytes * (x in heavy) for x in node.outputs},
+            {x: x.nbytes for x in node.outputs},
             0 if node.name == chunked_p.name else max(map(least_bytes, node.bodies), default=0),
         )
         for node in graph.nodes
     ]
-    return Profile(operations, set(graph.outputs)).peak / 2
+    return Profile(operations, set(graph.outputs), is_hopeful=True).peak / 2
 
 
 def bytes_inside(node: Node) -> float:
     """The bytes that `node` needs while it runs whole, besides its operands and outputs."""
+    if node.name == "random_bits":  # Two words of a counter, and two of its hash.
+        return 16 * node.outputs[0].size
     if node.sample:
         return profile_of(node.sample).peak * rows_for_each_sampled(node)
     inside = max((profile_of(body).peak for body in node.bodies), default=0)

@@ -71,7 +71,7 @@ class Value:
 
 
 class Opened(NamedTuple):
-    """What a node remembers of the chunked call that it was in, so that it keeps that call's cut."""
+    """What a node remembers of the chunked call that it was in, to keep that call's cut."""
 
     call: "Node"
     in_axes: Sequence[int | None]

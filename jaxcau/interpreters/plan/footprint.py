@@ -57,7 +57,12 @@ class Footprint:
         """The least that it needs, however far its passes and its loops are cut."""
         steps = (item for item in self.around if isinstance(item, Step) and not item.bodies)
         whole = (self.around[step] + bytes_in_step(step) for step in steps)
-        return max([0, *self.around.values(), *whole])
+        return max([self._packed_rows, *self.around.values(), *whole])
+
+    @property
+    def _packed_rows(self) -> float:
+        """Passes leave XLA no freedom in the order, so where it will put their arrays is known."""
+        return self._profile.packed(lambda buffer: self.schedule.items[buffer.first] in self.chunks)
 
     @functools.cached_property
     def chunks(self) -> dict[PlannedPass, ChunkBytes]:
@@ -68,7 +73,7 @@ class Footprint:
         return self.around[pass_] + self._notes[pass_] * pass_.rows.num_chunks(size)
 
     def alive_during(self, item: Item) -> list[Buffer]:
-        """The largest first. A key is a `Var`, a `Stacked` one, or a `Total` that is being added up."""
+        """The largest first. A key is a `Var`, a `Stacked` one, or a `Total`."""
         number = self.schedule.items.index(item)
         alive = (b for b in self._profile.buffers if b.first <= number <= b.last)
         return sorted(alive, key=lambda buffer: -buffer.size)
@@ -135,7 +140,11 @@ def _bytes_per_row(steps: Sequence[Step], first: Iterable[Var] = ()) -> float:
         return {x: x.value.nbytes / x.cut.rows.length if x.cut else 0 for x in variables}
 
     def inside(step: Step) -> float:
-        if step.rows and (step.node.sample or (step.inner and step.node.name == "chunked")):
+        if (
+            step.rows
+            and not step.is_helper
+            and (not step.node.bodies or step.node.name == "chunked")
+        ):
             return bytes_inside(step.node) / step.rows.length
         bodies = (_bytes_per_row(body.steps, body.inputs) for body in step.inner)
         return max(bodies, default=0)

@@ -61,7 +61,7 @@ class Plan:
     @functools.cached_property
     def nbytes(self) -> float:
         """The temporary bytes on one device, by the model."""
-        return max(map(self.bytes_during, self.schedule.items), default=0)
+        return max([self.footprint.floor, *map(self.bytes_during, self.schedule.items)])
 
     def bytes_during(self, item: Item) -> float:
         footprint = self.footprint

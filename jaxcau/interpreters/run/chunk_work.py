@@ -62,15 +62,15 @@ class ChunkWork:
     pass_: PlannedPass
     shards: Shards
     cut_again: Callable[..., ChunkOutputs] | None = None
-    """If a chunk is too large: `cut_again(function, *arguments)` calls `function` in smaller ones."""
+    """If a chunk is too large: `cut_again(function, *arguments)` runs it in smaller ones."""
 
     def __post_init__(self) -> None:
         if (
             self.pass_.rows.length > largest_position()
         ):  # The start of a late chunk would wrap around.
             raise ValueError(
-                f"Cutting {self.pass_.rows.length:,} rows into chunks needs positions which int32 cannot "
-                "hold. Enable jax_enable_x64."
+                f"Cutting {self.pass_.rows.length:,} rows into chunks needs positions which "
+                "int32 cannot hold. Enable jax_enable_x64."
             )
 
     @property
