@@ -118,7 +118,9 @@ def named_arguments(
     if isinstance(in_axes, str):
         return None
     try:
-        arguments = Arguments.of(args, {}, in_axes, sizes_may_differ=True)
+        # Files of unequal length are mostly a mistake, unless a limit is to find the axes.
+        may_differ = options.name != "streamed" or options.memory_limit is not None
+        arguments = Arguments.of(args, {}, in_axes, sizes_may_differ=may_differ)
     except ValueError as error:
         if options.memory_limit is not None:
             error.add_note(_USE_AUTO)

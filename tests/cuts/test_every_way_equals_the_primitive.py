@@ -1,6 +1,7 @@
 """Each way that a rule offers gives what the uncut primitive gives, however the rows lie in it."""
 
 import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,13 +11,14 @@ from jax import lax
 from jax.extend import core
 from primitive_cases import CASES, WITHOUT_A_RULE
 
+from jaxcau.interpreters.cuts import demands
 from jaxcau.interpreters.cuts.building import build_program
 from jaxcau.interpreters.cuts.propagation import Candidates, apply_way
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan.planner import Planner
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.run.runner import run_plan
-from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.interpreters.ways.families import ways_of
 from jaxcau.interpreters.ways.way import RULES, Along
 from jaxcau.primitives.shards import Shards
@@ -47,8 +49,8 @@ def cut_one_node(graph, node, way, layout, shards):
     outer, rows, inner, size = layout
     rows = Rows(rows, size, shards, is_named=True)
     chosen = {node: apply_way(node, way, rows, outer, inner)}
-    batch = Candidates({value: [Cut(0, rows)] for value in graph.inputs})
-    planner = Planner(build_program(graph, Candidates(), chosen, batch, False), None)
+    with mock.patch.object(demands, "starting_from_whole", lambda *_: set()):  # It must be cut.
+        planner = Planner(build_program(graph, Candidates(), chosen, Candidates(), False), None)
     plan = Plan(planner.footprint(planner.default()), {rows: min(size, rows.local_length)})
     assert plan.schedule.passes
     return functools.partial(run_plan, plan)

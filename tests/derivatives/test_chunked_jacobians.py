@@ -148,7 +148,7 @@ def test_a_hessian_of_many_outputs_holds_no_identity():
 
 def test_the_limit_covers_the_function_itself():
     jacobian = jaxcau.jacfwd_chunked(
-        lambda x, data: x * jnp.sort(jnp.outer(data, data)).sum(), memory_limit="1MiB"
+        lambda x, data: x * jnp.sort(jnp.outer(data, data), None)[7], memory_limit="1MiB"
     )
     with pytest.raises(ValueError, match="No plan fits memory_limit=1048576"):
         temporary_bytes(jacobian, shaped(3), shaped(1024))

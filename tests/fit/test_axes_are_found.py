@@ -39,7 +39,7 @@ def check(cut, f, limit, *args):
 SMALL = {
     "two lengths": (programs.two_lengths(False, 211, 157, 5), 48 * KIB),
     "sampler": (programs.sampler(1009, 37), 16 * KIB),
-    "pairs": (programs.pairs(False, 37, 6, 3), 400 * KIB),
+    "pairs": (programs.pairs(False, 37, 3, 1), 200 * KIB),
     "attention": (programs.attention(False, 509, gradient=True), 600 * KIB),
 }
 

@@ -16,11 +16,12 @@ TOOLS = {
     "auto mesh": 5,
     "explicit mesh": 4,
     "limit": 2,
+    "auto with a limit": 2,
     "streamed with a limit": 1,
     "memory": 5,
 }
 # Under a limit a chunk must be much smaller than the batch, and for memory a row must show.
-ROWS = {"limit": [90, 97], "streamed with a limit": [90, 97], "memory": [30_000, 30_011]}
+ROWS = {tool: [90, 97] for tool in TOOLS if "limit" in tool} | {"memory": [30_000, 30_011]}
 
 
 def weighted(weights):

@@ -51,15 +51,19 @@ def _within_a_limit(program, f, attempt, args):
     return attempt(int(needed[1]))
 
 
-def _limit(program, f, args, run):
+def _limit(program, f, args, run, tool=jaxcau.chunked):
     def attempt(limit):
-        cut = _cut(jaxcau.chunked, program, f, chunk_size=None, memory_limit=limit)
+        cut = _cut(tool, program, f, chunk_size=None, memory_limit=limit)
         compiled = jax.jit(cut).lower(*args).compile()
         used = compiled.memory_analysis().temp_size_in_bytes
         assert used <= limit, f"It takes {used} bytes under a limit of {limit}."
         return compiled(*args)
 
     return _within_a_limit(program, f, attempt, args)
+
+
+def _auto(program, f, args, run):
+    return _limit(program, f, args, run, lambda f, _, **given: jaxcau.chunked(f, "auto", **given))
 
 
 def _streamed_with_a_limit(program, f, args, run):
@@ -93,6 +97,7 @@ TOOLS = {
     "eager": lambda program, f, args, run: chunked(program, f)(*args),
     "streamed": lambda program, f, args, run: _cut(jaxcau.streamed, program, f)(*args),
     "limit": _limit,
+    "auto with a limit": _auto,
     "streamed with a limit": _streamed_with_a_limit,
 }
 """Each takes the program, its function, the arguments, and a `run` that may run what is traced."""

@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var, needed_steps
-from jaxcau.interpreters.graph.nodes import Node
+from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.chunks import Chunk, Cut
 from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.primitives.chunked import chunked_p
@@ -46,7 +46,7 @@ def _run_in_inner_call(
     call: Node, steps: list[Step], chunk: Chunk | None, arrays: dict[Var, Any], read: Read
 ) -> bool:
     """Runs `steps` as one call with the options of `call`. False if they have none of its rows."""
-    axes = {}
+    axes: dict[Value, int | None] = {}
     for node in (step.node for step in steps):
         assert node.opened
         axes |= dict(

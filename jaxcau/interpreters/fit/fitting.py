@@ -273,8 +273,9 @@ class Fitter:
             return sum(inside) + count * sum(speed.overhead(p, machine) for p in passes)
 
         if plain:
-            # More loops cannot make up for the cost of starting steps, only for that of reading.
-            reading = sum(speed.overhead(p, machine._replace(launch=0)) for p in passes)
+            # More work is worth it only where thin chunks would mostly reread large arrays.
+            large = machine._replace(launch=0, near_byte=0, cache_bytes=speed.CPU.cache_bytes)
+            reading = sum(speed.overhead(p, large) for p in passes)
             if plain >= pace.sane or reading * rows.length / plain < time(plain, {}) / 2:
                 return plain, {}
         for size in sizing.sizes_to_cut_again(rows, pace) if self._depth < _MOST_DEPTH else ():

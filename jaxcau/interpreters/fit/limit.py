@@ -2,8 +2,8 @@
 
 `fitting` proposes a plan for some room. The plan is compiled, and XLA's count either accepts it or
 shows how far the model is off. The next proposal is for a room that makes up for that. If none is
-accepted, the plans with the least memory are compiled whatever the model says, and then the
-function itself, since XLA may fuse away what the model counts.
+accepted, the function itself and the plans with the least memory are compiled whatever the model
+says, since XLA may fuse away what the model counts.
 
 Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within the limit.
 """
@@ -26,6 +26,8 @@ Measure = Callable[[Plan | None], Count | None]
 
 _MOST_CORRECTIONS = 6
 _MOST_LEAN_CUTTINGS = 3
+# A graph this small is quick to compile whole, even if the model gives that no chance.
+_FEW_NODES = 100
 # The rooms at which the least plan is looked for lie this far apart.
 _RUNG = 2 ** (1 / 8)
 # A model that is this much too high is worth correcting, and one this much too low is not expected.
@@ -68,7 +70,14 @@ class _Search:
         if may_be_whole and least_bytes(fitter.graph) / devices <= self._room and self._fits(None):
             return Choice(), None
         if found := self._corrected(self._room, None):
-            return found
+            is_worth_a_try = (
+                self._could_be_better(found[1]) and len(fitter.graph.nodes) <= _FEW_NODES
+            )
+            return (
+                (Choice(), None) if may_be_whole and is_worth_a_try and self._fits(None) else found
+            )
+        if may_be_whole and self._fits(None):
+            return Choice(), None
         least: Plan | None = None
         for number, plan in enumerate(_lean_plans(fitter)):
             if least and plan.nbytes > _MOST_ERROR * self._bytes(least):
@@ -77,8 +86,6 @@ class _Search:
                 aim = plan.nbytes * self._room / max(self._bytes(plan), 1)
                 return self._corrected(aim, (Choice(lean=number), plan)) or (Choice(), plan)
             least = min(least or plan, plan, key=self._bytes)
-        if may_be_whole and self._fits(None):
-            return Choice(), None
         whole, needed = self._bytes(None), self._bytes(least)
         if least is None or (may_be_whole and whole < needed):
             planner = fitter.planner(fitter.cutter.uncut())

@@ -32,8 +32,11 @@ from jaxcau.jaxprs.shardings import as_type
 from jaxcau.jaxprs.tracing import all_equations, pruned, run, trace
 from jaxcau.primitives.chunked import Chunking, RowAxes
 
-_choices: LruCache[limit.Choice] = LruCache(64)
-"""The outcome of each search under a memory limit."""
+# Beyond this, `explain` gives the bytes of the model, unless a limit has needed a trial anyway.
+_MOST_STEPS_COMPILED_TO_EXPLAIN = 600
+
+_choices: LruCache[tuple[limit.Choice, Count | None]] = LruCache(64)
+"""The outcome of each search under a memory limit, and the compiler's count for it."""
 _executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
 
 
@@ -51,6 +54,7 @@ class _Call:
     def __post_init__(self) -> None:
         self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr, is_final=True)
         self._traces: dict[Hashable, tuple[Jaxpr, list[Array]]] = {}
+        self._counts: dict[Hashable, Count | None] = {}
         self._trials = Trials(self.body, self.chunking.shards, self.platforms)
 
     @functools.cached_property
@@ -86,16 +90,18 @@ class _Call:
                 "chunk_size to be sure.",
                 stacklevel=2,
             )
-        key = self.key, self.platforms
-        if (choice := _choices.get(key)) is not None:
-            return limit.recall_plan(self.fitter, choice)
+        key = self.key, self.platforms or (jax.default_backend(),)
+        if found := _choices.get(key):
+            plan = limit.recall_plan(self.fitter, found[0])
+            self._counts[plan and plan.key] = found[1]
+            return plan
         try:
             choice, plan = limit.choose_plan(self.fitter, self.measure)
         except NoPlanFitsError as error:
             # Name a limit that is enough for the gradient too, so that the user raises it once.
             errors = [error, *self._errors_of_the_gradient()]
             raise max(errors, key=lambda each: each.needed) from None
-        _choices.put(key, choice)
+        _choices.put(key, (choice, self.measure(plan)))
         return plan
 
     def _errors_of_the_gradient(self) -> list[NoPlanFitsError]:
@@ -137,9 +143,21 @@ class _Call:
 
     def measure(self, plan: Plan | None) -> Count | None:
         """Compile `plan` by itself, and return XLA's count of its temporary bytes, or None."""
-        if self._trials.obstacle:
-            return None
-        return temporary_bytes(self._trials.lower(*self.trace(plan), self._placements(plan)))
+        key = plan and plan.key
+        if key not in self._counts and not self._trials.obstacle:
+            lowered = self._trials.lower(*self.trace(plan), self._placements(plan))
+            self._counts[key] = temporary_bytes(lowered)
+        return self._counts.get(key)
+
+    def describe(self) -> str:
+        plan, count = self.plan(), None
+        passes = (
+            [pass_ for own in plan.all_plans() for pass_ in own.schedule.passes] if plan else []
+        )
+        is_quick = sum(len(pass_.steps) for pass_ in passes) <= _MOST_STEPS_COMPILED_TO_EXPLAIN
+        if plan and (is_quick or self.chunking.memory_limit):
+            count = self.measure(plan)
+        return explaining.describe(self.graph, plan, self.chunking, count)
 
     def _placements(self, plan: Plan | None) -> list[Placement]:
         """How each operand is spread in a trial.
@@ -191,9 +209,4 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
 def describe_chunked(**params: Any) -> str:
     """The text that `jaxcau.explain` gives for an equation with these parameters."""
     with for_rewriting(params["call_jaxpr"]):
-        call = _Call(**params)
-        plan = call.plan()
-        measured = call.measure(plan) if plan else None
-        return explaining.describe(
-            call.graph, plan, call.chunking, measured.by_xla if measured else None
-        )
+        return _Call(**params).describe()

@@ -190,9 +190,9 @@ class _Sizing:
     def _refusal_of_chunks(self, plan: Plan, needed: float) -> NoPlanFitsError:
         total = math.ceil(needed + self._held_bytes)
         error = NoPlanFitsError(
-            f"No plan fits memory_limit={self._chunking.memory_limit}. In chunks of "
-            f"{show_sizes(plan)}, streamed needs {total} bytes on the device, for two chunks in "
-            "flight and the totals. Raise the limit."
+            f"No plan fits memory_limit={self._chunking.memory_limit}. With "
+            f"chunk_size={show_sizes(plan)}, streamed needs {total} bytes on the device, for two "
+            "chunks in flight and the totals. Raise the limit."
         )
         error.needed = total
         return error

@@ -1,5 +1,6 @@
 """Compiles a plan by itself, to ask XLA for its temporary bytes."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -26,9 +27,9 @@ _QUICK: dict[str, Any] = {
 
 _LIBRARY_CALL = re.compile(r"calls=%?([\w.-]+).*__ynn_fusion")
 _COMPUTATION = re.compile(r"^%?([\w.-]+) \(.*?\{\n(.*?)^\}", re.M | re.S)
-_WAITS_FOR_A_TOTAL = re.compile(r" reduce\(.* broadcast\(", re.S)
-_INNER_VALUE = re.compile(r"^ +%?[\w.-]+ = [a-z]+(\d*)\w*\[([\d,]*)\]\S* ([\w-]+)\(", re.M)
+_INSTRUCTION = re.compile(r"(%[\w.-]+) = [a-z]+(\d*)\w*\[([\d,]*)\]\S* ([\w-]+)\((.*?)\)")
 _TAKE_NO_MEMORY = "parameter", "constant", "broadcast", "bitcast", "reshape"
+_TOTALS = "reduce", "reduce-window", "dot", "convolution"
 _MOST_HIDDEN_AT_ONCE = 2
 # What is hidden is only bounded, and may not come at the peak. So it may exceed a limit this much.
 _LEEWAY = 1.25
@@ -66,18 +67,31 @@ def _hidden_bytes(text: str) -> int:
     """A bound on what one library fusion of a compiled program allocates for itself.
 
     On a CPU, XLA hands groups of operations to a library. That goes through a chain of them in
-    tiles, but holds what must wait for a reduction: the scores of an attention count as nothing.
+    tiles, but holds what must wait for a total: the scores of an attention count as nothing.
     """
-    names, most = set(_LIBRARY_CALL.findall(text)), 0
-    for name, body in _COMPUTATION.findall(text) if names else ():
-        if name in names and _WAITS_FOR_A_TOTAL.search(body):
-            sizes = [
-                math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
-                for bits, shape, operation in _INNER_VALUE.findall(body)
-                if operation not in _TAKE_NO_MEMORY
-            ]
-            most = max(most, sum(sorted(sizes)[-_MOST_HIDDEN_AT_ONCE:]))
-    return most
+    names = set(_LIBRARY_CALL.findall(text))
+    bodies = (body for name, body in _COMPUTATION.findall(text) if name in names) if names else ()
+    return max((sum(sorted(_waiting(body))[-_MOST_HIDDEN_AT_ONCE:]) for body in bodies), default=0)
+
+
+def _waiting(fusion: str) -> list[int]:
+    """The bytes of each value in a fusion that meets a total of itself."""
+    sizes: dict[str, int] = {}
+    # For each value: those that it comes from element by element, and through a total.
+    direct: dict[str, set[str]] = collections.defaultdict(set)
+    summed: dict[str, set[str]] = collections.defaultdict(set)
+    waiting: set[str] = set()
+    for name, bits, shape, operation, text in _INSTRUCTION.findall(fusion):
+        operands = re.findall(r"%[\w.-]+", text)
+        near, far = (set[str]().union(*(own[x] for x in operands)) for own in (direct, summed))
+        waiting |= near & far
+        direct[name], summed[name] = (
+            ({name}, near | far) if operation in _TOTALS else (near | {name}, far)
+        )
+        if operation not in _TAKE_NO_MEMORY:
+            count = math.prod(map(int, filter(None, shape.split(","))))
+            sizes[name] = count * int(bits or 8) // 8
+    return [sizes.get(name, 0) for name in waiting]
 
 
 @dataclasses.dataclass
