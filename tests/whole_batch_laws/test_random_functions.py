@@ -15,6 +15,11 @@ from .strategies import TOOLS, distinct_programs
 
 # As the search prints them.
 SHRUNK = {
+    "an update from a slice of its own target, which XLA would write in place": (
+        "[('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296), ('dynamic', 0, 5, 4296), "
+        "('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296)], (97, 97), 1, "
+        "'auto with a limit', 1, None, ('grad',), ()"
+    ),
     "a minimum whose operand XLA computes twice in one pass": (
         "[('binary', 0, 1, 32), ('reduce', 0, 3, 784)], (6, 4, 4), 0, "
         "'chunked', 3, None, (), ('grad',)"
