@@ -2,6 +2,7 @@
 
 import gc
 import os
+import zlib
 
 import jax
 import pytest
@@ -15,6 +16,23 @@ if jax.__version__ == "0.10.2":  # XLA aborts on a flag that it no longer knows.
     os.environ.setdefault("XLA_FLAGS", flags)
 # Tracing makes many objects and little garbage.
 gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        type=int,
+        default=1,
+        help="run one test in this many, and all those of the primitives and their rules",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_sampled(item):
+        is_near_jax = item.nodeid.startswith(("tests/core", "tests/cuts"))
+        return is_near_jax or zlib.crc32(item.nodeid.encode()) % config.getoption("sample") == 0
+
+    items[:] = filter(is_sampled, items)
 
 
 @pytest.fixture(autouse=True, scope="module")
