@@ -4,6 +4,7 @@ Each function returns a function and the shapes of its arguments. With `by_hand`
 expert would write in its place, which gives the same numbers in less memory.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -99,3 +100,109 @@ def attention(by_hand: bool = False, tokens: int = 16384, gradient: bool = False
         return jnp.sum(attend(*operands) ** 2)
 
     return jax.grad(loss, (0, 1, 2)) if gradient else attend, (shape(tokens, 64),) * 3
+
+
+def two_level_scan(step: Callable[..., Any], carry: Any, length: int) -> Any:
+    """A checkpoint about every √length steps, and one on each step."""
+    inner = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+
+    @jax.checkpoint
+    def block(carry: Any, _: None) -> tuple[Any, None]:
+        return lax.scan(jax.checkpoint(step), carry, length=inner)[0], None
+
+    return lax.scan(block, carry, length=length // inner)[0]
+
+
+def diffuse(u: Array, _: None = None) -> tuple[Array, None]:
+    around = sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+    return u + 0.1 * (around - 4 * u) + 0.01 * jnp.sin(u), None
+
+
+def rollout(by_hand: bool = False, n: int = 256, steps: int = 10_000) -> Program:
+    """The gradient of a long simulation in its first state."""
+
+    def loss(u: Array) -> Array:
+        last = (
+            two_level_scan(diffuse, u, steps) if by_hand else lax.scan(diffuse, u, length=steps)[0]
+        )
+        return jnp.sum(last**2)
+
+    return jax.value_and_grad(loss), (shape(n, n),)
+
+
+def bodies(by_hand: bool = False, n: int = 4000, steps: int = 100) -> Program:
+    """The gradient of a simulation with a force between each pair."""
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        x, v = state
+
+        def force(rows: Array) -> Array:
+            d = rows[:, None] - x
+            return -(d / ((d * d).sum(-1, keepdims=True) + 0.1) ** 1.5).sum(1)
+
+        v = v + 1e-3 * (in_blocks(force, 50, x) if by_hand else force(x))
+        return (x + 1e-3 * v, v), None
+
+    def loss(x: Array, v: Array) -> Array:
+        return jnp.mean(lax.scan(step, (x, v), length=steps)[0][0] ** 2)
+
+    return jax.value_and_grad(loss), (shape(n, 3), shape(n, 3))
+
+
+def gaussian_process(by_hand: bool = False, n: int = 30_000) -> Program:
+    """Conjugate gradients, with a kernel matrix that is built before the solver's loop."""
+
+    def fit(scale: Array, x: Array, y: Array) -> Array:
+        def kernel(rows: Array) -> Array:
+            return jnp.exp(-((rows[:, None] - x) ** 2).sum(-1) / scale**2)
+
+        def in_rows(v: Array) -> Array:
+            return v + in_blocks(lambda rows: kernel(rows) @ v, 100, x)
+
+        matrix = None if by_hand else kernel(x)
+        times = in_rows if matrix is None else lambda v: v + matrix @ v
+        return y @ jax.scipy.sparse.linalg.cg(times, y, maxiter=50)[0]
+
+    return jax.value_and_grad(fit), (shape(), shape(n, 4), shape(n))
+
+
+def hidden_markov(by_hand: bool = False, steps: int = 1_000_000, states: int = 64) -> Program:
+    """A filter whose scan runs over the numbers of the steps, and looks each row up."""
+
+    def likelihood(transitions: Array, means: Array, ys: Array) -> Array:
+        def run(p: Array, ys: Array) -> tuple[Array, Array]:
+            table = jnp.exp(-((ys[:, None] - means) ** 2))
+
+            def step(p: Array, t: Array) -> tuple[Array, Array]:
+                p = p @ jax.nn.softmax(transitions) * table[t]
+                return p / p.sum(), jnp.log(p.sum())
+
+            p, terms = lax.scan(step, p, jnp.arange(len(ys)))
+            return p, terms.sum()
+
+        first = jnp.full(states, 1 / states)
+        if by_hand:
+            return lax.scan(jax.checkpoint(run), first, ys.reshape(-1, 1000))[1].sum()
+        return run(first, ys)[1]
+
+    shapes = shape(states, states), shape(states), shape(steps)
+    return jax.value_and_grad(likelihood, (0, 1)), shapes
+
+
+def spectral_chain(
+    by_hand: bool = False, n: int = 512, width: int = 32, layers: int = 36
+) -> Program:
+    """An unrolled network on one field. Its FFTs and products leave no axis to cut all the way."""
+
+    def run(u: Array, ws: list[Array]) -> Array:
+        for w in ws:
+            filtered = jnp.fft.ifft2(jnp.fft.fft2(u, axes=(0, 1)) * w[0], axes=(0, 1))
+            u = u + jnp.tanh(filtered.real @ w)
+        return u
+
+    def loss(ws: list[Array], u: Array) -> Array:
+        for first in range(0, layers, 6):
+            u = (jax.checkpoint(run) if by_hand else run)(u, ws[first : first + 6])
+        return jnp.mean(u**2)
+
+    return jax.value_and_grad(loss), ([shape(width, width)] * layers, shape(n, n, width))

@@ -20,6 +20,7 @@ LAYERS = [
     "interpreters.ways",
     "interpreters.cuts",
     "interpreters.plan",
+    "interpreters.loops",
     "interpreters.run",
     "interpreters.stream",
     "interpreters.fit",

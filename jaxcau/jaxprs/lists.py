@@ -5,8 +5,9 @@
 (['a', 'c'], ['X', 'b', 'Y'], ['X', None, 'Y'])
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -47,3 +48,18 @@ def bits_of(mask: int) -> Iterator[int]:
         bit = mask.bit_length() - 1
         yield bit
         mask ^= 1 << bit
+
+
+class Remembered(Generic[T]):
+    """The items of an iterator, which is advanced only as far as any reader has come."""
+
+    def __init__(self, items: Iterator[T]) -> None:
+        self._unread, self._read = items, list[T]()
+
+    def __iter__(self) -> Iterator[T]:
+        for number in itertools.count():
+            if number == len(self._read):
+                self._read += itertools.islice(self._unread, 1)
+            if number == len(self._read):
+                return
+            yield self._read[number]

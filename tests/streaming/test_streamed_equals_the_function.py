@@ -270,3 +270,39 @@ def test_auto_reads_a_file_along_the_axis_that_cuts_the_most():
     f = lambda w, x: jnp.tanh(w @ x).var(1)
     assert_close(jaxcau.streamed(f, "auto", memory_limit="64KiB")(w, Columns()), f(w, data))
     assert all(rows == 3 and columns < 500 for rows, columns in Columns.widths)
+
+
+def k_means(centres, x):
+    def step(centres, _):
+        distances = jnp.sum((x[:, None] - centres) ** 2, -1)
+        members = jax.nn.one_hot(distances.argmin(1), len(centres))
+        return members.T @ x / members.sum(0)[:, None], distances.min(1).mean()
+
+    return jax.lax.scan(step, centres, length=50)
+
+
+def ridge(w, x):
+    return jax.scipy.sparse.linalg.cg(lambda v: x.T @ (x @ v) / len(x) + v, w[0] + x.mean(0))[0]
+
+
+def dual_ridge(w, x):
+    return jax.scipy.sparse.linalg.cg(lambda v: x @ (x.T @ v) / len(x) + v, x @ w[0])[0]
+
+
+def centred_or_not(w, x):
+    def step(h, row):
+        h = jax.lax.cond(row[0] > 0, lambda: h - h.mean(0), lambda: jnp.tanh(h + row))
+        return h, h[:, 0]
+
+    return jax.lax.scan(step, x, jnp.tile(w, (6, 1)), reverse=True)
+
+
+@pytest.mark.parametrize("f", [k_means, ridge, dual_ridge, centred_or_not])
+@pytest.mark.parametrize("options", [{"chunk_size": 1500}, {"memory_limit": "64KiB"}])
+def test_a_loop_that_needs_passes_runs_from_python(f, options):
+    x = np.asarray(normal(0, 6007, 4)) + 9 * (np.arange(6007) % 3)[:, None].astype(np.float32)
+    w, x = (x[:3], x) if f is k_means else (normal(1, 3, 4), x / 9)
+    lengths = []
+    source = Watched(x, lambda rows: lengths.append(rows.stop - rows.start))
+    assert_close(jaxcau.streamed(f, (None, 0), **options)(w, source), jax.jit(f)(w, x), atol=1e-3)
+    assert max(lengths) < 2000 and sum(lengths) > len(x) * (f is not centred_or_not)

@@ -85,7 +85,7 @@ class Builder:
 def apply_option(node: Node, option: Option, chunk: Chunk, *operands: Any) -> Any:
     """Calls the way's `apply` for one chunk. With a carry, the first of `operands` is the state."""
     piece = Piece(node, chunk, option.cut)
-    with node.eqn.ctx.manager:
+    with node.eqn.ctx.manager, node.as_source():
         return (option.way.apply or Piece.bind)(piece, *operands)
 
 

@@ -218,8 +218,11 @@ class _ProgramBuilder(Builder):
         assert carry is not None
         finals = node.outputs[: len(node.outputs) - len(rows)]
         # The type of the state is not known. The planner needs only a guess at its size.
-        state = max(finals, key=lambda value: value.nbytes, default=None)
-        state = state or Value(_one_row(node.outputs[0], option.results[0]), node)
+        state = (
+            _as_large_as(finals)
+            if finals
+            else Value(_one_row(node.outputs[0], option.results[0]), node)
+        )
         # Under a memory limit the chunk size is not known yet, so guess one.
         length = option.cut.rows.length
         num_chunks = length / (option.cut.rows.chunk_size or math.isqrt(length))
@@ -313,6 +316,14 @@ def _in_place(
 def _filled(like: Value, number: ArrayLike, *_: Array | None) -> list[Array]:
     first = jnp.full(like.shape, number, accumulator_dtype(like.aval.dtype))
     return [vary(first, varying_axes([like.aval]))]
+
+
+def _as_large_as(values: Sequence[Value]) -> Value:
+    largest = max(values, key=lambda value: value.nbytes)
+    size = sum(value.nbytes for value in values)
+    return (
+        largest if largest.nbytes >= 0.9 * size else Value(jax.core.ShapedArray((size,), jnp.uint8))
+    )
 
 
 def _one_row(value: Value, cut: Cut | Combined) -> jax.core.ShapedArray:

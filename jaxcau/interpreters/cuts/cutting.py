@@ -84,8 +84,8 @@ class Cutter:
         """
         self.axes = Axes(graph, seeds, spread or Shards())
         self._is_on_device, self._may_rewrite = is_on_device, may_rewrite
-        self._rewritten: dict[Candidates, tuple[Axes, Candidates]] = {}
-        self._made: dict[tuple[Candidates | None, float | None], Cutting] = {}
+        self._rewritten: dict[tuple[Candidates, bool], tuple[Axes, Candidates]] = {}
+        self._made: dict[tuple[Candidates | None, float | None, bool], Cutting] = {}
         self._by_choices: dict[Hashable, Cutting] = {}
 
     @property
@@ -94,26 +94,41 @@ class Cutter:
         cuts = (cut for cuts in self.axes.first.cuts.values() for cut in cuts)
         return any(cut.rows.chunk_size or cut.rows.shards.names for cut in cuts)
 
-    def along_first(self, small: float | None = None) -> Cutting:
+    def along_first(self, small: float | None = None, unrolls: bool = True) -> Cutting:
         """Along the first axis. With `small`, other axes cut what is larger and still whole."""
-        return self.along(self.axes.first, small)
+        return self.along(self.axes.first, small, unrolls)
 
     def uncut(self) -> Cutting:
         """Nothing is cut, though the bodies of control flow still may be."""
         return self.along(None, None)
 
-    def alternatives(self, small: float) -> Iterator[Cutting]:
-        """Cuttings that leave no value of more than `small` bytes whole, if they can help it."""
+    def alternatives(self, small: float, most_unrolled: float) -> Iterator[Cutting]:
+        """Cuttings that leave no value of more than `small` bytes whole, if they can help it.
+
+        Scans are unrolled in some, if none has more than `most_unrolled` steps.
+        """
+
+        def led_by(found: Candidates) -> Iterator[Cutting]:
+            yield self.along(found, small)
+            if 0 < self.unrolled_steps(found) <= most_unrolled:
+                yield self.along(found, small, unrolls=True)
+
         if self.axes.first.cuts:
-            yield self.along_first(small)
+            yield from led_by(self.axes.first)
             if self.is_bound:
                 return
         leading = self.leading_axes(small)
-        yield from (self.along(found, small) for found in leading[:1])
+        yield from (cutting for found in leading[:1] for cutting in led_by(found))
         yield self.along(None, small)
         if any(node.bodies for node in self.axes.in_need(small)):
             yield self.uncut()
-        yield from (self.along(found, small) for found in leading[1:])
+        yield from (cutting for found in leading[1:] for cutting in led_by(found))
+
+    def unrolled_steps(self, found: Candidates) -> int:
+        """The length of the longest scan that is in the way of an axis and could be unrolled."""
+        axes, leading = self._cleared_for(found, unrolls=False)
+        scans = (node for node, new in axes.rewrites[leading].items() if new is None)
+        return max((node.params["length"] for node in scans), default=0)
 
     def leading_axes(self, small: float) -> list[Candidates]:
         best = self.axes.above(small)[:_MOST_LEADING_AXES]
@@ -121,10 +136,15 @@ class Cutter:
         pairs = zip(best, sizes, strict=True)
         return [found for found, size in pairs if size >= _LEAST_SHARE_OF_A_LEADING_AXIS * sizes[0]]
 
-    def along(self, found: Candidates | None, small: float | None) -> Cutting:
+    def along(
+        self, found: Candidates | None, small: float | None, unrolls: bool = False
+    ) -> Cutting:
         """With the leading axis `found`, and unless `small` is None, with others after it."""
-        if (found, small) not in self._made:
-            axes, leading = self._cleared_for(found) if found else (self.axes, Candidates())
+        unrolls = unrolls and found is not None and self.unrolled_steps(found) > 0
+        if (found, small, unrolls) not in self._made:
+            axes, leading = (
+                self._cleared_for(found, unrolls) if found else (self.axes, Candidates())
+            )
             chosen, used = choose(axes.graph, leading, {}, small or 0), [leading]
             if small is not None and (wanted := axes.in_need(small) - chosen.keys()):
                 others = [other for other in axes.above(small) if other is not leading]
@@ -137,22 +157,25 @@ class Cutter:
             repeatable = (x for x, cuts in candidates.cuts.items() if len(cuts) > 1)
             count = sum(x.nbytes > cutting.small for x in repeatable)
             key = axes, count, frozenset(chosen.values())
-            self._made[found, small] = self._by_choices.setdefault(key, cutting)
-        return self._made[found, small]
+            self._made[found, small, unrolls] = self._by_choices.setdefault(key, cutting)
+        return self._made[found, small, unrolls]
 
-    def _cleared_for(self, found: Candidates) -> tuple[Axes, Candidates]:
+    def _cleared_for(self, found: Candidates, unrolls: bool) -> tuple[Axes, Candidates]:
         """The graph with no control flow in the way of an axis, and that axis in it."""
-        if found not in self._rewritten:
+        if (found, unrolls) not in self._rewritten:
             axes, leading = self.axes, found
             seeds = axes.seeds if found is axes.first else found.seeds(found.cuts)
-            while self._may_rewrite and (rewrites := axes.rewrites[leading]):
+            while self._may_rewrite:
+                rewrites = {n: new for n, new in axes.rewrites[leading].items() if new or unrolls}
+                if not rewrites:
+                    break
                 moved: dict[Value, Value] = {}
                 graph = inline(axes.graph, rewrites, moved)
                 seeds = seeds.moved(moved)
                 axes = Axes(graph, seeds, axes.spread)
                 leading = axes.first
-            self._rewritten[found] = axes, leading
-        return self._rewritten[found]
+            self._rewritten[found, unrolls] = axes, leading
+        return self._rewritten[found, unrolls]
 
 
 def _rows_of(found: Candidates) -> set[Rows]:

@@ -116,9 +116,14 @@ def _union(lineages: Iterable[_Lineage]) -> _Lineage:
     return _Lineage(*(functools.reduce(operator.or_, column) for column in columns))
 
 
-def find_ties(graph: Graph, candidates: Candidates, unseen: Sequence[Value] = ()) -> list[Tie]:
-    """The ties of `graph`. The values in `unseen` go on to code that may do anything with them."""
-    return list(_Walk(graph, candidates, unseen).ties())
+def find_ties(
+    graph: Graph, candidates: Candidates, unseen: Sequence[Value] = (), forks: Sequence[Value] = ()
+) -> list[Tie]:
+    """The ties of `graph`. The values in `unseen` go on to code that may do anything with them.
+
+    Those in `forks` count as forks even if only one node reads them.
+    """
+    return list(_Walk(graph, candidates, unseen, forks).ties())
 
 
 class _Meeting(NamedTuple):
@@ -127,9 +132,11 @@ class _Meeting(NamedTuple):
 
 
 class _Walk:
-    def __init__(self, graph: Graph, candidates: Candidates, unseen: Sequence[Value]) -> None:
+    def __init__(
+        self, graph: Graph, candidates: Candidates, unseen: Sequence[Value], forks: Sequence[Value]
+    ) -> None:
         self._candidates = candidates
-        self._uses = collections.Counter([*graph.outputs, *unseen])
+        self._uses = collections.Counter([*graph.outputs, *unseen, *forks])
         for node in graph.all_nodes():
             self._uses.update([*node.inputs, *(x for body in node.bodies for x in body.outputs)])
         self._lineage: dict[Value, _Lineage] = collections.defaultdict(_Lineage)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jaxcau.interpreters.cuts.program import Form, Program, Total, Var
 from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.fit.whole_arrays import WholeArray, in_plan, largest_first
-from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_row, show_type, some
+from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_row, some
 from jaxcau.interpreters.graph.costs import work_of_graph
 from jaxcau.interpreters.graph.nodes import Graph, Node
 from jaxcau.interpreters.plan.plans import Plan
@@ -59,7 +59,9 @@ def _memory(count: Count) -> str:
 def _axes(plan: Plan) -> str:
     """Such as `4096 rows in chunks of 64; 1000 rows in chunks of 100`."""
     texts = (f"{rows.length} rows in chunks of {size}" for rows, size in plan.sizes.items())
-    return some(dict.fromkeys(texts), "; ") or "only inside its control flow"
+    if not plan.sizes and not plan.bodies:
+        return "no axis is cut"
+    return some(dict.fromkeys(texts), "; ") or "no axis is cut outside its control flow"
 
 
 def _along(pass_: PlannedPass, size: int) -> str:
@@ -72,7 +74,7 @@ def _along(pass_: PlannedPass, size: int) -> str:
     if not made + read:
         return f"along {text}"
     var, cut, step = max(made + read, key=lambda found: found[0].value.nbytes)
-    return f"along axis {cut.axis} of {show_type(var.value)} at {step.node.user_line()}: {text}"
+    return f"along axis {cut.axis} of {var.value} at {step.node.user_line()}: {text}"
 
 
 def _describe_passes(plan: Plan, noun: str, is_plain: bool) -> Iterator[str]:
@@ -81,6 +83,7 @@ def _describe_passes(plan: Plan, noun: str, is_plain: bool) -> Iterator[str]:
     numbers = {pass_: number for number, pass_ in enumerate(schedule.passes, 1)}
     completed = {total: numbers[pass_] for pass_ in schedule.passes for total, _ in pass_.terms}
     done: set[Node] = set()
+    yield from list(dict.fromkeys(plan.notes))[:MOST_LISTED]
     for item in schedule.items:
         if isinstance(item, PlannedPass):
             size = plan.sizes[item.rows]

@@ -6,6 +6,7 @@
             make the chunks as large as the rest of it allows
             fit(each chunk that is still too large, the room around it)
             fit(each body of a loop that is still too large, the room around it)
+        do the same for each rewrite of its loops, and try recomputing along it as a chain
         take the plan with the least work
 
 It recurses on one chunk of one pass, and never on the whole function. A chunk waits for no other,
@@ -18,18 +19,23 @@ import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
+from jaxcau.interpreters.cuts.program import Step
 from jaxcau.interpreters.cuts.propagation import Seeds
 from jaxcau.interpreters.fit import sizing
+from jaxcau.interpreters.fit.variants import seeds_in, with_loops_rewritten
+from jaxcau.interpreters.fit.whole_arrays import SMALL, holds_something_wide
 from jaxcau.interpreters.fit.wording import show_bytes
 from jaxcau.interpreters.graph.costs import Work, work_of_graph
 from jaxcau.interpreters.graph.memory import bytes_of_a_step, profile_of
 from jaxcau.interpreters.graph.nodes import Graph
+from jaxcau.interpreters.loops.chains import Chain
+from jaxcau.interpreters.loops.copying import Rewritten
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.footprint import Footprint
-from jaxcau.interpreters.plan.planner import Planner
+from jaxcau.interpreters.plan.planner import MOST_WORK, Planner
 from jaxcau.interpreters.plan.plans import Plan, Recut
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.speed import Machine, Pace
@@ -48,7 +54,15 @@ _MOST_SLOWDOWN_FOR_LESS_WORK = 3
 _LEAST_GAIN_OF_A_RECUT = 1.25
 # Values of less than this share of the room are not worth cutting.
 _NEGLIGIBLE = 1 / 256
-_MOST_DEPTH = 3
+_NEGLIGIBLE_IN_A_LOOP = 1 / 8
+# A plan with this much of the least work leaves nothing to gain by recomputing along a chain.
+_NEAR = 1.1
+_MOST_PEAKS = 4
+# Unrolling multiplies the time to compile. Beyond a few steps it is the last resort under a limit,
+# and without one it must leave no more than this share of the memory.
+_FEW_UNROLLED_STEPS, _GAIN_FROM_UNROLLING = 4, 0.8
+# Chunks inside chunks. Checkpoints along the steps of a loop may go deeper.
+_MOST_DEPTH, _MOST_DEPTH_ALONG_STEPS = 3, 20
 # One search may go through this many nodes for each that the graph has, and some more.
 _EFFORT_PER_NODE, _EFFORT_FOR_ANY_GRAPH = 150, 30_000
 
@@ -78,14 +92,19 @@ class Context:
 class Fitter:
     """Finds plans for one graph. It remembers all that does not depend on the room."""
 
-    def __init__(self, cutter: Cutter, context: Context, depth: int = 0) -> None:
-        """`depth` counts the chunks that the graph is inside of."""
+    def __init__(
+        self, cutter: Cutter, context: Context, depth: int = 0, notes: Sequence[str] = ()
+    ) -> None:
+        """`depth` counts the chunks that the graph is inside of. A rewritten one has `notes`."""
         self.cutter, self.graph, self.context, self._depth = (
             cutter,
             cutter.axes.graph,
             context,
             depth,
         )
+        self._notes = notes
+        self._by_level: dict[float, list[Fitter]] = {}
+        self._rewritten: dict[Hashable, Fitter] = {}
         self._planners: dict[Cutting, Planner] = {}
         self._paces: dict[Cutting, dict[Rows, Pace]] = {}
         self._bodies: dict[tuple[Cutting, Graph], Fitter] = {}
@@ -117,13 +136,37 @@ class Fitter:
     # Without a limit
 
     def default(self) -> Plan:
-        """The plan along the named axes alone, in chunks of the size that the user gave."""
-        cutting = self.cutter.along_first()
-        planner = self.planner(cutting)
-        return self.with_default_bodies(cutting, planner.footprint(planner.default()))
+        """The plan along the named axes alone, in chunks of the size that the user gave.
 
-    def with_default_bodies(self, cutting: Cutting, footprint: Footprint) -> Plan:
-        bodies = [body for step in footprint.schedule.whole_steps for body in step.bodies]
+        Its loops are rewritten if they would hold something wide whole, and that helps.
+        """
+        plan = self._default_as_it_is()
+        for _, small in (
+            () if self._notes or not holds_something_wide(plan) else self.cutter.axes.levels()
+        ):
+            for variant in self._variants_at(small):
+                if not holds_something_wide(plan):
+                    break
+                other = variant.with_notes(variant.default())
+                if (2 if holds_something_wide(other) else 1) * other.nbytes <= plan.nbytes:
+                    plan = other
+            if small < SMALL or not holds_something_wide(plan):
+                break
+        return plan
+
+    def _default_as_it_is(self) -> Plan:
+        plans = []
+        for cutting in dict.fromkeys(self.cutter.along_first(None, flag) for flag in (False, True)):
+            planner = self.planner(cutting)
+            plans.append(self.with_default_bodies(cutting, planner.footprint(planner.default())))
+        rolled, unrolled = plans[0], plans[-1]
+        return unrolled if unrolled.nbytes < _GAIN_FROM_UNROLLING * rolled.nbytes else rolled
+
+    def with_default_bodies(
+        self, cutting: Cutting, footprint: Footprint, but: Container[Step] = ()
+    ) -> Plan:
+        steps = (step for step in footprint.schedule.whole_steps if step not in but)
+        bodies = [body for step in steps for body in step.bodies]
         cut = (body for body in bodies if any(map(cutting.leading.of, body.all_values())))
         sizes = {rows: self.paces(cutting)[rows].best for rows in footprint.schedule.by_rows}
         return Plan(footprint, sizes, {}, {b: self._for_body(cutting, b).default() for b in cut})
@@ -140,14 +183,31 @@ class Fitter:
         self.context.effort_left = _EFFORT_FOR_ANY_GRAPH + _EFFORT_PER_NODE * count
 
     def fit(self, room: float) -> Plan | None:
-        """The plan with the least work that cuts something and fits, or None."""
+        """The plan with the least work that fits, or None. The graph as it is does not count."""
+        best = None
+        for most_unrolled in _FEW_UNROLLED_STEPS, math.inf:
+            best = self._fit_cuttings(room, most_unrolled, None)
+            for variant in self._variants(room):
+                if not (
+                    best and (self._is_good(best) or self._is_beyond(best, variant.whole_work))
+                ):
+                    plan = variant.whole(room) or variant._fit_cuttings(room, most_unrolled, best)
+                    best = self._better(best, variant.with_notes(plan)) if plan else best
+            if best or not any(node.bodies for node in self.graph.nodes):
+                break
+        if best is None or not self._is_near_the_least(best):
+            plan = self._fit_chain(room, best)
+            best = self._better(best, plan) if plan else best
+        return best
+
+    def _fit_cuttings(self, room: float, most_unrolled: float, rival: Plan | None) -> Plan | None:
         best: Plan | None = None
         outlines: set[Hashable] = set()
-        for cuttings in self.levels(room, _NEGLIGIBLE * room):
-            for cutting in cuttings:
+        for small in self.levels(room, _NEGLIGIBLE * room):
+            for cutting in self.cutter.alternatives(small, most_unrolled):
                 if cutting.largest_held > room or cutting.outline in outlines:
                     continue
-                if plan := self._fit_cutting(cutting, room, best):
+                if plan := self._fit_cutting(cutting, room, best or rival):
                     outlines.add(cutting.outline)
                     best = self._better(best, plan)
                     if self._is_good(best):
@@ -157,13 +217,86 @@ class Fitter:
                 break
         return best
 
-    def levels(self, room: float, negligible: float) -> Iterator[Iterator[Cutting]]:
-        """The cuttings that could fit, for each of `Axes.levels` above `negligible` bytes."""
+    def levels(self, room: float, negligible: float) -> Iterator[float]:
+        """What counts as small, for each of `Axes.levels` that could fit and is not negligible."""
         for number, (largest, small) in enumerate(self.cutter.axes.levels()):
             if number and largest < negligible:
                 return
             if small <= room:
-                yield self.cutter.alternatives(small)
+                yield small
+
+    # Rewrites
+
+    def _variants(self, room: float) -> Iterator["Fitter"]:
+        seen = set()
+        for small in self.levels(room, _NEGLIGIBLE_IN_A_LOOP * room):
+            for variant in self._variants_at(small):
+                if variant not in seen:
+                    seen.add(variant)
+                    yield variant
+
+    def _variants_at(self, small: float) -> list["Fitter"]:
+        if small not in self._by_level:
+            found = with_loops_rewritten(self.graph, small)
+            self._by_level[small] = list(map(self._for_rewritten, found))
+        return self._by_level[small]
+
+    def _for_rewritten(self, new: Rewritten) -> "Fitter":
+        if (key := new.graph.fingerprint()) not in self._rewritten:
+            axes = self.cutter.axes
+            cutter = Cutter(new.graph, seeds_in(new.graph, self.graph, axes.seeds), axes.spread)
+            self._rewritten[key] = Fitter(cutter, self.context, self._depth, new.notes)
+        return self._rewritten[key]
+
+    def with_notes(self, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, notes=self._notes)
+
+    def whole(self, room: float) -> Plan | None:
+        """The plan that cuts nothing, if that fits and the user has not asked for chunks."""
+        is_enough = self.whole_bytes <= room and not self.has_chunk_size
+        return Plan(self.planner(self.cutter.uncut()).bare, {}) if is_enough else None
+
+    def _fit_chain(self, room: float, rival: Plan | None) -> Plan | None:
+        if (
+            self.has_chunk_size
+            or self.context.chunking.recompute is False
+            or self._chain.floor > room
+        ):
+            return None
+        most = _LUCK * rival.work.total if rival else MOST_WORK * self.whole_work.total
+        left = room - self._chain.floor
+        while self.context.effort_left >= 0 and (new := self._chain.rewritten(left)):
+            self.context.effort_left -= len(new.graph.nodes)
+            variant = self._for_rewritten(new._replace(notes=[*self._notes, *new.notes]))
+            if variant.whole_work.total > most:
+                break
+            # A second gradient in the same function has a peak of its own.
+            is_elsewhere = (
+                variant.whole_bytes > 0.9 * self.whole_bytes and left < self.whole_bytes / 2
+            )
+            if is_elsewhere:
+                return variant._fit_chain(room, rival) if len(self._notes) < _MOST_PEAKS else None
+            if plan := variant.whole(room):
+                return variant.with_notes(plan)
+            left -= max(min(variant.whole_bytes - room, left / 4), left / 32)
+        return None
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return Chain(self.graph)
+
+    # Comparing plans
+
+    def _is_near_the_least(self, plan: Plan) -> bool:
+        least = self.whole_work
+        if least.products:
+            return plan.work.products <= _NEAR * least.products
+        return plan.work.total <= _NEAR * least.total
+
+    def _is_beyond(self, plan: Plan, work: Work) -> bool:
+        """Whether no plan with at least this `work` could be better."""
+        is_slower = work.total > plan.time(self.context.machine)
+        return is_slower and not has_more_products(plan.work, work)
 
     def _planner_of(self, plan: Plan) -> Planner:
         return next(p for p in self._planners.values() if p.program is plan.schedule.program)
@@ -243,11 +376,11 @@ class Fitter:
         return Plan(footprint, sizes, recuts, bodies or {}) if is_cut else None
 
     def fit_bodies(
-        self, cutting: Cutting, footprint: Footprint, room: float
+        self, cutting: Cutting, footprint: Footprint, room: float, but: Container[Step] = ()
     ) -> dict[Graph, Plan] | None:
         """A plan for each body of control flow that is too large, if all have one."""
         bodies = {}
-        for step in footprint.schedule.whole_steps:
+        for step in (step for step in footprint.schedule.whole_steps if step not in but):
             for body in step.bodies:
                 left = room - footprint.around[step] - bytes_of_a_step(step.node)
                 fitter = self._for_body(cutting, body)
@@ -278,7 +411,9 @@ class Fitter:
             reading = sum(speed.overhead(p, large) for p in passes)
             if plain >= pace.sane or reading * rows.length / plain < time(plain, {}) / 2:
                 return plain, {}
-        for size in sizing.sizes_to_cut_again(rows, pace) if self._depth < _MOST_DEPTH else ():
+        has_states = any(footprint.states[pass_] for pass_ in passes)
+        is_shallow = self._depth < (_MOST_DEPTH_ALONG_STEPS if has_states else _MOST_DEPTH)
+        for size in sizing.sizes_to_cut_again(footprint, passes, pace, room) if is_shallow else ():
             if (recuts := self._recuts(footprint, passes, size, room)) is not None:
                 if not plain or _LEAST_GAIN_OF_A_RECUT * time(size, recuts) < time(plain, {}):
                     return size, recuts

@@ -16,7 +16,7 @@ from jaxcau.interpreters.cuts.cutting import Cutting
 from jaxcau.interpreters.fit.fitting import Fitter, has_more_products
 from jaxcau.interpreters.fit.refusing import MARGIN, refusal
 from jaxcau.interpreters.fit.trials import Count
-from jaxcau.interpreters.fit.wording import show_sizes
+from jaxcau.interpreters.fit.wording import show_chunks
 from jaxcau.interpreters.graph.memory import least_bytes
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.plans import Plan
@@ -71,7 +71,8 @@ class _Search:
             return Choice(), None
         if found := self._corrected(self._room, None):
             is_worth_a_try = (
-                self._could_be_better(found[1]) and len(fitter.graph.nodes) <= _FEW_NODES
+                self._could_be_better(found[1])
+                and len(list(fitter.graph.all_nodes())) <= _FEW_NODES
             )
             return (
                 (Choice(), None) if may_be_whole and is_worth_a_try and self._fits(None) else found
@@ -136,7 +137,7 @@ class _Search:
         key = plan and plan.key
         if key not in self._measured:
             self._fitter.context.say(
-                f"compiling a trial in chunks of {show_sizes(plan)}" if plan else "trying it whole"
+                f"compiling a trial {show_chunks(plan)}" if plan else "trying it whole"
             )
             measured = self._measure(plan)
             guess = _CAUTION_WITHOUT_A_TRIAL * (plan.nbytes if plan else self._fitter.whole_bytes)
@@ -152,7 +153,12 @@ def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
     """
     if least := _least_by_the_model(fitter):
         yield least
-    cuttings = {c: None for level in fitter.levels(math.inf, 0) for c in level if c.chosen}
+    cuttings = {
+        cutting: None
+        for small in fitter.levels(math.inf, 0)
+        for cutting in fitter.cutter.alternatives(small, math.inf)
+        if cutting.chosen
+    }
     lowest = min((cutting.largest_held for cutting in cuttings), default=0)
     hopeful = [c for c in cuttings if c.largest_held <= _MOST_ERROR * lowest]
     hopeful.sort(key=lambda cutting: fitter.planner(cutting).bare.floor)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.program import Form, Total, Var
 from jaxcau.interpreters.fit.whole_arrays import WholeArray, whole_arrays
-from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_sizes
+from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_chunks
 from jaxcau.interpreters.graph.costs import VIEWS
 from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.plan.footprint import Item, Stacked, bytes_in_step
@@ -32,7 +32,7 @@ def refusal(chunking: Chunking, plan: Plan, least: float, whole: float) -> NoPla
     """The smallest `plan` takes `least` bytes, and the function without chunks takes `whole`."""
     needed = int(MARGIN * least) + 1 + chunking.reserved
     in_units = f" ({show_bytes(needed)})" if needed >= 2**20 else ""
-    how = f"in chunks of {sizes}" if (sizes := show_sizes(plan)) else "without chunks"
+    how = show_chunks(plan)
     as_it_is = f"Whole, the function takes {show_bytes(whole)}. " if whole < 2**63 else ""
     obstacles = sorted(dict.fromkeys(_obstacles(plan)), key=lambda obstacle: -obstacle[0])
     lines = [

@@ -5,6 +5,7 @@ bearable speed. They then grow into the room that is left, up to the *best* size
 never gives more work.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -20,6 +21,7 @@ _SHARE_OF_THE_CHUNKS = 1 / 3
 # The bytes of a chunk are the least certain part of the model. It grows as if it took this much.
 _CAUTION = 1.5
 _SIZES_PER_OCTAVE = 8
+_MOST_LEVELS, _LEVELS_TRIED = 32, 3
 
 
 def least_room(footprint: Footprint, paces: Mapping[Rows, Pace], least_rows: int) -> float:
@@ -47,12 +49,20 @@ def largest_size(
 
     if rows.chunk_size:
         return pace.best if fits(pace.best) else None
-    for size in _steps(pace.best, 1):
-        if fits(size, _CAUTION if size > pace.sane else 1):
-            even = speed.dividing(rows.local_length, size)
-            return even if fits(even) else size
+    downward = (n for n in _steps(pace.best, 1) if fits(n, _CAUTION if n > pace.sane else 1))
     # A carry leaves a state for each chunk, so fewer and larger ones may take less.
-    return next(filter(fits, _steps(pace.best, max(rows.local_length // 2, pace.best))), None)
+    upward = filter(fits, _steps(pace.best, max(rows.local_length // 2, pace.best)))
+    if size := next(itertools.chain(downward, upward), None):
+        even = speed.dividing(rows.local_length, size), _dividing_upward(rows.local_length, size)
+        return next(
+            (
+                n
+                for n in even
+                if rows.local_length % n == 0 and fits(n, 1 if n <= size else _CAUTION)
+            ),
+            size,
+        )
+    return None
 
 
 def _steps(first: int, last: int) -> Iterator[int]:
@@ -62,12 +72,31 @@ def _steps(first: int, last: int) -> Iterator[int]:
     return iter(dict.fromkeys(sizes))
 
 
-def sizes_to_cut_again(rows: Rows, pace: Pace) -> list[int]:
-    """The sizes to try for chunks that get a plan of their own."""
+def sizes_to_cut_again(
+    footprint: Footprint, passes: Sequence[PlannedPass], pace: Pace, room: float
+) -> list[int]:
+    """The sizes to try for chunks that get a plan of their own.
+
+    If a carry leaves a state for each chunk, there are so few chunks that those take a third of
+    the room, or a quarter, and so on. The levels inside then have as much each.
+    """
+    rows = passes[0].rows
     if rows.chunk_size:
         return [pace.best]
-    return list(
-        dict.fromkeys(speed.dividing(rows.local_length, n) for n in (pace.best, pace.sane, 1))
+    sizes = [speed.dividing(rows.local_length, size) for size in (pace.best, pace.sane, 1)]
+    if state := max(footprint.states[pass_] for pass_ in passes):
+        most = (room - max(footprint.around[pass_] for pass_ in passes)) / state
+        levels = (n for n in range(3, _MOST_LEVELS) if (most / n) ** n >= rows.length)
+        counts = [most / n for n in itertools.islice(levels, _LEVELS_TRIED)] + [2] * (most > 2)
+        fewest = [_dividing_upward(rows.length, math.ceil(rows.length / int(n))) for n in counts]
+        sizes = [size for size in sizes if rows.num_chunks(size) <= most / 2] + fewest
+    return [size for size in dict.fromkeys(sizes) if size < rows.length]
+
+
+def _dividing_upward(total: int, least: int) -> int:
+    """A divisor of `total` a little above `least`, if there is one, or else `least`."""
+    return next(
+        (n for n in range(least, least + min(least // 4, 10_000) + 1) if total % n == 0), least
     )
 
 

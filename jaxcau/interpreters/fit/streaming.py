@@ -5,14 +5,15 @@ to move a value there, decide what is stored, and the memory limit decides only 
 named rows always lead. Other axes, and plans inside a chunk or a loop, come from `fitting`.
 """
 
+import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import jax
 
 from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
-from jaxcau.interpreters.cuts.program import Form, Var
+from jaxcau.interpreters.cuts.program import Form, Step, Var
 from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
 from jaxcau.interpreters.fit.fitting import Context, Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
@@ -26,12 +27,13 @@ from jaxcau.interpreters.fit.whole_arrays import (
 )
 from jaxcau.interpreters.fit.wording import show_sizes
 from jaxcau.interpreters.graph.nodes import Graph, Value
+from jaxcau.interpreters.loops.sinking import compute_inside
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.footprint import Footprint
 from jaxcau.interpreters.plan.planner import Planner
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
-from jaxcau.interpreters.stream.compiling import CompiledPass, StreamPlan, compile_plan
+from jaxcau.interpreters.stream.compiling import CompiledPass, PythonLoop, StreamPlan, compile_plan
 from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.primitives.chunked import Chunking, RowAxes
 from jaxcau.primitives.shards import Shards
@@ -65,14 +67,23 @@ def plan_stream(
 ) -> StreamPlan:
     """`room` is the bytes that may be stored, in files if it `spills` and otherwise in memory."""
     warn_of_unknown_parameters(chunking.name, graph)
+    # What a loop reads is held in the host's memory, unless it is too large for that.
+    if inside := compute_inside(graph, room):
+        graph = inside.graph
     machine = speed.CPU if jax.default_backend() == "cpu" else speed.ACCELERATOR
     cutter = Cutter(graph, named_seeds(graph, in_axes, (), chunking), is_on_device=False)
     fitter = Fitter(cutter, Context(chunking, machine))
+
+    def plan_body(body: Graph, axes: RowAxes, reserved: int) -> StreamPlan:
+        return plan_stream(
+            body, axes, dataclasses.replace(chunking, reserved=reserved), room, spills
+        )
+
     errors = []
     for cutting in _cuttings(cutter):
         schedule = _fastest_schedule(fitter.planner(cutting), room, spills)
         try:
-            return _Sizing(fitter, cutting, schedule, in_axes).run()
+            return _Sizing(fitter, cutting, schedule, in_axes, plan_body).run()
         except NoPlanFitsError as error:
             errors.append(error)
     raise min(errors, key=lambda error: error.needed)
@@ -91,46 +102,76 @@ class _Sizing:
     """Shrinks the chunks of a schedule until the compiler's count fits, or cuts them again."""
 
     def __init__(
-        self, fitter: Fitter, cutting: Cutting, schedule: Schedule, in_axes: RowAxes
+        self,
+        fitter: Fitter,
+        cutting: Cutting,
+        schedule: Schedule,
+        in_axes: RowAxes,
+        plan_body: Callable[[Graph, RowAxes, int], StreamPlan],
     ) -> None:
         self._fitter, self._cutting, self._chunking = fitter, cutting, fitter.context.chunking
+        self._in_axes = in_axes
         inputs = zip(schedule.program.inputs, in_axes, strict=True)
-        self._sources = {var for var, axis in inputs if axis is not None}
-        self._held = _on_the_device(schedule, self._sources)
-        listed = {array.var for array in self._held}
+        sources = {var for var, axis in inputs if axis is not None}
+        loops = [step for step in schedule.whole_steps if self._runs_from_python(step, sources)]
+        on_host = {var for step in loops for var in step.outputs if cutting.leading.of(var.value)}
+        self._held = _on_the_device(schedule, sources | on_host, loops)
+        listed = on_host.union(array.var for array in self._held)
 
         def is_on_the_device(buffer: Hashable) -> bool:
             return isinstance(buffer, Var) and buffer.form is Form.WHOLE and buffer not in listed
 
         self._footprint = Footprint(schedule, is_on_the_device)
-        self._held_bytes = _most_at_once(schedule, self._held)
+        self._held_bytes = _most_at_once(schedule, self._held, loops) + self._chunking.reserved
         self._left = (self._chunking.memory_limit or math.inf) - self._held_bytes
+        self._loops = {}
+        for step in loops if self._footprint.floor <= self._left else ():
+            around = math.ceil(self._held_bytes + self._footprint.around[step])
+            plans = [plan_body(body, self._axes_of(body), around) for body in step.bodies]
+            self._loops[step] = PythonLoop(step, plans, on_host)
+
+    def _runs_from_python(self, step: Step, sources: set[Var]) -> bool:
+        """Whether it is control flow that reads rows, of which Python can follow the course."""
+        node, leading = step.node, self._cutting.leading
+        has_rows = any(var in sources or leading.of(var.value) for var in step.inputs)
+        are_arrays = all(isinstance(x.aval, jax.core.ShapedArray) for x in node.inputs)
+        has_many_tests = node.name == "while" and node.bodies[0].outputs[0].ndim > 0
+        is_cut = any(leading.of(x) for body in step.bodies for x in body.inputs)
+        return has_rows and is_cut and are_arrays and not has_many_tests
+
+    def _axes_of(self, body: Graph) -> RowAxes:
+        cuts = map(self._cutting.leading.of, body.inputs)
+        return tuple(own[0].axis if own else None for own in cuts)
 
     def run(self) -> StreamPlan:
         return self._under_a_limit() if self._chunking.memory_limit else self._without_a_limit()
 
     def _without_a_limit(self) -> StreamPlan:
-        bodies = self._fitter.with_default_bodies(self._cutting, self._footprint).bodies
+        bodies = self._fitter.with_default_bodies(
+            self._cutting, self._footprint, self._loops
+        ).bodies
         plan = Plan(self._footprint, self._first_sizes(), {}, bodies)
         inner = [array for body in bodies.values() for array in in_plan(body)]
         warn_of_whole_arrays(self._chunking.name, plan, [*self._held, *inner])
-        return StreamPlan(plan.schedule, compile_plan(plan, self._sources))
+        return compile_plan(plan, self._in_axes, self._loops)
 
     def _under_a_limit(self) -> StreamPlan:
         fitter, footprint = self._fitter, self._footprint
         fitter.renew_effort()
-        fits = footprint.floor < self._left
-        fitted = fitter.fit_bodies(self._cutting, footprint, self._left) if fits else None
+        fits = footprint.floor <= self._left
+        fitted = (
+            fitter.fit_bodies(self._cutting, footprint, self._left, self._loops) if fits else None
+        )
         if fitted is None:
             raise self._refusal_of_whole_arrays()
         plan: Plan | None = Plan(footprint, self._first_sizes(), {}, fitted)
         refusal = None
         while plan:
-            compiled = compile_plan(plan, self._sources)
-            passes = (item for item in compiled if isinstance(item, CompiledPass))
+            compiled = compile_plan(plan, self._in_axes, self._loops)
+            passes = (item for item in compiled.compiled if isinstance(item, CompiledPass))
             needed = {item.planned: self._bytes_of(item) for item in passes}
             if max(needed.values(), default=0) <= self._left:
-                return StreamPlan(plan.schedule, compiled)
+                return compiled
             if not plan.recuts:
                 refusal = self._refusal_of_chunks(plan, max(needed.values()))
             plan = self._smaller(plan, needed)
@@ -217,10 +258,11 @@ def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
     return best or planner.footprint(storage).schedule
 
 
-def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[WholeArray]:
+def _on_the_device(schedule: Schedule, sources: set[Var], loops: list[Step]) -> list[WholeArray]:
     """All that grows with the rows and must be whole there, sources and results included."""
-    found = {array.var: array for array in whole_arrays(schedule)}
-    for step in schedule.program.steps:
+    nodes = {step.node for step in loops}
+    found = {array.var: array for array in whole_arrays(schedule) if array.node not in nodes}
+    for step in (step for step in schedule.program.steps if step not in loops):
         for var, read in zip(step.inputs, step.reads, strict=True):
             if read is None and (var in sources or var.cut):
                 found.setdefault(var, WholeArray(var, step.node))
@@ -234,8 +276,10 @@ def _on_the_device(schedule: Schedule, sources: set[Var]) -> list[WholeArray]:
     )
 
 
-def _most_at_once(schedule: Schedule, held: list[WholeArray]) -> int:
+def _most_at_once(schedule: Schedule, held: list[WholeArray], loops: list[Step]) -> int:
     """Taken to be the operands and results of the one operation that has the most."""
     sizes = {array.var: array.var.value.nbytes for array in held}
-    touched = ({*step.inputs, *step.outputs} for step in schedule.program.steps)
+    touched = (
+        {*step.inputs, *step.outputs} for step in schedule.program.steps if step not in loops
+    )
     return max((sum(sizes.get(var, 0) for var in group) for group in touched), default=0)

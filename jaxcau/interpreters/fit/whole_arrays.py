@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from jaxcau.interpreters.cuts.program import Program, Step, Var, dependencies
-from jaxcau.interpreters.fit.wording import show_bytes, show_type, some
+from jaxcau.interpreters.fit.wording import show_bytes, some
 from jaxcau.interpreters.graph.costs import NARROW, VIEWS
 from jaxcau.interpreters.graph.nodes import Graph, Node
 from jaxcau.interpreters.plan.condensing import widest_inside
@@ -32,7 +32,7 @@ class WholeArray(NamedTuple):
 
     def __str__(self) -> str:
         size, line = show_bytes(self.var.value.nbytes), self.node.user_line()
-        return f"{show_type(self.var.value)} ({size}), for {self.node.title} at {line}"
+        return f"{self.var.value} ({size}), for {self.node.title} at {line}"
 
 
 def whole_arrays(schedule: Schedule) -> list[WholeArray]:
@@ -98,10 +98,21 @@ def widest_value(program: Program) -> int:
     return max([0, *(value.nbytes for value in program.from_batch), *inner, *hidden])
 
 
+def holds_something_wide(plan: Plan) -> bool:
+    return any(
+        array.var.value.nbytes >= _least_worth_a_warning(plan) for array in in_plan(plan)[:1]
+    )
+
+
+def _least_worth_a_warning(plan: Plan) -> int:
+    """The bytes from which an array that is held whole spoils the saving from chunks."""
+    widest = max(widest_value(own.schedule.program) for own in plan.all_plans())
+    return max(SMALL, min(widest // NARROW + 1, _LARGE))
+
+
 def warn_of_whole_arrays(name: str, plan: Plan, arrays: Iterable[WholeArray]) -> None:
     """Warn of those `arrays` that are large enough to spoil the saving from chunks."""
-    widest = max(widest_value(own.schedule.program) for own in plan.all_plans())
-    least = max(SMALL, min(widest // NARROW + 1, _LARGE))
+    least = _least_worth_a_warning(plan)
     if large := [array for array in arrays if array.var.value.nbytes >= least]:
         listed = some(map(str, large), "\n  ")
         warnings.warn(

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from jaxcau.interpreters.cuts.program import Var
-from jaxcau.interpreters.graph.nodes import Value
 from jaxcau.interpreters.plan.plans import Plan
 
 MOST_LISTED = 4
@@ -14,11 +13,6 @@ def show_bytes(count: float) -> str:
         if count >= unit:
             return f"{count / unit:,.1f} {name}"
     return f"{round(count):,} bytes"
-
-
-def show_type(value: Value) -> str:
-    """Such as `float32[1000, 32]`."""
-    return f"{value.aval.dtype}{list(value.shape)}"
 
 
 def show_row(var: Var) -> str:
@@ -33,6 +27,10 @@ def show_row(var: Var) -> str:
 def show_sizes(plan: Plan) -> str:
     """The chunk sizes at every depth of `plan`."""
     return some(dict.fromkeys(str(n) for own in plan.all_plans() for n in own.sizes.values()))
+
+
+def show_chunks(plan: Plan) -> str:
+    return f"in chunks of {sizes}" if (sizes := show_sizes(plan)) else "without chunks"
 
 
 def some(items: Iterable[str], separator: str = ", ") -> str:

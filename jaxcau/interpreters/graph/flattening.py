@@ -81,6 +81,12 @@ def graph_of_function(
     return flatten(pruned(jaxpr), is_final=True), captured, found[0]
 
 
+def graph_in_place_of(graph: Graph, function: FlatFunction) -> Graph:
+    """The graph of a `function` that takes the inputs of `graph`."""
+    builder, inputs = _GraphBuilder(is_final=True), [Value(value.aval) for value in graph.inputs]
+    return builder.finish(inputs, builder.add_function(function, inputs, ()))
+
+
 def inline(graph: Graph, chosen: Rewrites, moved: dict[Value, Value]) -> Graph:
     """`graph`, with the `chosen` nodes replaced, at any depth.
 

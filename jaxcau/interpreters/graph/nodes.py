@@ -5,11 +5,12 @@ value points to the node that produces it, so an analysis can walk backward as e
 Calls have been inlined by `flattening`, and only control flow still has graphs inside it.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +59,10 @@ class Value:
     def nbytes(self) -> int:
         return size_in_bytes(self.aval)
 
+    def __str__(self) -> str:
+        """Its type, such as `float32[1000, 32]`."""
+        return f"{self.aval.dtype}{list(self.shape)}"
+
     def number(self) -> Any:
         """What every element is, if the value is a constant scalar, perhaps broadcast or cast."""
         if not self.producer:
@@ -68,6 +73,10 @@ class Value:
         number = self.producer.inputs[0].number()
         is_kept = number is not None and (number == 0 or np.can_cast(number.dtype, self.aval.dtype))
         return number if is_kept else None
+
+
+Reader = Callable[[Iterable[Value]], list[Array]]
+"""Gives the arrays of some values, while a graph is evaluated."""
 
 
 class Opened(NamedTuple):
@@ -116,10 +125,19 @@ class Node:
     def has_effects(self) -> bool:
         return has_side_effects(self.eqn.effects)
 
+    @property
+    def may_differ(self) -> bool:
+        """Whether running it twice can give two results, or be noticed."""
+        return self.has_effects or self.name in ("rng_uniform", "pure_callback")
+
     def bind(self, *operands: ArrayLike, **changes: Any) -> list[Array]:
         """Apply the primitive to `operands`, with `changes` to its parameters."""
         eqn = self.eqn.replace(params=self.params | changes) if changes else self.eqn
         return bind_equation(eqn, operands)
+
+    def as_source(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which new equations get the user's lines of this one."""
+        return source_info_util.user_context(self.eqn.source_info.traceback)
 
     def inner_values(self) -> Iterator[Value]:
         """The values that are computed inside its bodies, at any depth."""
@@ -178,8 +196,14 @@ class Graph:
                 nodes.append(node)
         return Graph(self.inputs, nodes[::-1], self.outputs)
 
-    def run(self, *arguments: Array) -> list[Array]:
-        """Evaluate it on whole arrays."""
+    def without_unused_inputs(self) -> "Graph":
+        used = {*self.outputs, *(value for node in self.nodes for value in node.inputs)}
+        return Graph([value for value in self.inputs if value in used], self.nodes, self.outputs)
+
+    def run(
+        self, *arguments: Any, instead: Mapping[Node, Callable[[Reader], Any]] | None = None
+    ) -> list[Array]:
+        """Evaluate it on whole arrays, with a function `instead` of some nodes."""
         arrays = dict(zip(self.inputs, arguments, strict=True))
 
         def read(values: Iterable[Value]) -> list[Array]:
@@ -188,7 +212,11 @@ class Graph:
         # Adjacent nodes of one barrier are bound as one equation again.
         for _, group in itertools.groupby(self.nodes, lambda node: node.barrier or node):
             nodes = list(group)
-            results = nodes[0].bind(*read(x for node in nodes for x in node.inputs))
+            if instead and nodes[0] in instead:
+                with nodes[0].as_source():
+                    results = instead[nodes[0]](read)
+            else:
+                results = nodes[0].bind(*read(x for node in nodes for x in node.inputs))
             arrays.update(zip((x for node in nodes for x in node.outputs), results, strict=True))
         return read(self.outputs)
 
@@ -248,8 +276,7 @@ class Copies:
     def add(self, node: Node) -> list[Value]:
         """Takes in the next node, and returns the first copy of each of its outputs."""
         originals = node.outputs
-        may_differ = node.has_effects or node.name in ("rng_uniform", "pure_callback")
-        if not (may_differ or node.bodies or node.sample or node.barrier):
+        if not (node.may_differ or node.bodies or node.sample or node.barrier):
             key = _describe_operation(node), *map(self._identify, node.inputs)
             originals = self._seen.setdefault(key, node.outputs)
         self.first.update(zip(node.outputs, originals, strict=True))

@@ -32,10 +32,19 @@ def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
     """A function that computes the outputs of `node` with smaller arrays, and its operands."""
     if node.name == "gather":
         return _gather_from_copies(node, *inputs)
+    if node.name == "device_put" and len(inputs) > 1:  # Each may then be cut in its own way.
+        return functools.partial(_put_one_by_one, node), list(inputs)
     if node.name == "dot_general":
         return _without_a_transpose(node, inputs)
     source = inputs[0].producer if node.name == "reduce_sum" else None
     return _sum_of_tables(node, source) if source and source.name == "scatter-add" else None
+
+
+def _put_one_by_one(node: Node, *operands: Array) -> list[Array]:
+    return [
+        node.bind(x, **{key: own[number : number + 1] for key, own in node.params.items()})[0]
+        for number, x in enumerate(operands)
+    ]
 
 
 def _without_a_transpose(node: Node, inputs: Sequence[Value]) -> Shortcut | None:

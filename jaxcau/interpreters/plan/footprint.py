@@ -43,7 +43,8 @@ class Footprint:
     def __init__(self, schedule: Schedule, counts: Callable[[Hashable], bool] = bool) -> None:
         """`counts` says which buffers to count, by their keys. By default it is all."""
         self.schedule = schedule
-        self._notes: dict[PlannedPass, float] = {}
+        self.states: dict[PlannedPass, float] = {}
+        """During each pass, the bytes that carries have left for each of its chunks."""
         operations = [
             own._replace(outputs={key: size * counts(key) for key, size in own.outputs.items()})
             for own in self._operations()
@@ -70,7 +71,7 @@ class Footprint:
 
     def around_chunks(self, pass_: PlannedPass, size: int) -> float:
         """The bytes around a pass, with the states that carries leave for its chunks of `size`."""
-        return self.around[pass_] + self._notes[pass_] * pass_.rows.num_chunks(size)
+        return self.around[pass_] + self.states[pass_] * pass_.rows.num_chunks(size)
 
     def alive_during(self, item: Item) -> list[Buffer]:
         """The largest first. A key is a `Var`, a `Stacked` one, or a `Total`."""
@@ -107,7 +108,7 @@ class Footprint:
                 else:
                     stacks[var] = Stacked(var)
                     made[stacks[var]] = var.local_bytes
-            self._notes[item] = notes[item.rows]
+            self.states[item] = notes[item.rows]
             notes[item.rows] -= sum(var.value.nbytes for var in item.freed if not var.cut)
             yield Operation(None, reads, made)
 
@@ -129,15 +130,22 @@ def chunk_bytes(pass_: PlannedPass) -> ChunkBytes:
     read_back = [*pass_.recalled, *(var for var, _ in pass_.sliced if var.form is Form.ROWS)]
     return ChunkBytes(
         largest_part + max(map(bytes_in_step, loops), default=0),
-        sliced + _bytes_per_row(pass_.steps, read_back),
+        sliced + _bytes_per_row(pass_.steps, read_back, [*pass_.written, *pass_.stored]),
     )
 
 
-def _bytes_per_row(steps: Sequence[Step], first: Iterable[Var] = ()) -> float:
-    """The most bytes alive at once in `steps`, for each row. `first` is alive at the start."""
+def _bytes_per_row(steps: Sequence[Step], first: Iterable[Var], last: Iterable[Var]) -> float:
+    """The most bytes alive at once in `steps`, for each row.
+
+    `first` is alive at the start, and `last` is what they are run for. All else that no step reads,
+    such as what a scan stacks for a later pass, is dead code.
+    """
+    used = {*last, *(var for step in steps for var in step.inputs)}
 
     def sizes(variables: Iterable[Var]) -> dict[Hashable, float]:
-        return {x: x.value.nbytes / x.cut.rows.length if x.cut else 0 for x in variables}
+        return {
+            x: x.value.nbytes / x.cut.rows.length if x.cut and x in used else 0 for x in variables
+        }
 
     def inside(step: Step) -> float:
         if (
@@ -146,7 +154,7 @@ def _bytes_per_row(steps: Sequence[Step], first: Iterable[Var] = ()) -> float:
             and (not step.node.bodies or step.node.name == "chunked")
         ):
             return bytes_inside(step.node) / step.rows.length
-        bodies = (_bytes_per_row(body.steps, body.inputs) for body in step.inner)
+        bodies = (_bytes_per_row(body.steps, body.inputs, body.outputs) for body in step.inner)
         return max(bodies, default=0)
 
     operations = [Operation(s.node, s.inputs, sizes(s.outputs), inside(s)) for s in steps]

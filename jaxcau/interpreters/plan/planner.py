@@ -1,7 +1,6 @@
 """What one program may store, and what it does store when there is no memory limit."""
 
 import functools
-import itertools
 from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.program import Program
@@ -10,6 +9,7 @@ from jaxcau.interpreters.plan.footprint import Footprint, Stacked
 from jaxcau.interpreters.plan.schedule import Schedule, spell_out
 from jaxcau.interpreters.plan.stages import find_order
 from jaxcau.interpreters.plan.storage import Search, Storage
+from jaxcau.jaxprs.lists import Remembered
 
 # With L batch statistics in sequence, storing nothing costs O(L²) in work and in code to compile.
 _MOST_WORK_BY_DEFAULT = 4
@@ -22,8 +22,7 @@ class Planner:
         self._order = find_order(program)
         self._problem = condense(program, self._order)
         self._footprints: dict[tuple[int, ...], Footprint] = {}
-        self._found: list[Storage] = []
-        self._unfound = self._by_falling_memory(MOST_WORK)
+        self._storages = Remembered(self._by_falling_memory(MOST_WORK))
 
     @functools.cached_property
     def everything(self) -> Storage:
@@ -39,12 +38,7 @@ class Planner:
 
     def by_falling_memory(self) -> Iterator[Storage]:
         """The choices of what to store, in order of falling memory. Finding one can be slow."""
-        for number in itertools.count():
-            if number == len(self._found):
-                self._found += itertools.islice(self._unfound, 1)
-            if number == len(self._found):
-                return
-            yield self._found[number]
+        return iter(self._storages)
 
     def _by_falling_memory(self, most_work: float) -> Iterator[Storage]:
         """It ends before the first that takes more than `most_work` times the least work."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.program import Step
@@ -37,6 +37,8 @@ class Plan:
     recuts: Mapping[PlannedPass, Recut] = dataclasses.field(default_factory=dict)
     bodies: Mapping[Graph, "Plan"] = dataclasses.field(default_factory=dict)
     """For the control flow that stays outside the passes. A body without a plan runs whole."""
+    notes: Sequence[str] = ()
+    """How the graph was rewritten before it was cut."""
 
     @property
     def schedule(self) -> Schedule:

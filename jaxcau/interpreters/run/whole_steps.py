@@ -65,7 +65,8 @@ def _with_planned_bodies(
         return list(bodies.get(body, body.run)(*arguments))
 
     operands = list(map(cast_like, operands, (x.aval for x in node.inputs)))
-    return with_other_bodies(node.eqn, run_body, operands)
+    with node.as_source():
+        return with_other_bodies(node.eqn, run_body, operands)
 
 
 def first_state(total: Total, step: Step, arrays: Arrays) -> list[Array]:

@@ -1,7 +1,8 @@
 """The compiled functions of a streamed plan: one for each pass, and one between two passes."""
 
+import dataclasses
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxcau.interpreters.stream.host import from_host, host_type, to_host
 from jaxcau.interpreters.ways.chunks import Chunk
 from jaxcau.interpreters.ways.way import SUMMED
 from jaxcau.jaxprs.shardings import as_type, with_length
+from jaxcau.primitives.chunked import RowAxes
 from jaxcau.primitives.shards import Shards
 
 
@@ -188,32 +190,61 @@ class CompiledSteps:
         self.run = jax.jit(run)
 
 
-def compile_plan(plan: Plan, sources: Container[Var]) -> list[CompiledPass | CompiledSteps]:
-    """In the order to run them. Steps between passes return only what something later reads."""
+class StreamPlan(NamedTuple):
+    schedule: Schedule
+    in_axes: RowAxes
+    """For each input that stays on the host, the axis of its rows."""
+    compiled: list["CompiledPass | CompiledSteps | PythonLoop"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PythonLoop:
+    """Control flow that runs from Python, because its bodies make passes over data on the host."""
+
+    step: Step
+    bodies: Sequence[StreamPlan]
+    on_host: Container[Var]
+    """Those of its outputs that stay there."""
+
+    @property
+    def whole(self) -> list[Var]:
+        return self.step.inputs
+
+
+def compile_plan(plan: Plan, in_axes: RowAxes, loops: Mapping[Step, PythonLoop]) -> StreamPlan:
+    """Steps between passes return only what something later reads."""
     schedule = plan.schedule
     groups: list[Any] = []
-    for is_pass, items in itertools.groupby(schedule.items, lambda x: isinstance(x, PlannedPass)):
+    for is_alone, items in itertools.groupby(
+        schedule.items, lambda x: isinstance(x, PlannedPass) or x in loops
+    ):
         group = list(items)
-        groups += group if is_pass else [group]
+        groups += group if is_alone else [group]
     read_later, later = set(schedule.program.outputs), []
     for group in reversed(groups):
         later.append(frozenset(read_later))
-        is_pass = isinstance(group, PlannedPass)
-        steps = group.steps if is_pass else group
+        steps = (
+            group.steps
+            if isinstance(group, PlannedPass)
+            else [group]
+            if isinstance(group, Step)
+            else group
+        )
         read_later.update(var for step in steps for var in step.inputs)
     on_host = {
-        *(v for v in schedule.program.inputs if v in sources),
-        *(v for planned in schedule.passes for v in planned.written),
+        *(
+            var
+            for var, axis in zip(schedule.program.inputs, in_axes, strict=True)
+            if axis is not None
+        ),
+        *(var for planned in schedule.passes for var in planned.written),
+        *(var for step, loop in loops.items() for var in step.outputs if var in loop.on_host),
     }
     types: dict[Var, Any] = {}
-    return [
-        CompiledPass(group, plan, on_host, types)
-        if isinstance(group, PlannedPass)
-        else CompiledSteps(group, needed, plan)
-        for group, needed in zip(groups, reversed(later), strict=True)
-    ]
 
+    def compiled(group: Any, needed: Container[Var]) -> CompiledPass | CompiledSteps | PythonLoop:
+        if isinstance(group, PlannedPass):
+            return CompiledPass(group, plan, on_host, types)
+        return loops[group] if isinstance(group, Step) else CompiledSteps(group, needed, plan)
 
-class StreamPlan(NamedTuple):
-    schedule: Schedule
-    compiled: list[CompiledPass | CompiledSteps]
+    return StreamPlan(schedule, in_axes, list(map(compiled, groups, reversed(later))))

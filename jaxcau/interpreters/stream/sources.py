@@ -56,6 +56,16 @@ def _stored_dtype(array: Any) -> np.dtype:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Entry:
+    array: Any
+    index: int
+    dtype: np.dtype
+
+    def __getitem__(self, rest: slice | tuple[slice, ...]) -> Any:
+        return self.array[self.index, *(rest if isinstance(rest, tuple) else [rest])]
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """Anything with `shape`, `dtype` and slicing."""
 
@@ -71,6 +81,12 @@ class Source:
         if hasattr(array, "translate_to"):  # A view of a TensorStore keeps the indices that it had.
             array = array.translate_to[0]
         return cls(to_host(array) if is_key(aval) else array, host_type(aval), axis, name)
+
+    def at(self, index: int) -> "Source":
+        """One entry of its first axis. Nothing is read yet."""
+        aval = jax.ShapeDtypeStruct(self.aval.shape[1:], self.aval.dtype)
+        entry = _Entry(self.array, index, _stored_dtype(self.array))
+        return Source(entry, aval, max(self.axis - 1, 0), f"{self.name}[{index}]")
 
     def reader(self, cut: Cut, chunk_size: int) -> Callable[[int, int], np.ndarray]:
         """For one pass: a function that gives the chunk of `size` rows from `start`.
@@ -104,6 +120,8 @@ class Source:
 
     def read_all(self) -> np.ndarray:
         """For an operation that cannot be cut. It is still read a part at a time."""
+        if not self.aval.shape:
+            return np.asarray(self.array[()], self.aval.dtype)
         whole, length = np.empty(self.aval.shape, self.aval.dtype), self.aval.shape[self.axis]
         step = max(min(_BYTES_IN_ONE_READ * length // max(whole.nbytes, 1), length // 2), 1)
         edges = self._edges_of_slabs(self.axis, step) or [*range(0, length, step), length]
