@@ -218,5 +218,6 @@ def test_a_step_for_several_platforms_runs_on_the_cpu():
     step = jax.jit(jaxcau.chunked(jax.grad(wide_loss), (None, 0), memory_limit="4MiB"))
     with pytest.warns(UserWarning, match="memory_limit is applied to an estimate"):
         exported = jax.export.export(step, platforms=["cuda", "cpu", "tpu"])(*args)
-    assert chunk_sizes(exported.mlir_module())
+    assert "stablehlo.while" in exported.mlir_module()
+    assert "4096x256xf32" not in exported.mlir_module()
     assert_close(exported.call(*args), jax.jit(jax.grad(wide_loss))(*args), atol=1e-8)

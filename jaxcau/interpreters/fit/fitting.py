@@ -48,8 +48,9 @@ from jaxcau.primitives.chunked import Chunking
 _LUCK = 1.25
 # A plan with the products of the whole function ends the search, if it is at most this much slower.
 _SLOWDOWN_OF_A_GOOD_PLAN = 1.5
-# Less work wins, unless it takes this many times as long.
-_MOST_SLOWDOWN_FOR_LESS_WORK = 3
+# Less work wins, unless it takes this many times as long. Inside a chunk it wins less often, or
+# the chunk would only be cut into the thin ones that it was to replace.
+_MOST_SLOWDOWN_FOR_LESS_WORK, _MOST_SLOWDOWN_IN_A_CHUNK = 3, 1.25
 # Cutting a chunk again must be this much faster than thin chunks, since it mostly adds work.
 _LEAST_GAIN_OF_A_RECUT = 1.25
 # Values of less than this share of the room are not worth cutting.
@@ -312,10 +313,11 @@ class Fitter:
         if old is None:
             return new
         slowdown = new.time(self.context.machine) / max(old.time(self.context.machine), 1)
+        most = _MOST_SLOWDOWN_IN_A_CHUNK if self._depth else _MOST_SLOWDOWN_FOR_LESS_WORK
         if has_more_products(old.work, new.work):
-            return new if slowdown <= _MOST_SLOWDOWN_FOR_LESS_WORK else old
+            return new if slowdown <= most else old
         if has_more_products(new.work, old.work):
-            return new if slowdown * _MOST_SLOWDOWN_FOR_LESS_WORK < 1 else old
+            return new if slowdown * most < 1 else old
         return new if slowdown < 0.9 else old
 
     def _fit_cutting(self, cutting: Cutting, room: float, rival: Plan | None) -> Plan | None:
