@@ -149,6 +149,11 @@ def dropped(w, x):
     return narrow(jnp.where(jax.random.bernoulli(KEY, 0.7, h.shape), h, 0))
 
 
+def least_squares(w, x):
+    h = hidden(w, x)[:, :24] / len(x) ** 0.5
+    return jax.scipy.sparse.linalg.cg(lambda v: h.T @ (h @ v) + v, h.T @ x[:, 0])[0]
+
+
 FLAT = {
     "rows alone": lambda w, x: narrow(hidden(w, x)) / len(x),
     "two norms": lambda w, x: narrow(norm(jnp.sin(norm(hidden(w, x))))),
@@ -203,6 +208,7 @@ FLAT = {
     "convolution": convolved,
     "Fourier transform": lambda w, x: narrow(jnp.abs(jnp.fft.fft(hidden(w, x) + 2)[:, :9])),
     "searchsorted": lambda w, x: narrow(jnp.interp(hidden(w, x), jnp.linspace(-1, 1, 4), w[0])),
+    "conjugate gradients": least_squares,
 }
 """Those whose memory is a few numbers for each row, and otherwise follows the chunk."""
 
@@ -212,11 +218,6 @@ def converging(w, x):
     return hidden(w, x) * lax.while_loop(
         lambda h: jnp.mean(h**2) < 9, step, lax.stop_gradient(hidden(w, x))
     )
-
-
-def least_squares(w, x):
-    h = hidden(w, x)[:, :24] / len(x) ** 0.5
-    return jax.scipy.sparse.linalg.cg(lambda v: h.T @ (h @ v) + v, h.T @ x[:, 0])[0]
 
 
 WHOLE = {
@@ -231,7 +232,6 @@ WHOLE = {
     ),
     "pooling in a cond": lambda w, x: lax.cond(w[0, 0] > -100, norm, jnp.sin, hidden(w, x)),
     "a loop until all converge": converging,
-    "conjugate gradients": least_squares,
     "poisson": lambda w, x: (
         hidden(w, x) * jax.random.poisson(KEY, 3 + lax.stop_gradient(hidden(w, x)))
     ),
