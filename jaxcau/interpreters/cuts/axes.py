@@ -81,7 +81,7 @@ class Axes:
         return sum(size for size in sizes if size > small)
 
     def _follow(self, value: Value, axis: int) -> None:
-        rows = Rows(value.shape[axis], shards=self._shards_of(value, axis), seed=(value, axis))
+        rows = Rows(value.shape[axis], shards=self._shards_of(value, axis))
         found = self._propagation.follow(Seeds([(value, Cut(axis, rows))]))
         self._reached.update((x, cut.axis) for x, cuts in found.cuts.items() for cut in cuts)
 

@@ -85,7 +85,8 @@ class _Search:
                 continue
             if self._fits(plan):
                 aim = plan.nbytes * self._room / max(self._bytes(plan), 1)
-                return self._corrected(aim, (Choice(lean=number), plan)) or (Choice(), plan)
+                lean = Choice(lean=number), plan
+                return self._corrected(aim, lean) or lean
             least = min(least or plan, plan, key=self._bytes)
         whole, needed = self._bytes(None), self._bytes(least)
         if least is None or (may_be_whole and whole < needed):

@@ -171,7 +171,8 @@ class _Call:
         if plan:
             cuts = dict(pair for pass_ in plan.schedule.passes for pair in pass_.sliced)
             for number, var in enumerate(plan.schedule.program.inputs):
-                if (cut := cuts.get(var)) and cut.rows.shards.names and cut.rows.seed:
+                cut = cuts.get(var)
+                if cut and cut.rows.shards.names and not (cut.rows.origin or cut.rows).is_named:
                     placements[number] = cut.axis, cut.rows.shards
                 elif cut and unseen.names and var.value.shape[cut.axis] % unseen.count == 0:
                     placements[number] = cut.axis, unseen

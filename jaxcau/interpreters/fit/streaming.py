@@ -21,6 +21,7 @@ from jaxcau.interpreters.fit.trials import Count, temporary_bytes
 from jaxcau.interpreters.fit.whole_arrays import (
     WholeArray,
     in_plan,
+    largest_first,
     warn_of_unknown_parameters,
     warn_of_whole_arrays,
     whole_arrays,
@@ -270,10 +271,7 @@ def _on_the_device(schedule: Schedule, sources: set[Var], loops: list[Step]) -> 
             if not step.rows and var.value in schedule.program.from_batch:
                 found.setdefault(var, WholeArray(var, step.node))
     stored = {var for p in schedule.passes for var in p.stored if var not in p.written}
-    return sorted(
-        (array for array in found.values() if array.var not in stored),
-        key=lambda array: -array.var.value.nbytes,
-    )
+    return largest_first(array for array in found.values() if array.var not in stored)
 
 
 def _most_at_once(schedule: Schedule, held: list[WholeArray], loops: list[Step]) -> int:

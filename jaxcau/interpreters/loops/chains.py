@@ -151,11 +151,7 @@ class Chain:
     def _single(self) -> set[Node]:
         """The nodes that run only once. Their outputs are kept."""
         forks = {value for tie in Ties(self._graph).all for value in tie.fork}
-        return {
-            node
-            for node in self._graph.nodes[: self._turn]
-            if not (can_repeat(node) and forks.isdisjoint([*node.outputs, *node.inner_values()]))
-        }
+        return {node for node in self._graph.nodes[: self._turn] if not can_repeat(node, forks)}
 
     def _run(self, steps: tuple[_Step, ...], *arguments: Array) -> list[Array]:
         """Each node reads the latest copy of its operands. Copies that none reads are dead code."""

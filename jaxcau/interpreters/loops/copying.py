@@ -69,8 +69,10 @@ class Scan(NamedTuple):
         return self.length, self.node.params["reverse"], self.node.params["unroll"]
 
 
-def can_repeat(node: Node) -> bool:
-    """Whether running `node` again gives the same, and goes unnoticed."""
+def can_repeat(node: Node, pinned: set[Value]) -> bool:
+    """Whether running `node` again gives the same, goes unnoticed, and copies nothing `pinned`."""
+    if not pinned.isdisjoint([*node.outputs, *node.inner_values()]):
+        return False
     inner = (own for body in node.bodies for own in body.all_nodes())
     return not any(own.may_differ for own in (node, *inner))
 

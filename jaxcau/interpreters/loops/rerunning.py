@@ -86,11 +86,8 @@ def _plan(first: Scan, second: Scan, replaced: list[Value], ties: Ties) -> _Reru
     forks = ties.broken_by(inside.union(replaced), is_safe)
     forks |= {first.ys[value] for value in forks if value in first.ys}
 
-    def is_given(node: Node) -> bool:
-        return not (can_repeat(node) and forks.isdisjoint([*node.outputs, *node.inner_values()]))
-
-    given = [value for node in body.nodes if is_given(node) for value in node.outputs]
-    nodes = [node for node in body.nodes if not is_given(node)]
+    given = [value for node in body.nodes if not can_repeat(node, forks) for value in node.outputs]
+    nodes = [node for node in body.nodes if can_repeat(node, forks)]
     again = Graph([*body.inputs, *given], nodes, [first.ys[x] for x in replaced]).needed()
     return _Rerun(first, replaced, again.without_unused_inputs())
 

@@ -74,12 +74,7 @@ def _behind(
         node = value.producer
         if node in nodes or value.constant is not None:
             continue
-        if (
-            node
-            and value.nbytes > small
-            and can_repeat(node)
-            and pinned.isdisjoint([*node.outputs, *node.inner_values()])
-        ):
+        if node and value.nbytes > small and can_repeat(node, pinned):
             nodes.add(node)
             stack += node.inputs
         else:

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcau.interpreters.graph.nodes import Node, Value
+from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
 from jaxcau.primitives.reductions import accumulator_dtype
@@ -54,8 +54,6 @@ class Rows:
     shards: Shards = dataclasses.field(default_factory=Shards)
     is_named: bool = False
     """Whether it is exactly an axis that `in_axes` names."""
-    seed: tuple[Value, int] | None = None
-    """If it was not named but found: the value where it was, and its position there."""
     origin: "Rows | None" = None
     """The rows that these were guessed from, as those of `x[1:]` are from those of `x`."""
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
