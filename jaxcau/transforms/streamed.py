@@ -102,15 +102,17 @@ def streamed(
             captured = [*hoisted, *captured]
             graph = flatten(body, is_final=True)
             axes: RowAxes = (*[None] * len(captured), *arguments.mapped_axes)
-            if not named:
-                axes = find_stream_axes(graph, graph.inputs[len(captured) :], chunking)
-            key = tracing_context(), graph.fingerprint(), axes, chunking, str(spill_to)
+            key = tracing_context(), graph.fingerprint(), axes, bool(named), chunking, str(spill_to)
             room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
-            plan = _plans.get_or_make(
-                key, lambda: plan_stream(graph, axes, chunking, room, spill_to is not None)
-            )
+
+            def new_plan() -> StreamPlan:
+                on_host = graph.inputs[len(captured) :]
+                found = axes if named else find_stream_axes(graph, on_host, chunking)
+                return plan_stream(graph, found, chunking, room, spill_to is not None)
+
+            plan = _plans.get_or_make(key, new_plan)
             arrays, titles = (select(own, arguments.is_mapped) for own in (leaves, names))
-            sources = map(_source, arrays, avals, axes[len(captured) :], titles)
+            sources = map(_source, arrays, avals, plan.in_axes[len(captured) :], titles)
             return rebuild(run_stream(plan, [*captured, *sources], spill_to, progress))
 
     return streamed_f

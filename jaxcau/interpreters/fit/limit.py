@@ -12,8 +12,9 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
-from jaxcau.interpreters.cuts.cutting import Cutting
-from jaxcau.interpreters.fit.fitting import Fitter, has_more_products
+from jaxcau.interpreters.fit.comparing import has_more_products
+from jaxcau.interpreters.fit.fitting import Fitter
+from jaxcau.interpreters.fit.one_cutting import CuttingFitter
 from jaxcau.interpreters.fit.refusing import MARGIN, refusal
 from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.fit.wording import show_chunks
@@ -90,8 +91,7 @@ class _Search:
             least = min(least or plan, plan, key=self._bytes)
         whole, needed = self._bytes(None), self._bytes(least)
         if least is None or (may_be_whole and whole < needed):
-            planner = fitter.planner(fitter.cutter.uncut())
-            raise refusal(self._chunking, Plan(planner.bare, {}), whole, whole)
+            raise refusal(self._chunking, fitter.uncut(), whole, whole)
         raise refusal(self._chunking, least, needed, whole)
 
     def _corrected(
@@ -162,9 +162,9 @@ def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
     }
     lowest = min((cutting.largest_held for cutting in cuttings), default=0)
     hopeful = [c for c in cuttings if c.largest_held <= _MOST_ERROR * lowest]
-    hopeful.sort(key=lambda cutting: fitter.planner(cutting).bare.floor)
+    hopeful.sort(key=lambda cutting: fitter.for_cutting(cutting).planner.bare.floor)
     for cutting in hopeful[:_MOST_LEAN_CUTTINGS]:
-        yield from _with_least_storage(fitter, cutting)
+        yield from _with_least_storage(fitter.for_cutting(cutting))
 
 
 def _least_by_the_model(fitter: Fitter) -> Plan | None:
@@ -180,10 +180,10 @@ def _least_by_the_model(fitter: Fitter) -> Plan | None:
     return best
 
 
-def _with_least_storage(fitter: Fitter, cutting: Cutting) -> Iterator[Plan]:
-    planner, paces = fitter.planner(cutting), fitter.paces(cutting)
+def _with_least_storage(fitter: CuttingFitter) -> Iterator[Plan]:
+    planner, paces = fitter.planner, fitter.paces
     storage = min(planner.by_falling_memory(), key=lambda own: (own.peak, own.work))
-    plan = fitter.with_default_bodies(cutting, planner.footprint(storage))
+    plan = fitter.with_default_bodies(planner.footprint(storage))
     for sizes in dict.fromkeys(
         tuple(
             plan.sizes[rows]

@@ -82,7 +82,7 @@ def plan_stream(
 
     errors = []
     for cutting in _cuttings(cutter):
-        schedule = _fastest_schedule(fitter.planner(cutting), room, spills)
+        schedule = _fastest_schedule(fitter.for_cutting(cutting).planner, room, spills)
         try:
             return _Sizing(fitter, cutting, schedule, in_axes, plan_body).run()
         except NoPlanFitsError as error:
@@ -111,7 +111,7 @@ class _Sizing:
         plan_body: Callable[[Graph, RowAxes, int], StreamPlan],
     ) -> None:
         self._fitter, self._cutting, self._chunking = fitter, cutting, fitter.context.chunking
-        self._in_axes = in_axes
+        self._inner, self._in_axes = fitter.for_cutting(cutting), in_axes
         inputs = zip(schedule.program.inputs, in_axes, strict=True)
         sources = {var for var, axis in inputs if axis is not None}
         loops = [step for step in schedule.whole_steps if self._runs_from_python(step, sources)]
@@ -148,9 +148,7 @@ class _Sizing:
         return self._under_a_limit() if self._chunking.memory_limit else self._without_a_limit()
 
     def _without_a_limit(self) -> StreamPlan:
-        bodies = self._fitter.with_default_bodies(
-            self._cutting, self._footprint, self._loops
-        ).bodies
+        bodies = self._inner.with_default_bodies(self._footprint, self._loops).bodies
         plan = Plan(self._footprint, self._first_sizes(), {}, bodies)
         inner = [array for body in bodies.values() for array in in_plan(body)]
         warn_of_whole_arrays(self._chunking.name, plan, [*self._held, *inner])
@@ -160,9 +158,7 @@ class _Sizing:
         fitter, footprint = self._fitter, self._footprint
         fitter.renew_effort()
         fits = footprint.floor <= self._left
-        fitted = (
-            fitter.fit_bodies(self._cutting, footprint, self._left, self._loops) if fits else None
-        )
+        fitted = self._inner.fit_bodies(footprint, self._left, self._loops) if fits else None
         if fitted is None:
             raise self._refusal_of_whole_arrays()
         plan: Plan | None = Plan(footprint, self._first_sizes(), {}, fitted)
@@ -205,7 +201,7 @@ class _Sizing:
                 continue
             old = recuts.get(pass_)
             room = share * (old.border + old.plan.nbytes) if old else 0.9 * (self._left - around)
-            if not (recut := self._fitter.recut(pass_, size, room)):
+            if not (recut := self._inner.recut(pass_, size, room)):
                 return None
             recuts[pass_] = recut
         return Plan(plan.footprint, sizes, recuts, plan.bodies)

@@ -95,13 +95,17 @@ class Chain:
             for a, b in itertools.pairwise(starts)
         ]
 
-    def rewritten(self, room: float) -> Rewritten | None:
-        """With the least work for which the states and the residuals take at most `room`."""
+    def rewritten(self, room: float, most_added: float) -> Rewritten | None:
+        """With the least work for which the states and the residuals take at most `room`.
+
+        None if that adds more work than `most_added`.
+        """
         unit = 2.0 ** math.ceil(math.log2(max(room, 1) / _UNITS))
         if unit not in self._tables:
             self._tables[unit] = self._solve(unit)
         units, last = int(room / unit), len(self._links) - 1
-        if room < 0 or math.isinf(self._tables[unit][0][0, last, units]):
+        most = most_added + sum(link.work for link in self._links)
+        if room < 0 or self._tables[unit][0][0, last, units] > most:
             return None
         steps = tuple(self._steps(unit, 0, last, units))
         if steps not in self._rewritten:

@@ -100,16 +100,17 @@ class Plan:
 
     def time(self, machine: Machine) -> float:
         """Its work, and what its chunks cost besides."""
-        return self.work.total + self._overhead(machine)
+        return sum(self._time_of(item, machine) for item in self.schedule.items)
 
-    def _overhead(self, machine: Machine) -> float:
-        cost = 0.0
-        for item in self.schedule.items:
-            if isinstance(item, PlannedPass):
-                recut, share = self.recuts.get(item), item.rows.length / self.sizes[item.rows]
-                cost += share * overhead(item, machine)
-                cost += share * recut.plan._overhead(machine) if recut else 0
-            else:
-                plans = (self.bodies[body] for body in item.bodies if body in self.bodies)
-                cost += sum(trips(item.node) * plan._overhead(machine) for plan in plans)
-        return cost
+    def _time_of(self, item: Item, machine: Machine) -> float:
+        if isinstance(item, PlannedPass):
+            return time_of_pass(item, self.sizes[item.rows], self.recuts.get(item), machine)
+        plans = (self.bodies[body] for body in item.bodies if body in self.bodies)
+        besides = sum(trips(item.node) * (plan.time(machine) - plan.work.total) for plan in plans)
+        return self._work_of(item).total + besides
+
+
+def time_of_pass(pass_: PlannedPass, size: int, recut: Recut | None, machine: Machine) -> float:
+    count = pass_.rows.length / size
+    inside = count * recut.plan.time(machine) if recut else pass_.work.total
+    return inside + count * overhead(pass_, machine)

@@ -154,17 +154,15 @@ class Search:
     def _run(self, needed: int, available: int) -> _Run:
         """What it takes to get `needed` from `available`."""
         units, work, products, computed = self._problem.units, 0.0, 0.0, 0
-        read, missing = needed & available, needed & ~available
+        missing = needed & ~available
         while missing:
-            unit = units[missing.bit_length() - 1]
-            work, products, computed = (
-                work + unit.work,
-                products + unit.products,
-                computed | unit.outputs,
-            )
-            read |= unit.inputs & available
-            missing = (missing | unit.inputs & ~available) & ~computed
-        return _Run(work, products, read, computed)
+            own_work, own_products, inputs, outputs = units[missing.bit_length() - 1]
+            work += own_work
+            products += own_products
+            computed |= outputs
+            needed |= inputs
+            missing = needed & ~(available | computed)
+        return _Run(work, products, needed & available, computed)
 
     def _needs(self, p: int) -> tuple[int, int]:
         """The values that pass `p` must produce, and those that it can read back."""
