@@ -11,6 +11,7 @@ import jax
 SUITES = (
     "whole_batch",
     "no_axis",
+    "loops",
     "finding_axes",
     "limits",
     "accumulation",

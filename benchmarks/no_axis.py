@@ -20,6 +20,8 @@ class Case(NamedTuple):
     limit: float
     has_version_by_hand: bool = True
     is_timed: bool = True
+    has_products: bool = True
+    """Whether it has matrix products or convolutions, in loops whose trips are known."""
 
 
 def cases() -> Iterator[Case]:
@@ -40,7 +42,7 @@ def measure(case: Case) -> str:
     ours = Compiled.of(jaxcau.chunked(f, "auto", memory_limit=case.limit), *args)
 
     def figures(own: Compiled) -> list[str]:
-        work = f"{own.products / whole.products:.2f}" if whole.products else "–"
+        work = f"{own.products / whole.products:.2f}" if case.has_products else "–"
         return [f"{own.memory / MIB:,.1f}", work]
 
     cells = [case.title, f"{whole.memory / MIB:,.0f}", f"{case.limit / MIB:,.4g}", *figures(ours)]

@@ -64,7 +64,7 @@ def buffer_type(var: Var) -> Hashable:
 
 def condense(program: Program, order: Order) -> Condensed:
     passes = passes_of(order)
-    goals = {step for pass_ in passes for step in pass_.goals}
+    goals = {step for pass_ in passes for step in (*pass_.goals, *pass_.offered)}
     crossing = _crossing(passes)
     result = Condensed([], [], [], [], 0, [], [], [], [])
     masks: dict[Var | Step, int] = {}
@@ -148,7 +148,7 @@ def _crossing(passes: list[Pass]) -> set[Var]:
     """The values that a later pass would read back, if nothing were computed twice."""
     crossing, first_pass = set(), {}
     for pass_ in passes:
-        stack = list(pass_.goals)
+        stack = [*pass_.goals, *pass_.offered]
         while stack:
             step = stack.pop()
             if step not in first_pass:
@@ -194,6 +194,8 @@ def _add_passes(
         goals = 0
         for var in *pass_.written, *(var for _, term in pass_.terms for var in term):
             goals |= masks[var]
+        for step in pass_.offered:
+            goals |= masks[step]
         for var in pass_.written:
             if masks[var] & result.storable and last_reads[var] > number + 1:
                 given |= masks[var]

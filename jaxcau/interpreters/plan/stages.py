@@ -10,11 +10,14 @@ In `h - h.sum(0)`, the chunks' sums are a goal of stage 0, so the subtraction ha
 
 A goal may go in any pass from its earliest stage to the last that is in time for its readers. It
 goes where it adds the least work. So the loss of a masked mean joins the gradient's pass, which
-runs the model anyway, and not the one that counts the mask.
+runs the model anyway, and not the one that counts the mask. Likewise an earlier pass *offers* the
+row sums of an N × N value that it has in any case, and `storage` may keep those for later.
 """
 
 import collections
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -26,6 +29,8 @@ from jaxcau.interpreters.ways.chunks import Rows
 
 # A goal that is free to move is offered this many passes at each end of its range.
 _PASSES_TRIED = 4
+# A step whose result is this many times smaller than its operand is worth offering.
+_MUCH_NARROWER = 64
 
 
 class Goal(NamedTuple):
@@ -42,6 +47,8 @@ class Pass:
     terms: list[tuple[Total, list[Var]]] = dataclasses.field(default_factory=list)
     written: list[Var] = dataclasses.field(default_factory=list)
     """The rows that it writes into whole arrays."""
+    offered: list[Step] = dataclasses.field(default_factory=list)
+    """Steps that only a later pass needs, but that cost less in this one."""
 
 
 Order = Sequence[Step | Pass]
@@ -77,10 +84,20 @@ def find_order(program: Program) -> Order:
                 pass_.terms.append(goals.terms[goal])
             elif goal.var:
                 pass_.written.append(goal.var)
+    for step in filter(_narrows, program.steps):
+        if step.rows and (stage := placer.earlier_stage(step, stages[step])) is not None:
+            passes[stage][step.rows].offered.append(step)
     ordered: list[Step | Pass] = []
     for number in sorted({*whole, *passes}):
         ordered += [*whole[number], *passes[number].values()]
     return ordered
+
+
+def _narrows(step: Step) -> bool:
+    size = max((var.value.nbytes for var in step.local_inputs()), default=0)
+    return not step.runs_once and all(
+        var.form is Form.ROWS and _MUCH_NARROWER * var.value.nbytes <= size for var in step.outputs
+    )
 
 
 class _Goals:
@@ -191,16 +208,20 @@ class _Placer:
         stages = [stage for stage in sorted(passes) if self._earliest[step] <= stage <= last]
         if len(stages) > 2 * _PASSES_TRIED:
             del stages[_PASSES_TRIED:-_PASSES_TRIED]
-
-        def added_work(stage: int) -> float:
-            new = (self._upstream[step] & ~passes[stage]).to_bytes(
-                len(self._work) // 8 + 1, "little"
-            )
-            flags = np.unpackbits(np.frombuffer(new, np.uint8), bitorder="little")
-            return float(self._work @ flags[: len(self._work)])
-
-        stage = (
-            min(stages, key=added_work) if len(stages) > 1 else [*stages, self._earliest[step]][0]
-        )
+        added = functools.partial(self._added_work, step)
+        stage = min(stages, key=added) if len(stages) > 1 else [*stages, self._earliest[step]][0]
         self._add(step, stage)
         return stage
+
+    def earlier_stage(self, step: Step, first: int) -> int | None:
+        """A pass from stage `first` on, before any that runs `step`, with most of what it needs."""
+        passes = self._in_pass[step.rows]
+        stages = (stage for stage in sorted(passes) if stage >= first)
+        before = list(itertools.takewhile(lambda n: self._upstream[step] & ~passes[n], stages))
+        is_worth_it = before and 2 * self._added_work(step, before[-1]) < self._added_work(step, -1)
+        return before[-1] if is_worth_it else None
+
+    def _added_work(self, step: Step, stage: int) -> float:
+        new = self._upstream[step] & ~self._in_pass[step.rows].get(stage, 0)
+        as_bytes = np.frombuffer(new.to_bytes(len(self._work) // 8 + 1, "little"), np.uint8)
+        return float(self._work @ np.unpackbits(as_bytes, bitorder="little")[: len(self._work)])
