@@ -51,4 +51,4 @@ def run() -> Iterator[str]:
         yield measure(case)
         jax.clear_caches()
     few, many = (duration(seconds_to_compile(steps)) for steps in (10_000, 100_000))
-    yield f"\nTo plan and compile `rollout` in 1 GiB takes {few}, and {many} at ten times the steps."
+    yield f"\nCompiling `rollout` for 1 GiB takes {few}, and {many} at ten times the steps."

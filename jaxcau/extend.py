@@ -15,7 +15,7 @@ from typing import Any
 from jaxcau import calls
 from jaxcau.interpreters.ways.chunks import Piece
 from jaxcau.interpreters.ways.families.foreign import register_cuts
-from jaxcau.interpreters.ways.way import Along, Carry, Way
+from jaxcau.interpreters.ways.way import Along, Carry, Near, Way
 from jaxcau.jaxprs.mapping import Axis, register_batching
 from jaxcau.primitives.axes import PartialBatchError, is_batch_axis
 from jaxcau.primitives.finding_pools import register_pooling_primitive
@@ -27,6 +27,7 @@ __all__ = [
     "Along",
     "Axis",
     "Carry",
+    "Near",
     "PartialBatchError",
     "Piece",
     "Reduction",

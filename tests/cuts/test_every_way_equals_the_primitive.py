@@ -4,7 +4,6 @@ import functools
 from unittest import mock
 
 import jax
-import numpy as np
 import pytest
 from helpers import assert_close, assert_equal
 from jax import lax
@@ -13,30 +12,21 @@ from primitive_cases import CASES, WITHOUT_A_RULE
 
 from jaxcau.interpreters.cuts import demands
 from jaxcau.interpreters.cuts.building import build_program
-from jaxcau.interpreters.cuts.propagation import Candidates, apply_way
+from jaxcau.interpreters.cuts.propagation import Candidates, apply_way, length_of
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan.planner import Planner
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.run.runner import run_plan
 from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.interpreters.ways.families import ways_of
-from jaxcau.interpreters.ways.way import RULES, Along
+from jaxcau.interpreters.ways.way import RULES
 from jaxcau.primitives.shards import Shards
-
-
-def length_of(node, way):
-    values = [*node.inputs, *node.outputs[len(node.outputs) - len(way.results) :]]
-    entry, value = next(
-        (entry, value)
-        for entry, value in zip([*way.operands, *way.results], values, strict=False)
-        if isinstance(entry, int | np.integer | Along)
-    )
-    along = entry if isinstance(entry, Along) else Along(entry)
-    return value.shape[along.axis] // (along.outer * along.inner)
 
 
 def layouts(length, way):
     """`(outer, rows, inner, chunk size)`: the plain one, and one with the rows in the middle."""
+    if way.nears:  # These have a test of their own.
+        return
     if length > 1:
         yield 1, length, 1, 2 if length % 2 else 3 if length % 3 else length - 1
     if length > 3 and length % 2 == 0:
@@ -105,6 +95,7 @@ def test_a_way_that_needs_positions_on_two_devices(case, axis_type):
             cut_one_node(graph, node, way, (1, rows, 1, 2), Shards(("data",), mesh.abstract_mesh))
             for way in ways_of(node)
             if (rows := length_of(node, way)) > 2 and rows % 2 == 0 and not way.carry
+            if all(near.stride.denominator == 1 for near in way.nears if near)
         ]
         assert runs
         check(case._replace(args=jax.device_put(case.args, jax.P())), runs)

@@ -7,6 +7,7 @@ sum. A part is never totalled here, so only linear equations can read it (see `s
 If a node cannot keep to this, `NeedsOtherChunksError` tells `control_flow` to try something else.
 """
 
+import dataclasses
 import functools
 
 from jax import Array
@@ -35,7 +36,7 @@ class NeedsOtherChunksError(Exception):
 def build_body(graph: Graph, candidates: Candidates, chosen: Choices, inputs: list[Var]) -> Program:
     """The program for one chunk, whose `inputs` say in which form each argument arrives."""
     builder = Builder(graph, candidates, inputs)
-    runs = demands.decide_runs(graph, candidates, chosen, (), (), False, 0)
+    runs = demands.decide_runs(graph, candidates, chosen, (), (), False, 0, may_pull=False)
     waiting: dict[Node, list[Value]] = {}
     for node in graph.nodes:
         for option in runs[node]:
@@ -77,6 +78,9 @@ def _add_uncut(builder: Builder, node: Node, is_part: list[bool]) -> None:
 
 
 def _add_cut(builder: Builder, node: Node, option: Option, is_part: list[bool]) -> None:
+    if nears := option.way.nears:  # A chunk has only its own rows, so it must find these whole.
+        reads = [None if near else cut for near, cut in zip(nears, option.operands, strict=True)]
+        option = dataclasses.replace(option, operands=reads)
     way, step = option.way, builder.cut_step(node, option)
     # A scatter-add can add straight into a part. It then needs no `finish`.
     is_in_place = way.identity is not None

@@ -2,15 +2,18 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Var, needed_steps
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
-from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece, cut_near
+from jaxcau.interpreters.ways.way import Near
 from jaxcau.jaxprs.lists import scatter, select
 
 
@@ -25,10 +28,11 @@ class Builder:
             self.vars[var.value].append(var)
 
     def read(self, value: Value, cut: Cut | None) -> Var:
-        """The variable that holds `value` along `cut`, or else the first that holds it at all."""
+        """The variable that holds `value` along `cut`, or else the first that has all of it."""
         if not self.vars[value]:  # A constant.
             self.vars[value].append(Var(value))
-        return next((var for var in self.vars[value] if var.cut == cut), self.vars[value][0])
+        others = (var for var in self.vars[value] if not (var.cut and var.cut.is_loose))
+        return next(itertools.chain((var for var in self.vars[value] if var.cut == cut), others))
 
     def add(self, step: Step, outputs: list[Var], *, publish: bool = True) -> list[Var]:
         """Appends `step`. With `publish`, later calls of `read` can find its outputs."""
@@ -47,12 +51,16 @@ class Builder:
 
     def cut_step(self, node: Node, option: Option) -> Step:
         """A step that runs `node` on one chunk. The caller may adjust it, and then adds it."""
+        inputs = list(map(self.read, node.inputs, option.operands))
+        pairs = zip(inputs, option.operands, strict=True)
         return Step(
             node=node,
-            inputs=list(map(self.read, node.inputs, option.operands)),
-            reads=option.operands,
+            inputs=inputs,
+            reads=[None if cut and cut.is_all and var.cut != cut else cut for var, cut in pairs],
             apply=functools.partial(apply_option, node, option),
             rows=option.cut.rows,
+            cut=option.cut,
+            nears=option.way.nears,
             runs_once=node.has_effects,
             inner=option.bodies,
         )
@@ -86,7 +94,20 @@ def apply_option(node: Node, option: Option, chunk: Chunk, *operands: Any) -> An
     """Calls the way's `apply` for one chunk. With a carry, the first of `operands` is the state."""
     piece = Piece(node, chunk, option.cut)
     with node.eqn.ctx.manager, node.as_source():
+        if nears := option.way.nears:
+            neighbours = functools.partial(_neighbours, piece)
+            operands = tuple(map(neighbours, operands, nears, node.inputs, option.operands))
         return (option.way.apply or Piece.bind)(piece, *operands)
+
+
+def _neighbours(piece: Piece, x: Array, near: Near | None, value: Value, read: Cut | None) -> Array:
+    """The rows that `near` names, from an operand `x` that has either just those or all."""
+    if near is None:
+        return x
+    if read is None or read.is_all:
+        chunk, cut = piece.chunk, cut_near(near, value, piece.cut.rows, piece.cut.inner)
+        x = chunk.at(chunk.window.for_operand(near, cut)).take_from(jnp.asarray(x), cut)
+    return x if near.fill is None else piece.filled(x, near, value.shape[near.axis], near.fill)
 
 
 def result_vars(node: Node, option: Option) -> list[Var]:

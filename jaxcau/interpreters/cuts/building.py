@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcau.interpreters.cuts import demands, extremes, sums
+from jaxcau.interpreters.cuts import demands, extremes, overlaps, sums
 from jaxcau.interpreters.cuts.builder import Builder, apply_option, result_vars
 from jaxcau.interpreters.cuts.choosing import Choices
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
@@ -42,11 +42,12 @@ def build_program(
     named: Candidates,
     is_on_device: bool = True,
     small: float = 0,
+    stretches: int = 1,
 ) -> Program:
     """Builds the steps for `graph`. Of its `candidates`, the user has `named` some.
 
     `is_on_device` is false if the arguments stay on the host. A value of at most `small` bytes is
-    held whole rather than computed along two axes.
+    held whole rather than computed along two axes. For `stretches`, see `overlaps`.
     """
     batch = [x for x in graph.inputs if named.of(x) or (candidates.of(x) and x.nbytes > small)]
     ties = find_ties(graph, candidates) if chosen else []
@@ -55,7 +56,8 @@ def build_program(
     exact: set[Value] = set()
     while True:
         runs = demands.decide_runs(graph, candidates, chosen, exact, light, is_on_device, small)
-        protections = Protections(graph, ties, runs)
+        runs, overlapped = overlaps.with_reads_apart(graph, runs, exact, stretches)
+        protections = Protections(graph, ties, runs, overlapped)
         if protections.exact <= exact:
             break
         exact |= protections.exact
@@ -181,6 +183,9 @@ class _ProgramBuilder(Builder):
             if var.form is Form.ROWS:
                 self.vars[var.value].append(var)
                 var.is_transient = var.value in self._protections.transient and not is_exact
+                var.is_transient |= option.cut.is_loose  # No chunks add up to all of it.
+                var.is_fork = var.value in self._protections.forks
+                var.is_overlapped = (var.value, var.cut) in self._protections.overlapped
         if node in self._locations and results[0].form is Form.PART:
             self._add_location(step)
 
@@ -245,7 +250,14 @@ class _ProgramBuilder(Builder):
         sweep.apply, sweep.folds_into, sweep.runs_once = run_sweep, total, True
         if replays:
             inputs, reads = [note, *sweep.inputs], [None, *sweep.reads]
-            replay = Step(node=node, inputs=inputs, reads=reads, apply=run_replay, rows=sweep.rows)
+            replay = Step(
+                node=node,
+                inputs=inputs,
+                reads=reads,
+                apply=run_replay,
+                rows=sweep.rows,
+                cut=sweep.cut,
+            )
             self.add(replay, rows, publish=False)
 
     def _add_location(self, extreme: Step) -> None:
@@ -276,6 +288,7 @@ class _ProgramBuilder(Builder):
             reads=[compared.cut, None, None, None, None],
             apply=functools.partial(restore, extreme),
             rows=compared.cut.rows,
+            cut=compared.cut,
         )
         restored = Var(compared.value, Form.ROWS, compared.cut, is_transient=True)
         return self.add(step, [restored], publish=False)[0]

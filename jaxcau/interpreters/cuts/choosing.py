@@ -128,7 +128,7 @@ class _Chooser:
             position = producer.outputs.index(value)
             is_made = any(option.outputs[position] == cut for option in options_of(producer))
             return not is_made or not all(
-                any(option.operands[i] == cut for option in options_of(node))
+                any(_can_read(option.operands[i], cut) for option in options_of(node))
                 for node, i in self._readers.get(value, ())
             )
 
@@ -155,6 +155,11 @@ class _Chooser:
                     return True
                 values += (x for x in node.outputs if x.size <= total.size and x not in values)
         return False
+
+
+def _can_read(read: Cut | None, made: Cut) -> bool:
+    """What is read along a loose cut can be computed along that too."""
+    return read == made or bool(read and read.extra and read.axis == made.axis and read.is_loose)
 
 
 def _through(node: Node, option: Option, small: float) -> list[tuple[Value, Cut]]:

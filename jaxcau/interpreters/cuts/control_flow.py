@@ -21,7 +21,9 @@ A scan over the rows themselves is an ordinary way with a carry: see `families/s
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 from jax import Array
@@ -37,10 +39,11 @@ from jaxcau.interpreters.cuts.propagation import (
     Propagation,
     links_of,
     named_seeds,
+    takes_any_rows,
 )
 from jaxcau.interpreters.graph.flattening import Rewrites, inline
 from jaxcau.interpreters.graph.nodes import Graph, Node, Opened, Value
-from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece, as_part
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece, Rows, as_part
 from jaxcau.interpreters.ways.way import SUMMED, Combined, Way
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.control_flow import with_other_bodies
@@ -242,8 +245,24 @@ class _CutThrough:
         reads = [cut if isinstance(cut, Cut) else None for cut in operands]
         results = list(filter(None, outputs))
         # The option has the cuts, so of the way only `apply` is read.
-        way, cut = Way((), (), self._on_chunk), Cut(-1, all_rows.pop())
+        way, cut = Way((), (), self._on_chunk), self._common_cut(all_rows.pop())
         return Option(way, cut, reads, results, outputs, 0, self.programs, self._shared_outputs)
+
+    def _common_cut(self, rows: Rows) -> Cut:
+        """The finest division of the rows that every step inside can take."""
+        steps = [step for program in self.programs for step in program.steps]
+        cuts = [cut for cut in self.layouts.values() if isinstance(cut, Cut)]
+        cuts += (step.cut for step in steps if step.cut)
+        inner = math.gcd(*(cut.inner for cut in cuts))
+        extras = {Fraction(cut.extra * inner, cut.inner) for cut in cuts}
+        # What goes by neighbouring rows needs its pieces to start on multiples of its stride.
+        if any(near.stride.denominator > 1 for step in steps for near in step.nears if near):
+            raise NeedsOtherChunksError
+        if len(extras) > 1 or (extra := extras.pop()).denominator > 1:
+            raise NeedsOtherChunksError
+        if extra and rows.shards.names and not takes_any_rows(self.node):
+            raise NeedsOtherChunksError
+        return Cut(-1, rows, 1, inner, int(extra))
 
     def _on_chunk(self, piece: Piece, *operands: Array) -> list[Array]:
         """Runs the control flow for one chunk. Returns the outputs that are rows or parts."""

@@ -35,12 +35,20 @@ class Cutting:
     small: float
     """The bytes up to which a value may be held whole."""
     is_on_device: bool
+    stretches: int = 1
+    """Into how many parts its depth is divided, to keep overlaps narrow. See `overlaps`."""
 
     @functools.cached_property
     def program(self) -> Program:
         graph, named = self.axes.graph, self.leading
         return build_program(
-            graph, self.candidates, self.chosen, named, self.is_on_device, self.small
+            graph,
+            self.candidates,
+            self.chosen,
+            named,
+            self.is_on_device,
+            self.small,
+            self.stretches,
         )
 
     @functools.cached_property

@@ -1,12 +1,14 @@
 """Decides under which options each node runs, given how its outputs are read.
 
-Mostly a node runs once, under its chosen option. There are three exceptions:
+Mostly a node runs once, under its chosen option. There are four exceptions:
 
 - An N × N value that one reader wants by rows and another by columns is computed both ways, which
   is far cheaper than storing it.
 - Light work on a total, whose result is wanted whole, runs whole. Cutting it would save no memory,
   and would cost a pass.
 - A few rows of an argument that is on the device, as in `x[0]`, are read from it directly.
+- A value whose rows are wanted along a cut that was not followed is *pulled*: it is computed along
+  that cut too. So a chunk gets its share of an uneven split, or the `edges` for a `roll`.
 
 The nodes are visited from last to first. Invariant: when a node is visited, `wanted[value]` holds
 every cut along which a later node reads its output `value`, with None for a read of all of it.
@@ -16,14 +18,13 @@ import collections
 from collections.abc import Container
 
 from jaxcau.interpreters.cuts.choosing import Choices
-from jaxcau.interpreters.cuts.propagation import Candidates, Option
+from jaxcau.interpreters.cuts.edges import find_edges
+from jaxcau.interpreters.cuts.overlaps import Runs, can_overlap
+from jaxcau.interpreters.cuts.propagation import Candidates, Option, option_giving
 from jaxcau.interpreters.graph.costs import is_light
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut
 from jaxcau.jaxprs.lists import select
-
-Runs = dict[Node, list[Option | None]]
-"""For each node, the options that it runs under. None means that it runs on whole arrays."""
 
 
 def decide_runs(
@@ -34,6 +35,7 @@ def decide_runs(
     may_run_whole: Container[Node],
     is_on_device: bool,
     small: float,
+    may_pull: bool = True,
 ) -> Runs:
     """The options that each node runs under, with the chosen one first.
 
@@ -42,7 +44,7 @@ def decide_runs(
     value of at most `small` bytes is computed in one way only.
     """
     wanted: dict[Value, set[Cut | None]] = collections.defaultdict(set)
-    outputs, runs = set(graph.outputs), {}
+    outputs, edges, runs = set(graph.outputs), find_edges(graph, chosen), {}
     for node in reversed(graph.nodes):
         preferred = chosen.get(node)
         if preferred and is_on_device and _picks_from_an_input(node, preferred):
@@ -56,14 +58,32 @@ def decide_runs(
             options = [preferred, *candidates.options.get(node, ())] if can_repeat else []
             for cut in sorted(wanted[value], key=lambda cut: cut or ()):
                 matching = (o for o in options if o and cut and o.outputs[position] == cut)
-                needed[next(matching, preferred)] = None
+                option = next(matching, None)
+                is_new = may_pull and cut and cut not in candidates.of(value) and value not in exact
+                if cut and is_new and cut.is_all:
+                    option = edges.get((node, cut.rows))
+                elif (
+                    cut
+                    and is_new
+                    and value.nbytes > small
+                    and (is_rows or None not in wanted[value])
+                ):
+                    option = _pulled(node, position, cut)
+                needed[option or preferred] = None
             if value in outputs:
                 needed[preferred] = None
         runs[node] = sorted(needed, key=lambda option: option is not preferred) or [preferred]
         for option in runs[node]:
             for position, value in enumerate(node.inputs):
-                wanted[value].add(option.operands[position] if option else None)
+                cut = option.operands[position] if option else None
+                is_whole = cut and cut.is_all and (value.producer, cut.rows) not in edges
+                wanted[value].add(None if is_whole else cut)
     return runs
+
+
+def _pulled(node: Node, position: int, cut: Cut) -> Option | None:
+    option = option_giving(node, position, cut)
+    return option if option and can_overlap(node, option) else None
 
 
 def _cut_operands(node: Node, option: Option) -> list[Value]:

@@ -19,7 +19,7 @@ from jax import Array
 from jaxcau.interpreters.graph.costs import Work, work_of
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows
-from jaxcau.interpreters.ways.way import Combined
+from jaxcau.interpreters.ways.way import Combined, Near
 from jaxcau.jaxprs.control_flow import BODIES
 
 
@@ -46,6 +46,10 @@ class Var:
     producer: "Step | None" = None
     is_transient: bool = False
     """It must be computed again wherever it is needed, and never read back. See `protections`."""
+    is_fork: bool = False
+    """If a chunk computes some of its rows twice, the two copies must be made equal."""
+    is_overlapped: bool = False
+    """Some reader may need more of it than a chunk's own rows."""
 
     @property
     def local_bytes(self) -> float:
@@ -67,6 +71,10 @@ class Step:
     outputs: list[Var] = dataclasses.field(default_factory=list)
     rows: Rows | None = None
     """The rows that it goes through. None for a step on whole arrays."""
+    cut: Cut | None = None
+    """Where those lie in the axis of its way. None if it works on parts alone."""
+    nears: Sequence[Near | None] = ()
+    """For each input, which rows it needs if those are not its own. It may be empty."""
     runs_once: bool = False
     """A later pass must read its outputs back, and not compute them again."""
     folds_into: "Total | None" = None

@@ -14,6 +14,8 @@ It is computed with a worklist of `(value, cut)`. Invariant: all that the rules 
 pairs recorded so far is recorded too, or is in the worklist. Cuts are only ever added, and a shape
 admits finitely many, so the worklist runs out.
 
+A cut that is *loose*, as that of one third of the rows, is not followed: see `overlaps`.
+
 Most values end with one cut. `a @ b.T` has two, and `choosing` picks between them. Every option is
 a valid way to compute its equation, so a missed cut or a bad guess costs only memory or time.
 """
@@ -28,9 +30,9 @@ from jax import Array
 
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
-from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.interpreters.ways.chunks import Cut, Rows, are_few, cut_near
 from jaxcau.interpreters.ways.families import ways_of
-from jaxcau.interpreters.ways.way import Along, Combined, Entry, Way, other_axes
+from jaxcau.interpreters.ways.way import Along, Combined, Entry, Near, Way, other_axes
 from jaxcau.jaxprs import compat
 from jaxcau.primitives.chunked import Chunking, RowAxes
 from jaxcau.primitives.reducing import Reduction
@@ -38,6 +40,7 @@ from jaxcau.primitives.shards import Shards
 
 # An axis that an equation shrinks by more than this is no longer taken for the batch.
 _MOST_SHRINKING = 16
+_MAY_NOT_END = "while", "chunked", "random_gamma", "random_poisson"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,27 +66,84 @@ class Option:
 
 
 def apply_way(node: Node, way: Way, rows: Rows, outer: int, inner: int, rank: int = 0) -> Option:
-    """The option in which the axis of `way` holds `outer * rows * inner` entries."""
+    """The option in which the axis of `way` has `outer` blocks of about `rows * inner` entries."""
+    outer, inner = int(outer), int(inner)
+    extra = int(length_of(node, way)) // outer - rows.length * inner
 
-    def place(entry: Entry) -> Any:
+    def place(entry: Entry, value: Value | None = None) -> Any:
         if isinstance(entry, Reduction):
             return Combined.by(entry)
         if entry is None or isinstance(entry, Combined):
             return entry
+        if isinstance(entry, Near) and value:
+            cut = cut_near(entry, value, rows, inner)
+            is_short = cut.is_loose and are_few(cut.entries, rows.length * cut.inner)
+            return Cut.all_in(rows) if is_short else cut
         along = _along(entry)
-        return Cut(along.axis, rows, along.outer * outer, inner * along.inner)
+        return Cut(along.axis, rows, along.outer * outer, inner * along.inner, extra * along.inner)
 
     results = list(map(place, way.results))
     outputs = [None] * len(node.outputs) if way.finish else _for_outputs(node, results)
     axis = results[0].axis if results and isinstance(results[0], Cut) else -1
-    cut = Cut(axis, rows, outer, inner)
-    return Option(way, cut, list(map(place, way.operands)), results, outputs, rank)
+    cut = Cut(axis, rows, outer, inner, extra)
+    return Option(way, cut, list(map(place, way.operands, node.inputs)), results, outputs, rank)
+
+
+def length_of(node: Node, way: Way) -> int:
+    """That of the way's own axis."""
+    entries = [*way.operands, *([] if way.finish else _for_outputs(node, way.results))]
+    for entry, value in zip(entries, [*node.inputs, *node.outputs], strict=False):
+        if not (entry is None or isinstance(entry, Near | Combined | Reduction)):
+            along = _along(entry)
+            return value.shape[along.axis] // max(along.outer * along.inner, 1)
+    return 0
+
+
+def match(node: Node, way: Way, rank: int, entry: Entry, cut: Cut) -> Option | None:
+    """The option of `way` in which the operand or result that `entry` describes has `cut`."""
+    if entry is None or isinstance(entry, Combined | Reduction):
+        return None
+    if isinstance(entry, Near):
+        along, stride = Along(entry.axis, 1, abs(entry.stride.numerator)), entry.stride
+    else:
+        along, stride = _along(entry), 1
+    if cut.is_all or along.axis != cut.axis or cut.outer % along.outer or cut.inner % along.inner:
+        return None
+    outer, inner = cut.outer // along.outer, cut.inner // along.inner * stride.denominator
+    if any(outer > 1 or inner % near.stride.denominator for near in filter(None, way.nears)):
+        return None
+    # A carry needs contiguous pieces that run in order, but devices run theirs side by side.
+    is_on_mesh = bool(cut.rows.shards.names)
+    if (way.carry and outer > 1) or (is_on_mesh and (way.carry or way.needs_one_device)):
+        return None
+    option = apply_way(node, way, cut.rows, outer, inner, rank)
+    if way.needs_plain_rows and not (cut.rows.is_named and (outer, inner, cut.extra) == (1, 1, 0)):
+        return None
+    can_hold = all(_can_hold(*pair) for pair in _all_cuts(node, option))
+    return option if can_hold and option.cut.entries > 0 else None
+
+
+def option_giving(node: Node, position: int, cut: Cut) -> Option | None:
+    """An option, loose or not, under which the output at `position` has `cut`."""
+    for rank, way in enumerate(ways_of(node)):
+        entry = None if way.finish else _for_outputs(node, way.results)[position]
+        option = match(node, way, rank, entry, cut)
+        # A slice can be cut as blocks of one row each, but a chunk would then need all the blocks.
+        if option and not any(
+            own and own.is_loose and own.outer > cut.outer for own in option.operands
+        ):
+            return option
+    return None
+
+
+def _all_cuts(node: Node, option: Option) -> list[tuple[Value, Cut]]:
+    slots = zip([*node.inputs, *node.outputs], [*option.operands, *option.outputs], strict=True)
+    return [(value, cut) for value, cut in slots if isinstance(cut, Cut)]
 
 
 def cuts_under(node: Node, option: Option) -> list[tuple[Value, Cut]]:
-    """The operands and outputs that `option` cuts."""
-    slots = zip([*node.inputs, *node.outputs], [*option.operands, *option.outputs], strict=True)
-    return [(value, cut) for value, cut in slots if isinstance(cut, Cut)]
+    """The operands and outputs that `option` divides among the chunks."""
+    return [pair for pair in _all_cuts(node, option) if not (pair[1].extra and pair[1].is_loose)]
 
 
 def _for_outputs(node: Node, results: Sequence[Any]) -> list[Any]:
@@ -91,8 +151,17 @@ def _for_outputs(node: Node, results: Sequence[Any]) -> list[Any]:
     return [None] * (len(node.outputs) - len(results)) + list(results)
 
 
-def _along(entry: int | Along | str) -> Along:
-    return entry if isinstance(entry, Along) else Along(int(entry))
+def _along(entry: Any) -> Along:
+    return Along(*map(int, entry)) if isinstance(entry, Along) else Along(int(entry))
+
+
+def takes_any_rows(node: Node) -> bool:
+    """Whether it can be given rows twice, or rows of arbitrary numbers, with no harm."""
+    inner = (own for body in node.bodies for own in body.all_nodes())
+    return not any(
+        own.may_differ or own.sample or own.opened or own.name in _MAY_NOT_END
+        for own in (node, *inner)
+    )
 
 
 def links_of(node: Node) -> Iterator[tuple[Value, Value, int]]:
@@ -205,6 +274,7 @@ class Propagation:
         self._links: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
         self._control_flow_at: dict[Value, list[tuple[Graph, Node]]] = collections.defaultdict(list)
         self._noise: list[Value] = []
+        self._has_effects = any(node.may_differ for node in graph.all_nodes())
         self._index(graph)
 
     def _index(self, graph: Graph) -> None:
@@ -248,7 +318,9 @@ class Propagation:
             value, cut = queue.popleft()
             if only_if_disjoint and value in found.cuts:
                 return
-            if cut in cuts.get(value, ()) or cut in found.of(value) or not _can_hold(value, cut):
+            if cut in cuts.get(value, ()) or cut in found.of(value):
+                continue
+            if not _can_hold(value, cut) or cut.is_loose:
                 continue
             cuts[value].append(cut)
             queue += [(b, cut._replace(axis=cut.axis + shift)) for b, shift in self._links[value]]
@@ -292,21 +364,14 @@ class Propagation:
         return self._ways[node]
 
     def _match(self, node: Node, way: Way, rank: int, entry: Entry, cut: Cut) -> Option | None:
-        """The option of `way` in which the operand or result that `entry` describes has `cut`."""
-        if entry is None or isinstance(entry, Combined | Reduction):
+        option = match(node, way, rank, entry, cut)
+        if option and way.nears and _is_too_coarse(option):
             return None
-        along = _along(entry)
-        if along.axis != cut.axis or cut.outer % along.outer or cut.inner % along.inner:
-            return None
-        outer, inner = cut.outer // along.outer, cut.inner // along.inner
-        # A carry needs contiguous pieces that run in order, but devices run theirs side by side.
-        is_on_mesh = bool(cut.rows.shards.names)
-        if (way.carry and outer > 1) or (is_on_mesh and (way.carry or way.needs_one_device)):
-            return None
-        if way.needs_plain_rows and not (cut.rows.is_named and outer == inner == 1):
-            return None
-        option = apply_way(node, way, cut.rows, outer, inner, rank)
-        return option if all(_can_hold(*pair) for pair in cuts_under(node, option)) else None
+        if not (option and option.cut.extra):
+            return option
+        # On a mesh, the last chunk of such an axis runs twice, once with rows that do not exist.
+        is_unsafe = cut.rows.shards.names and (self._has_effects or not takes_any_rows(node))
+        return None if option.cut.is_loose or is_unsafe else option
 
     def _guess_cuts(
         self, node: Node, position: int, cut: Cut, named: dict[int, Rows]
@@ -316,16 +381,27 @@ class Propagation:
         length = operand.shape[cut.axis]
 
         def regrouped(value: Value, along: Along) -> tuple[Value, Cut]:
-            count = value.shape[along.axis] // (along.outer * along.inner)
+            entries = value.shape[along.axis] // along.outer
+            count = entries // along.inner
             rows = named.setdefault(count, cut.rows.regrouped(count))
-            return value, Cut(along.axis, rows, along.outer, along.inner)
+            return value, Cut(along.axis, rows, along.outer, along.inner, entries % along.inner)
 
         # `x.reshape(-1, 4, D)` cannot be cut between any two rows, but it can between groups of 4.
         # That is worth it if there are at least sqrt(rows) groups.
         entries = [way.operands[position] for way in self._ways_of(node)]
-        factors = [_along(e) for e in entries if e is not None and _along(e).axis == cut.axis]
+        factors = [
+            Along(e.axis, 1, e.stride.numerator) if isinstance(e, Near) else _along(e)
+            for e in entries
+            if e is not None and not (isinstance(e, Near) and e.stride.numerator < 2)
+        ]
+        factors = [along for along in factors if along.axis == cut.axis]
         best = min(factors, key=lambda along: along.outer * along.inner, default=None)
-        if best and cut.rows.length <= (length // (best.outer * best.inner)) ** 2 < length**2:
+        if (
+            best
+            and (cut.rows.origin or cut.rows).length
+            <= (length // (best.outer * best.inner)) ** 2
+            < length**2
+        ):
             return [regrouped(operand, best)]
 
         # Otherwise, look in each output for an axis of the same length, or else a similar axis.
@@ -344,6 +420,13 @@ class Propagation:
         return guesses
 
 
+def _is_too_coarse(option: Option) -> bool:
+    """Whether a stride makes each row more entries of an operand than there are rows."""
+    most = max(option.cut.rows.length, option.cut.inner)
+    pairs = zip(option.way.nears, option.operands, strict=True)
+    return any(near and cut and cut.inner > most for near, cut in pairs)
+
+
 def _can_hold(value: Value, cut: Cut) -> bool:
     """Whether `value` is an ordinary array on the device, with an axis that fits `cut`."""
     aval = value.aval
@@ -351,5 +434,4 @@ def _can_hold(value: Value, cut: Cut) -> bool:
         return False
     if aval.memory_space != jax.memory.Space.Device or not 0 <= cut.axis < value.ndim:
         return False
-    length = cut.rows.length
-    return length > 1 and value.shape[cut.axis] == cut.outer * length * cut.inner
+    return cut.rows.length > 1 and (cut.is_all or value.shape[cut.axis] == cut.outer * cut.entries)

@@ -19,8 +19,8 @@ from collections.abc import Iterable
 
 import jax.numpy as jnp
 
-from jaxcau.interpreters.cuts.demands import Runs
 from jaxcau.interpreters.cuts.extremes import takes_largest
+from jaxcau.interpreters.cuts.overlaps import Copy, Runs
 from jaxcau.interpreters.cuts.ties import ORDERINGS, Read, Tie
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut
@@ -30,7 +30,12 @@ from jaxcau.interpreters.ways.way import Combined
 class Protections:
     """What the ties need of the nodes of one graph, if those run as `runs` says."""
 
-    def __init__(self, graph: Graph, ties: Iterable[Tie], runs: Runs) -> None:
+    def __init__(
+        self, graph: Graph, ties: Iterable[Tie], runs: Runs, overlapped: set[Copy]
+    ) -> None:
+        self.overlapped = overlapped
+        self.forks: set[Value] = set()
+        """Values of which one chunk must not see two copies."""
         self.transient: set[Value] = set()
         """Values that are never stored, but computed again wherever they are needed."""
         self.restored: dict[Read, list[Node]] = {}
@@ -53,6 +58,7 @@ class Protections:
         forks = [value for value in source.outputs if value in tie.values]
         if not any(cut for value in forks for cut in self._made_as(value)):
             return  # What is whole is computed once.
+        self.forks.update(forks)
         self.transient |= tie.values - set(forks) if len(forks) == 1 else tie.values
         reads = sorted(
             (r for r in tie.reads if r[0] in self._order), key=lambda r: self._order[r[0]]
@@ -61,7 +67,7 @@ class Protections:
         magnitudes = [node.inputs[0].producer for node in extremes if node.inputs[0] not in forks]
 
         # Follow the paths that do not pass through those extremes.
-        direct, stays = set(forks), not tie.is_open
+        direct, stays = set(forks), not tie.is_open and all(map(self._has_rows_once, forks))
         for node, position in reads:
             if node.inputs[position] in direct and node not in extremes:
                 stays &= self._stays_in_the_chunk(node, position)
@@ -94,6 +100,11 @@ class Protections:
         made = (option and option.outputs[position] for option in self._runs[value.producer])
         return [cut if isinstance(cut, Cut) else None for cut in made]
 
+    def _has_rows_once(self, value: Value) -> bool:
+        """Whether no two copies divide one axis among the same chunks, at different paces."""
+        axes = [(cut.axis, cut.rows, cut.outer) for cut in self._made_as(value) if cut]
+        return len(set(axes)) == len(axes)
+
     def _stays_in_the_chunk(self, node: Node, position: int) -> bool:
         made = self._made_as(node.inputs[position])
         return all(
@@ -121,6 +132,8 @@ class Protections:
         if not jnp.issubdtype(fork.aval.dtype, jnp.floating) or fork.aval.dtype.itemsize == 1:
             return False  # The correction needs a sign, an infinity, and a next lower number.
         cuts = self._made_as(fork)
+        if any((fork, cut) in self.overlapped for cut in cuts):
+            return False  # The correction goes by chunks, and a neighbour would not get it.
         # Two corrections in one direction would undo each other. A magnitude has both.
         is_one_each = len(set(map(takes_largest, extremes))) == len(extremes)
         is_one_each &= len(extremes) == 1 or all(node.inputs[0] is fork for node in extremes)

@@ -56,6 +56,7 @@ _MOVES = _names("""concatenate dynamic_slice dynamic_update_slice gather pad rev
 _EXTREMES = _names("pmax pmin reduce_max reduce_min")
 ORDERINGS = _EXTREMES | _names("approx_top_k argmax argmin sort top_k")
 _EXACT = _VIEWS | _MOVES | _CHOICES | _COMPARISONS | ORDERINGS | _names("abs iota neg")
+_ARITHMETIC = _names("add mul")
 _PRODUCTS = _names("add_any mul select_n")  # What a gradient is made of.
 _CONTINUOUS = _VIEWS | _SUMS | _MOVES | _CHOICES | _EXTREMES
 _CONTINUOUS |= _names("abs add add_any cos erf exp logistic mul neg sin square sub tanh")
@@ -393,7 +394,22 @@ def _is_continuous(node: Node, operands: Sequence[_Lineage]) -> bool:
 def _blends(node: Node) -> bool:
     if node.name == "pool":
         return node.params["reduction"] in (SUM, MOMENTS, LOG_SUM_EXP)
-    return node.name in _BLENDS
+    phases = _phases(node, 3) if node.name in _ARITHMETIC else ()
+    return node.name in _BLENDS or len(phases) > len({axis for axis, _ in phases})
+
+
+def _phases(node: Node, depth: int) -> set[tuple[int, int]]:
+    """The axis and the start of each strided slice that leads to `node`, element by element.
+
+    `v[::2] + v[1::2]` has two. It is a sum over pairs, as each level of an `associative_scan` is.
+    """
+    if node.name == "slice":
+        starts = enumerate(
+            zip(node.params["start_indices"], node.params["strides"] or (), strict=False)
+        )
+        return {(axis, start % stride) for axis, (start, stride) in starts if stride > 1}
+    sources = (x.producer for x in node.inputs if x.producer and depth and node.name in _ARITHMETIC)
+    return set[tuple[int, int]]().union(*(_phases(source, depth - 1) for source in sources))
 
 
 def _is_exact(node: Node) -> bool:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from jaxcau.interpreters.plan import speed
-from jaxcau.interpreters.plan.footprint import Footprint
+from jaxcau.interpreters.plan.footprint import Footprint, share_read
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.speed import Pace
 from jaxcau.interpreters.ways.chunks import Rows
@@ -103,8 +103,9 @@ def _dividing_upward(total: int, least: int) -> int:
 def border_of_chunk(pass_: PlannedPass, size: int) -> float:
     """The bytes of the rows and the parts that go into one chunk and come out."""
     passing = [(var, var.cut) for var in (*pass_.recalled, *pass_.written, *pass_.stored)]
-    passing += pass_.sliced
-    totals = dict(pass_.terms).values()
-    return sum(var.value.nbytes for term in totals for var in term) + sum(
-        var.value.nbytes * (size / cut.rows.length if cut else 1) for var, cut in passing
-    )
+    total: float = sum(var.value.nbytes for term in dict(pass_.terms).values() for var in term)
+    total += sum(var.value.nbytes * (size / cut.rows.length if cut else 1) for var, cut in passing)
+    for var, cut in pass_.sliced:
+        per_row, overlap = share_read(pass_, var, cut)
+        total += var.value.nbytes * (size * per_row + overlap)
+    return total

@@ -247,7 +247,8 @@ def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
             break
         if storage.peak <= room:
             schedule = planner.footprint(storage).schedule
-            stored = sum(v.value.nbytes for p in schedule.passes for v in p.stored if v.cut)
+            kept = (var for p in schedule.passes for var in (*p.stored, *p.kept_whole))
+            stored = sum(var.value.nbytes for var in kept if var.cut)
             reaches_disk = spills and stored > _BYTES_IN_THE_PAGE_CACHE
             cost = storage.work + stored * (_PRICE_ON_DISK if reaches_disk else _PRICE_IN_MEMORY)
             if cost < least_cost:

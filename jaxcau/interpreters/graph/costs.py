@@ -66,7 +66,7 @@ def work_of(node: Node) -> Work:
     else:
         if name.startswith("scatter"):  # It touches only as much of the table as it has updates.
             touched = node.inputs[2:]
-        elif name == "gather":
+        elif name in ("gather", "slice", "dynamic_slice"):
             touched = node.outputs
         else:
             touched = [*node.inputs[:1], *node.outputs]

@@ -9,6 +9,7 @@ The transpose gathers from N broadcast copies of a table, and can gather from th
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -34,6 +35,8 @@ def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
         return _gather_from_copies(node, *inputs)
     if node.name == "device_put" and len(inputs) > 1:  # Each may then be cut in its own way.
         return functools.partial(_put_one_by_one, node), list(inputs)
+    if node.name == "split" and len(set(node.params["sizes"])) > 1:  # Likewise.
+        return functools.partial(_slice_one_by_one, node), list(inputs)
     if node.name == "dot_general":
         return _without_a_transpose(node, inputs)
     source = inputs[0].producer if node.name == "reduce_sum" else None
@@ -45,6 +48,11 @@ def _put_one_by_one(node: Node, *operands: Array) -> list[Array]:
         node.bind(x, **{key: own[number : number + 1] for key, own in node.params.items()})[0]
         for number, x in enumerate(operands)
     ]
+
+
+def _slice_one_by_one(node: Node, x: Array) -> list[Array]:
+    ends = itertools.pairwise([0, *itertools.accumulate(map(int, node.params["sizes"]))])
+    return [lax.slice_in_dim(x, start, end, 1, node.params["axis"]) for start, end in ends]
 
 
 def _without_a_transpose(node: Node, inputs: Sequence[Value]) -> Shortcut | None:

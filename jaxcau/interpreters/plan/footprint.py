@@ -10,12 +10,14 @@ and the states that a carry has left for each chunk. A plan needs as much as its
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxcau.interpreters.cuts.program import Form, Step, Total, Var
+from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
 from jaxcau.interpreters.graph.memory import Buffer, Operation, Profile, bytes_inside
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
+from jaxcau.interpreters.plan.windows import rows_in
+from jaxcau.interpreters.ways.chunks import OWN, Cut
 
 Item = Step | PlannedPass
 
@@ -30,7 +32,7 @@ class ChunkBytes(NamedTuple):
     """The most bytes that a pass holds at once for one chunk."""
 
     fixed: float
-    """Whatever its size: the largest part of a total, and the body of a loop along the rows."""
+    """Whatever its size: the largest part of a total, a loop along the rows, and the overlaps."""
     per_row: float
 
     def at(self, size: float) -> float:
@@ -82,7 +84,7 @@ class Footprint:
     def _operations(self) -> Iterator[Operation]:
         results = set(self.schedule.program.outputs)
         started: set[Total] = set()
-        stacks: dict[Var, Hashable] = {}
+        stacks: dict[Hashable, Hashable] = {}
         notes: collections.Counter[Hashable] = collections.Counter()
         for item in self.schedule.items:
             if isinstance(item, Total):  # Its outputs take the place of what was added up.
@@ -92,8 +94,12 @@ class Footprint:
                 yield Operation(item.node, item.inputs, {x: x.local_bytes for x in item.outputs})
                 continue
             reads: list[Hashable] = [*item.shared, *(var for var, _ in item.sliced)]
-            reads += (stacks[var] for var in item.recalled if var in stacks)
-            made: dict[Hashable, float] = {var: var.local_bytes for var in item.written}
+            reads += [stacks[var] for var in (*item.recalled, *reads) if var in stacks]
+            stacks |= {var: Stacked(var) for var in item.kept_whole}
+            made: dict[Hashable, float] = {
+                stacks[var] if var in item.kept_whole else var: var.local_bytes
+                for var in item.written
+            }
             for total, _ in item.terms:
                 if total not in started:
                     made[total] = sum(x.value.nbytes for x in total.outputs if x not in results)
@@ -124,38 +130,61 @@ def chunk_bytes(pass_: PlannedPass) -> ChunkBytes:
     separate = (var for var in parts if not (var.producer and var.producer.folds_into))
     largest_part = max((var.value.nbytes for var in separate), default=0)
     loops = (step for step in pass_.steps if step.node.bodies and not step.inner)
-    sliced = sum(
-        var.value.nbytes / cut.rows.length for var, cut in pass_.sliced if var.form is Form.WHOLE
-    )
-    read_back = [*pass_.recalled, *(var for var, _ in pass_.sliced if var.form is Form.ROWS)]
-    return ChunkBytes(
-        largest_part + max(map(bytes_in_step, loops), default=0),
-        sliced + _bytes_per_row(pass_.steps, read_back, [*pass_.written, *pass_.stored]),
-    )
+    fixed = largest_part + max(map(bytes_in_step, loops), default=0)
+    per_row = _bytes_in_pass(pass_, 0)
+    if not pass_.is_plain:
+        longer = (step.cut.extra / step.cut.inner for step in pass_.goals if step.cut)
+        fixed += _bytes_in_pass(pass_, 1) + per_row * max([pass_.least_last - 1, 0, *longer])
+    return ChunkBytes(fixed, per_row)
 
 
-def _bytes_per_row(steps: Sequence[Step], first: Iterable[Var], last: Iterable[Var]) -> float:
-    """The most bytes alive at once in `steps`, for each row.
+def share_read(pass_: PlannedPass, var: Var, cut: Cut) -> tuple[float, float]:
+    """How much of an array a chunk reads: for each of its rows, and whatever its size."""
+    return rows_in([OWN] if pass_.is_plain else pass_.windows.of_source(var, cut), cut)
+
+
+def _bytes_in_pass(pass_: PlannedPass, which: int) -> float:
+    """For each row of a chunk if `which` is 0, and for its overlaps if it is 1."""
+    sliced = {
+        var: var.value.nbytes * share_read(pass_, var, cut)[which] for var, cut in pass_.sliced
+    }
+    arguments = sum(size for var, size in sliced.items() if var.form is Form.WHOLE)
+    first: dict[Hashable, float] = {x: size for x, size in sliced.items() if x.form is Form.ROWS}
+    first |= {x: x.value.nbytes * rows_in([OWN], x.cut)[which] for x in pass_.recalled if x.cut}
+    last = [*pass_.written, *pass_.stored]
+    return arguments + _peak(pass_.steps, first, last, lambda step: pass_.share_of(step)[which])
+
+
+def _peak(
+    steps: Sequence[Step],
+    first: Mapping[Hashable, float],
+    last: Iterable[Var],
+    share_of: Callable[[Step], float],
+) -> float:
+    """The most bytes alive at once, if each of `steps` makes this share of its rows.
 
     `first` is alive at the start, and `last` is what they are run for. All else that no step reads,
     such as what a scan stacks for a later pass, is dead code.
     """
     used = {*last, *(var for step in steps for var in step.inputs)}
 
-    def sizes(variables: Iterable[Var]) -> dict[Hashable, float]:
-        return {
-            x: x.value.nbytes / x.cut.rows.length if x.cut and x in used else 0 for x in variables
-        }
+    def sizes(variables: Iterable[Var], share: float) -> dict[Hashable, float]:
+        return {x: x.value.nbytes * share if x.cut and x in used else 0 for x in variables}
 
-    def inside(step: Step) -> float:
-        if (
-            step.rows
-            and not step.is_helper
-            and (not step.node.bodies or step.node.name == "chunked")
-        ):
-            return bytes_inside(step.node) / step.rows.length
-        bodies = (_bytes_per_row(body.steps, body.inputs, body.outputs) for body in step.inner)
-        return max(bodies, default=0)
+    def operation(step: Step) -> Operation:
+        share, node = share_of(step), step.node
+        if step.rows and not step.is_helper and (not node.bodies or node.name == "chunked"):
+            inside = [bytes_inside(node) * share]
+        else:
+            inside = [_peak_of_body(body, share) for body in step.inner]
+        return Operation(node, step.inputs, sizes(step.outputs, share), max(inside, default=0))
 
-    operations = [Operation(s.node, s.inputs, sizes(s.outputs), inside(s)) for s in steps]
-    return Profile([Operation(None, (), sizes(first)), *operations]).peak
+    return Profile([Operation(None, (), first), *map(operation, steps)]).peak
+
+
+def _peak_of_body(body: Program, share: float) -> float:
+    used = {*body.outputs, *(var for step in body.steps for var in step.inputs)}
+    first: dict[Hashable, float] = {
+        x: x.value.nbytes * share for x in body.inputs if x.cut and x in used
+    }
+    return _peak(body.steps, first, body.outputs, lambda _: share)

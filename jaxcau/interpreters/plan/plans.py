@@ -90,7 +90,8 @@ class Plan:
     def _work_of(self, item: Item) -> Work:
         if isinstance(item, PlannedPass):
             recut, share = self.recuts.get(item), item.rows.length / self.sizes[item.rows]
-            return add_up([recut.plan.work], share) if recut else item.work
+            each = add_up([recut.plan.work if recut else item.overlap_work], share)
+            return each if recut else add_up([item.work, each])
         if not self.has_plans_in(item):
             return item.work
         bodies = [
@@ -112,5 +113,8 @@ class Plan:
 
 def time_of_pass(pass_: PlannedPass, size: int, recut: Recut | None, machine: Machine) -> float:
     count = pass_.rows.length / size
-    inside = count * recut.plan.time(machine) if recut else pass_.work.total
+    # The plan of a chunk has its overlaps in it, and so has the overhead.
+    inside = (
+        count * (recut.plan.time(machine) - pass_.overlap_work.total) if recut else pass_.work.total
+    )
     return inside + count * overhead(pass_, machine)

@@ -8,11 +8,12 @@ import dataclasses
 import functools
 from collections.abc import Hashable
 
-from jaxcau.interpreters.cuts.program import Program, Step, Var
+from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
 from jaxcau.interpreters.graph.costs import Work, add_up
 from jaxcau.interpreters.plan.condensing import Condensed, buffer_type
 from jaxcau.interpreters.plan.stages import Order, Pass
 from jaxcau.interpreters.plan.storage import Storage
+from jaxcau.interpreters.plan.windows import Windows, rows_in
 from jaxcau.interpreters.ways.chunks import Cut, Rows
 from jaxcau.jaxprs.lists import bits_of
 
@@ -32,11 +33,54 @@ class PlannedPass(Pass):
     """What it stores, chunk by chunk, for the passes after."""
     freed: list[Var] = dataclasses.field(default_factory=list)
     """The recalled values that no later pass recalls."""
+    kept_whole: list[Var] = dataclasses.field(default_factory=list)
+    """Of what it writes, that which is only stored: for a later pass that divides it otherwise."""
+    least_last: int = 0
+    """The rows that its last chunk must have, if some array ends elsewhere than the rows do."""
+
+    @functools.cached_property
+    def is_plain(self) -> bool:
+        """Whether every step runs on just the chunk's own rows."""
+        return not (self.least_last or any(step.nears for step in self.steps))
+
+    @functools.cached_property
+    def windows(self) -> Windows:
+        return self._windows(is_last=False)
+
+    @functools.cached_property
+    def last_windows(self) -> Windows:
+        return self._windows(is_last=True) if self.least_last else self.windows
+
+    def _windows(self, is_last: bool) -> Windows:
+        results = [*self.written, *self.stored, *(var for _, term in self.terms for var in term)]
+        goals = (step for step in self.goals if step.runs_once)
+        return Windows(self.steps, goals, results, is_last)
+
+    def share_of(self, step: Step) -> tuple[float, float]:
+        """How much of a step a chunk does: for each of its rows, and whatever its size."""
+        if self.is_plain or not step.cut:
+            return 1 / self.rows.length, 0
+        return rows_in(self.windows.of_step[step], step.cut)
 
     @functools.cached_property
     def work(self) -> Work:
-        """For all its chunks together."""
-        return add_up([step.work for step in self.steps])
+        """For all its chunks together, without their overlaps."""
+        if self.is_plain:
+            return add_up([step.work for step in self.steps])
+        return add_up([add_up([s.work], self.share_of(s)[0]) for s in self.steps], self.rows.length)
+
+    @functools.cached_property
+    def overlap_work(self) -> Work:
+        """What each chunk does besides."""
+        steps = () if self.is_plain else self.steps
+        return add_up([add_up([step.work], self.share_of(step)[1]) for step in steps])
+
+    def division(self, size: int) -> tuple[int, int, int]:
+        """On each device: the size and the number of the full chunks, and the rows left over."""
+        rows = self.rows.local_length
+        size = min(size, rows - self.least_last)
+        count = (rows - self.least_last) // size
+        return size, count, rows - count * size
 
     def reused_buffers(self) -> list[tuple[Var, Var]]:
         """`(new, old)` for each stored value that overwrites a freed one, chunk by chunk."""
@@ -90,8 +134,8 @@ def spell_out(
     whole: set[Var] = set()
     # For each value, the last pass so far that could have stored it.
     source: dict[Var, PlannedPass] = {}
-    # For each value and the pass that stores it, the last pass so far that recalls it.
-    last_recall: dict[tuple[Var, PlannedPass], PlannedPass] = {}
+    # For each value and the pass that stores it, the passes that recall it.
+    recalls: dict[tuple[Var, PlannedPass], list[PlannedPass]] = {}
 
     def vars_of(mask: int) -> list[Var]:
         variables = (problem.vars[bit] for bit in bits_of(mask))
@@ -108,16 +152,57 @@ def spell_out(
         assert all(var.cut and var.cut.rows == item.rows for var in new)
         pass_ = _fill_in(item, new, kept | given, (given - kept) & whole, position)
         for var in pass_.recalled:
-            last_recall[var, source[var]] = pass_
+            recalls.setdefault((var, source[var]), []).append(pass_)
         once = [var for step in item.goals if step.runs_once for var in step.outputs]
         source.update(dict.fromkeys([*new, *once], pass_))
         whole.update(item.written)
         items.append(pass_)
         passes.append(pass_)
-    for (var, writer), reader in last_recall.items():
-        writer.stored.append(var)
-        reader.freed.append(var)
+    _hand_over(passes, recalls)
     return items
+
+
+def _hand_over(
+    passes: list[PlannedPass], recalls: dict[tuple[Var, PlannedPass], list[PlannedPass]]
+) -> None:
+    """Stores each value chunk by chunk, or else whole, if it is read back in other pieces."""
+
+    def keep_whole(var: Var, writer: PlannedPass) -> None:
+        if var not in writer.written:
+            writer.written = [*writer.written, var]
+            writer.kept_whole.append(var)
+        for reader in recalls.pop((var, writer)):
+            assert var.cut
+            reader.recalled.remove(var)
+            reader.sliced.append((var, var.cut))
+
+    for var, writer in [key for key in recalls if _is_uneven(key[0])]:
+        keep_whole(var, writer)
+    for pass_ in passes:
+        cuts = [
+            *(step.cut for step in pass_.steps if _is_goal(step)),
+            *(v.cut for v in pass_.written),
+        ]
+        least = (max(-((cut.extra - 1) // cut.inner), 1) for cut in cuts if cut and cut.extra)
+        pass_.least_last = max(least, default=0)
+    # The states of a carry belong to their chunks, so all that have any must divide the rows alike.
+    with_states = [p for (var, w), own in recalls.items() if not var.cut for p in (w, *own)]
+    for pass_ in with_states:
+        pass_.least_last = max(p.least_last for p in with_states if p.rows is pass_.rows)
+    for (var, writer), readers in list(recalls.items()):
+        if any(reader.least_last != writer.least_last for reader in readers):
+            keep_whole(var, writer)
+        else:
+            writer.stored.append(var)
+            readers[-1].freed.append(var)
+
+
+def _is_uneven(var: Var) -> bool:
+    return var.is_overlapped or bool(var.cut and var.cut.extra)
+
+
+def _is_goal(step: Step) -> bool:
+    return step.runs_once or any(var.form is Form.PART for var in step.outputs)
 
 
 def _fill_in(

@@ -1,8 +1,8 @@
 """Which chunk sizes run at a good speed.
 
-Each chunk has a fixed cost: starting its operations, reading the weights, and adding to their
-gradients. A chunk should be large enough to hide that. On a CPU it should be no larger, so that its
-arrays stay in the cache.
+Each chunk has a fixed cost: starting its operations, reading the weights, adding to their
+gradients, and computing its overlaps. A chunk should be large enough to hide that. On a CPU it
+should be no larger, so that its arrays stay in the cache.
 """
 
 import math
@@ -72,7 +72,8 @@ def _pace(
 
 def overhead(pass_: PlannedPass, machine: Machine) -> float:
     """What a pass costs for each chunk, however few rows the chunk has."""
-    return machine.per_chunk + sum(_overhead_of(step, machine) for step in pass_.steps)
+    starting = machine.per_chunk + sum(_overhead_of(step, machine) for step in pass_.steps)
+    return starting + pass_.overlap_work.total
 
 
 def _overhead_of(step: Step, machine: Machine) -> float:

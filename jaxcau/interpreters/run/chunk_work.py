@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcau.interpreters.cuts.evaluating import run_steps
+from jaxcau.interpreters.cuts.evaluating import Read, run_steps
 from jaxcau.interpreters.cuts.program import Step, Total, Var
 from jaxcau.interpreters.graph.flattening import graph_of_function
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan.schedule import PlannedPass
+from jaxcau.interpreters.plan.windows import Windows
 from jaxcau.interpreters.run.devices import on_each_device
-from jaxcau.interpreters.ways.chunks import Chunk, Cut, largest_position
+from jaxcau.interpreters.run.windowed import run_on_windows
+from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window, largest_position
 from jaxcau.jaxprs.shardings import with_length
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.primitives.shards import Shards
@@ -28,12 +30,33 @@ Stored: TypeAlias = Any
 """What a pass stores of one variable: an array, or for the state of a carry a list of arrays."""
 
 
+class Slice(NamedTuple):
+    """Rows that a chunk reads from a whole array."""
+
+    var: Var
+    cut: Cut
+    window: Window = OWN
+
+    @property
+    def is_plain(self) -> bool:
+        return self.window == OWN and not self.cut.extra
+
+    @property
+    def form(self) -> Cut:
+        """The cut whose `split` gives the shape in which they are handed over."""
+        return self.cut if self.is_plain else self.cut.in_entries
+
+    def type_for(self, size: int) -> Aval:
+        count = Chunk(0, size, window=self.window).count(self.cut)
+        return with_length(self.var.value.aval, self.cut.axis, self.cut.outer * count)
+
+
 class ChunkInputs(NamedTuple):
-    """What a chunk reads. The first three follow the lists of the same names in `PlannedPass`."""
+    """What a chunk reads. The first and third follow the lists of those names in `PlannedPass`."""
 
     shared: list[Array]
     sliced: list[Array]
-    """This chunk's slices, reshaped by `Cut.split`."""
+    """One for each of `ChunkWork.slices`."""
     recalled: list[Stored]
     states: list[Sequence[Array]]
     """The state of each of `ChunkWork.folded`, before this chunk."""
@@ -63,6 +86,8 @@ class ChunkWork:
     shards: Shards
     cut_again: Callable[..., ChunkOutputs] | None = None
     """If a chunk is too large: `cut_again(function, *arguments)` runs it in smaller ones."""
+    is_last: bool = False
+    """Whether this is for the last chunk of the rows, which takes each array up to its end."""
 
     def __post_init__(self) -> None:
         if (
@@ -72,6 +97,17 @@ class ChunkWork:
                 f"Cutting {self.pass_.rows.length:,} rows into chunks needs positions which "
                 "int32 cannot hold. Enable jax_enable_x64."
             )
+
+    @property
+    def _windows(self) -> Windows:
+        return self.pass_.last_windows if self.is_last else self.pass_.windows
+
+    @functools.cached_property
+    def slices(self) -> list[Slice]:
+        if self.pass_.is_plain:
+            return [Slice(*pair) for pair in self.pass_.sliced]
+        pairs = self.pass_.sliced
+        return [Slice(*pair, window) for pair in pairs for window in self._windows.of_source(*pair)]
 
     @property
     def folded(self) -> list[Total]:
@@ -89,7 +125,7 @@ class ChunkWork:
             return self._on_one_device(size, start, inputs)
         leaves, structure = jax.tree.flatten(inputs)
         dims: list[int | None] = [None] * len(inputs.shared)
-        dims += [cut.row_axis for _, cut in self.pass_.sliced]
+        dims += [own.cut.row_axis for own in self.slices]
         dims += [0] * (len(leaves) - len(dims))
         structures = []
 
@@ -116,19 +152,24 @@ class ChunkWork:
         pass_, chunk = self.pass_, Chunk(start, size, self.shards)
         arrays: dict[Var, Stored] = dict(zip(pass_.recalled, inputs.recalled, strict=True))
         # What comes from whole arrays. One array may be read with several cuts, or with none.
-        outside: dict[tuple[Var, Cut | None], Array] = {
-            (var, cut): cut.merge(x)
-            for (var, cut), x in zip(pass_.sliced, inputs.sliced, strict=True)
-        }
+        sliced = {own: own.form.merge(x) for own, x in zip(self.slices, inputs.sliced, strict=True)}
+        outside: dict[tuple[Var, Cut | None], Array] = {own[:2]: x for own, x in sliced.items()}
         outside |= {(var, None): x for var, x in zip(pass_.shared, inputs.shared, strict=True)}
         states = dict(zip(self.folded, inputs.states, strict=True))
 
-        def read(var: Var, cut: Cut | None) -> Array:
+        def read_plain(var: Var, cut: Cut | None) -> Array:
             if (var, cut) in outside:
                 return outside[var, cut]
             return arrays.get(var, var.value.constant)
 
-        run_steps(pass_.steps, chunk, arrays, read, states)
+        read: Read = read_plain
+        if pass_.is_plain:
+            run_steps(pass_.steps, chunk, arrays, read, states)
+        else:
+            sources = {(var, var.cut): {OWN: x} for var, x in arrays.items() if var.cut}
+            for (var, cut, window), x in sliced.items():
+                sources.setdefault((var, cut), {})[window] = x
+            read = run_on_windows(pass_.steps, self._windows, chunk, sources, read, arrays, states)
         parts: dict[Total, Sequence[Array]] = {}
         for total, term in pass_.terms:
             if not total.start:
@@ -159,7 +200,7 @@ def graph_of_chunk(pass_: PlannedPass, size: int) -> Graph:
 
     inputs = ChunkInputs(
         [var.value.aval for var in pass_.shared],
-        [jax.typeof(jax.eval_shape(cut.split, rows_of(var, cut))) for var, cut in pass_.sliced],
+        [jax.typeof(jax.eval_shape(own.form.split, own.type_for(size))) for own in work.slices],
         [rows_of(x, x.cut) if x.cut else state_before(x.producer) for x in pass_.recalled],
         [state_before(folding[total]) for total in work.folded],
     )

@@ -3,12 +3,16 @@
 With 250 rows in chunks of 100, the loop has two iterations, and the *remainder* of 50 rows runs
 outside it as a short chunk. Padding it to full size would repeat effects, and could produce NaN.
 The remainder runs first if the order is free, so that its parts are the accumulators' first values.
+If an array such as `x[1:]` ends elsewhere than the rows do, there is always a remainder, and it
+takes each array up to its own end.
 
 Invariant: after each chunk, the `_Carry` holds the written rows and stored values of all the chunks
 that have run, and their parts have been added to the totals.
 """
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,12 +21,12 @@ from jax import Array, lax
 from jax.extend import core
 
 from jaxcau.interpreters.cuts.program import Total
-from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Stored
-from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Slice, Stored
+from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of, window_reader
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state
-from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.chunks import Chunk, Cut, along_axis
 from jaxcau.interpreters.ways.way import SUMMED, replaced
 from jaxcau.jaxprs.shardings import as_type, cast_like, zeros_of
 from jaxcau.jaxprs.tracing import Aval
@@ -69,16 +73,13 @@ class _Loop:
     def __init__(self, work: ChunkWork, size: int, arrays: Arrays, title: str | None) -> None:
         pass_ = work.pass_
         self.work, self.pass_, self.shards, self.arrays = work, pass_, work.shards, arrays
-        self.size, self.local_rows = size, pass_.rows.local_length
-        # On each device: the number of full chunks, and the rows that are left over.
-        self.count, self.remainder = divmod(self.local_rows, self.size)
-        self.bar = title and Bar(title, pass_.rows.num_chunks(size))
+        self.size, self.count, self.remainder = pass_.division(size)
+        self.bar = title and Bar(title, self.count + bool(self.remainder))
         # Its result types are needed before the loop is traced. As a jit, it is still traced once.
         self.on_chunk = jax.jit(self.work.__call__, static_argnums=0)
         self.shared = [self.shards.replicate(arrays.whole_of(var)) for var in pass_.shared]
-        self.sources = [
-            by_device(arrays.whole_of(var), cut, self.shards) for var, cut in pass_.sliced
-        ]
+        self.sources = [self._reader(own) for own in work.slices]
+        self.last: ChunkOutputs | None = None
         self.recalled: list[Stack] = [arrays.stored[var] for var in pass_.recalled]
         # From the position of a recalled value to that of the stored value that overwrites it.
         self.reused = {
@@ -133,7 +134,18 @@ class _Loop:
 
     def _with_all_rows(self, shape: tuple[int, ...], cut: Cut) -> tuple[int, ...]:
         """The `shape` of a chunk, with all the rows of a device in place of the chunk's."""
-        return replaced(shape, self._axis(cut), self.local_rows)
+        length = cut.rows.local_length * cut.unit + (0 if self.shards.names else cut.extra)
+        return replaced(shape, self._axis(cut), length)
+
+    def _reader(self, own: Slice) -> Callable[[Index, int], Array]:
+        """A function from the start and the size of a chunk to its slice."""
+        x, axis = self.arrays.whole_of(own.var), self._axis(own.cut)
+        if not own.is_plain:
+            return window_reader(x, own.cut, own.window, self.shards)
+        rows = by_device(x, own.cut, self.shards)
+        return functools.partial(
+            lax.dynamic_slice_in_dim, rows, axis=axis, allow_negative_indices=False
+        )
 
     @property
     def _written_cuts(self) -> list[Cut]:
@@ -142,12 +154,7 @@ class _Loop:
     def _inputs(self, index: Index, states: list[Parts], fetched: Fetched | None) -> ChunkInputs:
         """The inputs of chunk number `index`. `fetched` is None if that chunk is the remainder."""
         size = self.remainder if fetched is None else self.size
-        sliced = [
-            lax.dynamic_slice_in_dim(
-                x, self._start(index), size, self._axis(cut), allow_negative_indices=False
-            )
-            for x, (_, cut) in zip(self.sources, self.pass_.sliced, strict=True)
-        ]
+        sliced = [read(self._start(index), size) for read in self.sources]
         if fetched is None:
             return ChunkInputs(self.shared, sliced, [x.remainder for x in self.recalled], states)
         recalled = [
@@ -162,7 +169,7 @@ class _Loop:
             lax.dynamic_update_slice_in_dim(
                 buffer,
                 on_mesh_of(buffer, piece),
-                self._start(index),
+                self._start(index) * cut.unit if cut.extra else self._start(index),
                 self._axis(cut),
                 allow_negative_indices=False,
             )
@@ -176,8 +183,13 @@ class _Loop:
 
         `done` is the number of chunks that the progress bar shows afterwards.
         """
-        inputs = self._inputs(self.count, carry.states, None)
-        outputs = self.on_chunk(self.remainder, self._start(self.count), inputs)
+        if self.pass_.least_last and not self.shards.names:
+            outputs = self._last_chunk([stack.remainder for stack in self.recalled], carry.states)
+        else:
+            inputs = self._inputs(self.count, carry.states, None)
+            outputs = self.on_chunk(self.remainder, self._start(self.count), inputs)
+            if self.pass_.least_last:
+                outputs = self._with_last_device(outputs, inputs)
         totals: list[list[Parts]] = [
             [merge(total.combined or SUMMED, self.shards, old[0], new) if old else new]
             for total, old, new in zip(self.work.combined, carry.totals, outputs.parts, strict=True)
@@ -185,6 +197,30 @@ class _Loop:
         self._report(done)
         written = self._write(carry.written, outputs, self.count)
         return carry._replace(written=written, totals=totals, states=outputs.states), outputs.stored
+
+    def _last_chunk(self, recalled: list[Stored], states: list[Parts]) -> ChunkOutputs:
+        """Run the last of all the rows by themselves, with each array up to its end."""
+        work = dataclasses.replace(self.work, shards=Shards(), is_last=True)
+        start = self.pass_.rows.length - self.remainder
+        sliced = [
+            own.form.split(Chunk(start, self.remainder, window=own.window).take_from(x, own.cut))
+            for own in work.slices
+            for x in [jnp.asarray(self.arrays.whole_of(own.var))]
+        ]
+        inputs = ChunkInputs(self.shared, sliced, recalled, states)
+        return work(self.remainder, jnp.asarray(start, int), inputs)
+
+    def _with_last_device(self, outputs: ChunkOutputs, inputs: ChunkInputs) -> ChunkOutputs:
+        """All devices run the same shapes, so the last one's parts come from a second run."""
+        recalled, states = jax.tree.map(lambda x: x[-1], (inputs.recalled, inputs.states))
+        self.last = self._last_chunk(recalled, states)
+        is_last = jnp.arange(self.shards.count) == self.shards.count - 1
+        parts, states = jax.tree.map(
+            lambda x, last: jnp.where(along_axis(is_last, 0, x), last[None], x),
+            (outputs.parts, outputs.states),
+            (self.last.parts, self.last.states),
+        )
+        return outputs._replace(parts=parts, states=states)
 
     def _run_full_chunks(self, carry: _Carry, types: ChunkOutputs, done: int) -> _Carry:
         """Run the loop. `types` are those of a full chunk's outputs, and `done` chunks have run."""
@@ -257,8 +293,11 @@ class _Loop:
     def _finish(self, carry: _Carry, remainders: list[Stored]) -> None:
         """Put the written rows, the stored values and the totals into `arrays`."""
         pass_, arrays, shards = self.pass_, self.arrays, self.shards
-        for var, x, cut in zip(pass_.written, carry.written, self._written_cuts, strict=True):
-            arrays.whole[var] = as_type(from_devices(x, cut, shards), var.value.aval)
+        for number, (var, cut) in enumerate(zip(pass_.written, self._written_cuts, strict=True)):
+            x = from_devices(carry.written[number], cut, shards)
+            if cut.extra and self.last:
+                x = _with_its_end(x, cut, self.last.written[number])
+            arrays.whole[var] = as_type(x, var.value.aval)
         for var in pass_.freed:
             del arrays.stored[var]
         arrays.stored.update(zip(pass_.stored, map(Stack, carry.stored, remainders), strict=True))
@@ -274,6 +313,14 @@ class _Loop:
             smallest = min(numbers, key=jnp.size)
             is_sharded = any(jax.typeof(smallest).sharding.spec)
             arrays.latest = smallest.sum() if is_sharded else smallest[(0,) * smallest.ndim]
+
+
+def _with_its_end(x: Array, cut: Cut, last: Array) -> Array:
+    """`x`, which has as many entries as the rows, cut short or completed from the `last` chunk."""
+    x, axis = cut.split(x), cut.row_axis
+    if cut.extra < 0:
+        return cut.merge(lax.slice_in_dim(x, 0, cut.entries, 1, axis))
+    return cut.merge(lax.concatenate([x, lax.slice_in_dim(last, -cut.extra, None, 1, axis)], axis))
 
 
 def _across_devices(total: Total, parts: Parts, shards: Shards, earlier: Parts | None) -> Parts:

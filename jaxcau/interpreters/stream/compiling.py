@@ -12,14 +12,14 @@ from jax import Array
 from jaxcau.interpreters.cuts.program import Step, Total, Var
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
-from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs
+from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Slice
 from jaxcau.interpreters.run.runner import planned_bodies, work_of_pass
 from jaxcau.interpreters.run.totals import Accumulator, Parts
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state, run_whole_steps
 from jaxcau.interpreters.stream.host import from_host, host_type, to_host
 from jaxcau.interpreters.ways.chunks import Chunk
 from jaxcau.interpreters.ways.way import SUMMED
-from jaxcau.jaxprs.shardings import as_type, with_length
+from jaxcau.jaxprs.shardings import as_type
 from jaxcau.primitives.chunked import RowAxes
 from jaxcau.primitives.shards import Shards
 
@@ -34,6 +34,13 @@ class _PassState(NamedTuple):
     """The number of chunks so far."""
 
 
+class Shape(NamedTuple):
+    """A function is compiled for the full chunks, and another for the last one."""
+
+    size: int
+    work: ChunkWork
+
+
 class CompiledPass:
     """`begin` gives the state of the totals, `advance` takes in one chunk, and `end` gives them."""
 
@@ -41,33 +48,38 @@ class CompiledPass:
         self, planned: PlannedPass, plan: Plan, on_host: Container[Var], types: dict[Var, Any]
     ) -> None:
         """`types` has the types of each stored value's chunks, by size. This adds to it."""
-        self.planned, self.size = planned, plan.sizes[planned.rows]
-        self._work = work_of_pass(plan, planned)
-        self.from_host = [(var, cut) for var, cut in planned.sliced if var in on_host]
+        self.planned, work = planned, work_of_pass(plan, planned)
+        self.size, count, remainder = planned.division(plan.sizes[planned.rows])
+        full = Shape(self.size, work)
+        last = Shape(remainder, dataclasses.replace(work, is_last=bool(planned.least_last)))
+        self.chunks = [(number * self.size, full) for number in range(count)]
+        self.chunks += [(count * self.size, last)] if remainder else []
+        """The start and the shape of each chunk."""
+        self._work, self._on_host = work, on_host
         self.whole = list(
             dict.fromkeys([*planned.shared, *(v for v, _ in planned.sliced if v not in on_host)])
         )
-        self._types, self._count = types, planned.rows.num_chunks(self.size)
+        self._types, self._count = types, len(self.chunks)
         self._on_chunk = jax.jit(self._one_chunk, static_argnums=0)
         self.advance = jax.jit(self._advance, static_argnums=0, donate_argnums=1)
         self.begin = jax.jit(self._begin)
 
         whole = [var.value.aval for var in self.whole]
         states = jax.eval_shape(self._first_states, whole)
-        for size in {self.size, planned.rows.length % self.size} - {0}:
-            outputs = self._on_chunk.eval_shape(size, 0, whole, *self._host_types(size), states)
+        for shape in [full, last] if remainder else [full]:
+            outputs = self._on_chunk.eval_shape(shape, 0, whole, *self._host_types(shape), states)
             self._part_types = jax.tree.map(jax.typeof, outputs.parts)
             for var, stored in zip(planned.stored, outputs.stored, strict=True):
-                types.setdefault(var, {})[size] = jax.tree.map(jax.typeof, stored)
+                types.setdefault(var, {})[shape.size] = jax.tree.map(jax.typeof, stored)
 
-    def _host_types(self, size: int) -> tuple[list[Any], list[Any]]:
-        pieces = [
-            host_type(with_length(var.value.aval, cut.axis, cut.outer * size * cut.inner))
-            for var, cut in self.from_host
-        ]
+    def from_host(self, shape: Shape) -> list[Slice]:
+        return [own for own in shape.work.slices if own.var in self._on_host]
+
+    def _host_types(self, shape: Shape) -> tuple[list[Any], list[Any]]:
+        pieces = [host_type(own.type_for(shape.size)) for own in self.from_host(shape)]
         recalled = [
-            list(map(host_type, jax.tree.leaves(self._types[v][size])))
-            for v in self.planned.recalled
+            list(map(host_type, jax.tree.leaves(self._types[var][shape.size])))
+            for var in self.planned.recalled
         ]
         return pieces, recalled
 
@@ -78,29 +90,29 @@ class CompiledPass:
 
     def _one_chunk(
         self,
-        size: int,
+        shape: Shape,
         start: Array,
         whole: Sequence[Array],
         pieces: Sequence[Array],
         recalled: Sequence[Parts],
         states: list[Parts],
     ) -> ChunkOutputs:
-        arrays, chunk = dict(zip(self.whole, whole, strict=True)), Chunk(start, size)
-        given = dict(zip(self.from_host, pieces, strict=True))
+        arrays, size = dict(zip(self.whole, whole, strict=True)), shape.size
+        given = dict(zip(self.from_host(shape), pieces, strict=True))
         sliced = [
-            cut.split(
-                from_host(given[var, cut], var.value.aval)
-                if (var, cut) in given
-                else chunk.take(arrays[var], cut)
+            own.form.split(
+                from_host(given[own], own.var.value.aval)
+                if own in given
+                else Chunk(start, size, window=own.window).take(arrays[own.var], own.cut)
             )
-            for var, cut in self.planned.sliced
+            for own in shape.work.slices
         ]
         restored = []
         for var, leaves in zip(self.planned.recalled, recalled, strict=True):
             avals, structure = jax.tree.flatten(self._types[var][size])
             restored.append(structure.unflatten(map(from_host, leaves, avals)))
         shared = [arrays[var] for var in self.planned.shared]
-        return self._work(size, start, ChunkInputs(shared, sliced, restored, states))
+        return shape.work(size, start, ChunkInputs(shared, sliced, restored, states))
 
     def _accumulators(self) -> list[Accumulator]:
         return [
@@ -119,7 +131,7 @@ class CompiledPass:
 
     def _advance(
         self,
-        size: int,
+        shape: Shape,
         state: _PassState,
         whole: Sequence[Array],
         pieces: Sequence[Array],
@@ -128,7 +140,7 @@ class CompiledPass:
         """The new state, the rows to write, the values to store, and an array to wait for."""
         totals, states, done = state
         start = (self._count - 1 - done if self.planned.reverse else done) * self.size
-        outputs = self._on_chunk(size, start, whole, pieces, recalled, states)
+        outputs = self._on_chunk(shape, start, whole, pieces, recalled, states)
         triples = zip(self._accumulators(), totals, outputs.parts, strict=True)
         totals = [accumulator.add(old, parts, done) for accumulator, old, parts in triples]
         new = _PassState(totals, outputs.states, done + 1)
@@ -152,9 +164,10 @@ class CompiledPass:
 
     def lowered(self) -> tuple[jax.stages.Lowered, int]:
         """The function of one chunk, and the bytes of the state and of two chunks in flight."""
-        whole, inputs = [var.value.aval for var in self.whole], self._host_types(self.size)
+        shape = max((own for _, own in (self.chunks[0], self.chunks[-1])), key=lambda own: own.size)
+        whole, inputs = [var.value.aval for var in self.whole], self._host_types(shape)
         state = self.begin.eval_shape(whole, [None] * len(self._part_types))
-        lowered = self.advance.lower(self.size, state, whole, *inputs)
+        lowered = self.advance.lower(shape, state, whole, *inputs)
         moved = jax.tree.leaves((inputs, lowered.out_info[1:]))
         kept = [*moved, *moved, *jax.tree.leaves(state)]
         return lowered, sum(x.size * x.dtype.itemsize for x in kept)

@@ -1,6 +1,8 @@
 """Calling the compiled passes, a chunk at a time."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,13 @@ import numpy as np
 
 from jaxcau.interpreters.cuts.program import Total, Var
 from jaxcau.interpreters.run.progress import RowsBar
-from jaxcau.interpreters.stream.compiling import CompiledPass, CompiledSteps, PythonLoop, StreamPlan
+from jaxcau.interpreters.stream.compiling import (
+    CompiledPass,
+    CompiledSteps,
+    PythonLoop,
+    Shape,
+    StreamPlan,
+)
 from jaxcau.interpreters.stream.control_flow import on_device, run_from_python
 from jaxcau.interpreters.stream.host import (
     FileStore,
@@ -23,7 +31,7 @@ from jaxcau.interpreters.stream.host import (
     to_host,
 )
 from jaxcau.interpreters.stream.sources import Source, write_rows
-from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.chunks import Chunk, Cut
 
 
 def run_stream(
@@ -139,19 +147,22 @@ class _Run:
         """While chunk i runs, chunk i + 1 is read and the outputs of chunk i - 1 are written."""
         planned, reader = compiled.planned, self._shared.reader
         whole = jax.device_put(whole)  # Once, and not for each chunk.
-        chunks = [
-            (start, min(compiled.size, planned.rows.length - start))
-            for start in range(0, planned.rows.length, compiled.size)
-        ]
-        chunks = chunks[::-1] if planned.reverse else chunks
+        chunks = compiled.chunks[::-1] if planned.reverse else compiled.chunks
         types = [host_type(var.value.aval) for var in planned.written]
         written = [np.empty(aval.shape, aval.dtype) for aval in types]
         stores = [self._new_store() for _ in planned.stored]
 
-        readers = [self._on_host[var].reader(cut, compiled.size) for var, cut in compiled.from_host]
+        @functools.cache
+        def reader_of(var: Var, cut: Cut, number: int) -> Callable[[int, int], np.ndarray]:
+            """Each window of an array has one, which holds the blocks around it."""
+            return self._on_host[var].reader(cut, compiled.size)
 
-        def read(start: int, size: int) -> tuple[list[np.ndarray], list[list[np.ndarray]]]:
-            pieces = [read_rows(start, size) for read_rows in readers]
+        def read(start: int, shape: Shape) -> tuple[list[np.ndarray], list[list[np.ndarray]]]:
+            pieces = []
+            for (var, cut), own in itertools.groupby(compiled.from_host(shape), lambda x: x[:2]):
+                for number, (*_, window) in enumerate(own):
+                    chunk = Chunk(start, shape.size, window=window)
+                    pieces += [reader_of(var, cut, number)(int(chunk.first(cut)), chunk.count(cut))]
             return pieces, [self._stores[var].get(start) for var in planned.recalled]
 
         def write(
@@ -171,14 +182,14 @@ class _Run:
 
         state = compiled.begin(whole, compiled.earlier_totals(self._totals))
         upcoming, running = reader.submit(read, *chunks[0]), None
-        for number, (start, size) in enumerate(chunks, 1):
+        for number, (start, shape) in enumerate(chunks, 1):
             inputs = upcoming.result()
             if number < len(chunks):
                 upcoming = reader.submit(read, *chunks[number])
-            state, pieces, stored, done = compiled.advance(size, state, whole, *inputs)
+            state, pieces, stored, done = compiled.advance(shape, state, whole, *inputs)
             if running:
                 write(*running)
-            running = start, size, pieces, stored, done
+            running = start, shape.size, pieces, stored, done
         if running:
             write(*running)
 

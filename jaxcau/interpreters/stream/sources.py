@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxcau.interpreters.stream.host import host_type, is_key, to_host
-from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.chunks import Cut, Rows
 from jaxcau.interpreters.ways.way import replaced
 from jaxcau.jaxprs.tracing import Aval
 
@@ -89,7 +89,7 @@ class Source:
         return Source(entry, aval, max(self.axis - 1, 0), f"{self.name}[{index}]")
 
     def reader(self, cut: Cut, chunk_size: int) -> Callable[[int, int], np.ndarray]:
-        """For one pass: a function that gives the chunk of `size` rows from `start`.
+        """For one pass: a function that gives `count` entries from `first`, or else zeros.
 
         A file that is stored in blocks is read in *slabs* of whole blocks, each of which is held
         for as long as the chunks need it. So no block is decompressed twice.
@@ -106,8 +106,16 @@ class Source:
                 held[number] = self._read(axis, slice(first, end))
             return held[number][_index(axis, slice(max(rows.start - first, 0), rows.stop - first))]
 
-        def read(start: int, size: int) -> np.ndarray:
-            ranges = _ranges(cut, start, size)
+        def read(first: int, count: int) -> np.ndarray:
+            start, end = max(first, 0), min(first + count, cut.entries)
+            if end - start < count:
+                shape = replaced(self.aval.shape, axis, cut.outer * count)
+                padded = np.zeros(shape, self.aval.dtype)
+                if start < end:
+                    blocks = Cut(axis, Rows(count), cut.outer)
+                    write_rows(padded, blocks, start - first, read(start, end - start))
+                return padded
+            ranges = _ranges(cut, first, count)
             if edges:
                 for number in held.keys() - {n for rows in ranges for n in slabs_of(rows)}:
                     del held[number]
@@ -177,13 +185,13 @@ def _index(axis: int, rows: slice) -> slice | tuple[slice, ...]:
     return (*[slice(None)] * axis, rows) if axis else rows
 
 
-def _ranges(cut: Cut, start: int, size: int) -> list[slice]:
+def _ranges(cut: Cut, first: int, count: int) -> list[slice]:
     """Where a chunk lies along its axis. An axis that was merged from (T, N) has it T times."""
-    firsts = (block * cut.rows.length + start for block in range(cut.outer))
-    return [slice(first * cut.inner, (first + size) * cut.inner) for first in firsts]
+    starts = (block * cut.entries + first for block in range(cut.outer))
+    return [slice(start, start + count) for start in starts]
 
 
 def write_rows(whole: np.ndarray, cut: Cut, start: int, piece: np.ndarray) -> None:
-    ranges = _ranges(cut, start, piece.shape[cut.axis] // (cut.outer * cut.inner))
+    ranges = _ranges(cut, start * cut.inner, piece.shape[cut.axis] // cut.outer)
     for rows, part in zip(ranges, np.split(piece, cut.outer, cut.axis), strict=True):
         whole[_index(cut.axis, rows)] = part

@@ -12,11 +12,16 @@ A way is a promise about every division of its axis into pieces. The three above
     a @ b == concatenate([a[p] @ b for p in pieces], 0)
     a @ b == concatenate([a @ b[:, p] for p in pieces], 1)
     a @ b == sum(a[:, p] @ b[p] for p in pieces)
+
+A piece may need rows of an operand other than its own. `Way([Near(0, 0, 1)], [0], ...)` says that
+
+    diff(x) == concatenate([diff(x[start : end + 1]) for start, end in pieces])
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -43,6 +48,33 @@ class Along(NamedTuple):
     axis: int
     outer: int = 1
     inner: int = 1
+
+
+class Near(NamedTuple):
+    """Names an axis of an operand, of which a piece needs other rows than its own.
+
+    The rows from `start` to `end` of the `Way`'s axis get the operand's rows
+
+        from  stride * start + low  up to  stride * end + high
+
+    and the operand may have any length. The way's `apply` must give exactly the piece's own rows.
+
+        Near(0, -1, 1)              # A window of three rows around each.
+        Near(0, 5, 5)               # x[5:]
+        Near(0, stride=2)           # x[::2]
+        Near(0, N, N, stride=-1)    # x[::-1]. With this stride, `start` and `end` change places.
+
+    Attributes:
+        stride: A positive integer, -1, or a `Fraction`, as for upsampling. Pieces then start on
+            multiples of its denominator, and `stride * end` is rounded up.
+        fill: The number in the rows beyond the operand's ends. With None they may hold anything.
+    """
+
+    axis: int
+    low: int = 0
+    high: int = 0
+    stride: int | Fraction = 1
+    fill: ArrayLike | None = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +138,7 @@ class Carry(NamedTuple):
 Carried = tuple[Sequence[Array], Sequence[Array]]
 """What `apply` returns if the way has a carry: the new state, and the results."""
 
-Entry = int | Along | Combined | Reduction | str | None
+Entry = int | Along | Near | Combined | Reduction | str | None
 """What a way says about one operand or result."""
 
 
@@ -119,11 +151,12 @@ class Way:
         Way([0], [0])       # Some rows of `x` give the same entries of the result.
         Way([1], ["sum"])   # Some columns give a part of it, and the parts are added up.
 
-    All the axes that one way names must have the same length. Most ways need only the first two
-    arguments.
+    All the axes that one way names must have the same length, but for those that are `Near`. Most
+    ways need only the first two arguments.
 
     Attributes:
         operands: For each operand, the axis that is sliced, or None if each piece reads all of it.
+            It is a `Near` if a piece needs neighbouring rows too.
         results: For each result of `apply`, the axis that it is a slice of, or how its parts
             combine: "sum", "prod", "max", "min", "and", "or", "xor", or a `Reduction`. Results with
             the same `Reduction` are reduced together.
@@ -146,7 +179,7 @@ class Way:
             caller named, and not, say, the N * T rows of a reshaped batch.
     """
 
-    operands: Sequence[int | Along | None]
+    operands: Sequence[int | Along | Near | None]
     results: Sequence[int | Along | Combined | Reduction | str]
     apply: Callable[..., Any] | None = None
     finish: Callable[..., Sequence[Array]] | None = None
@@ -155,6 +188,12 @@ class Way:
     picks_rows: bool = False
     needs_one_device: bool = False
     needs_plain_rows: bool = False
+
+    @property
+    def nears(self) -> list[Near | None]:
+        """For each operand, its entry if that is `Near`. It is empty if none is."""
+        nears = [entry if isinstance(entry, Near) else None for entry in self.operands]
+        return nears if any(nears) else []
 
 
 Rule = Callable[[Node], Iterable[Way]]

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
+from fractions import Fraction
+from numbers import Rational
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.chunks import Piece
 from jaxcau.interpreters.ways.families.elementwise import elementwise
 from jaxcau.interpreters.ways.families.reductions import COMBINED
-from jaxcau.interpreters.ways.way import Along, Combined, Entry, Rule, Way, replaced, rule_for
+from jaxcau.interpreters.ways.way import Along, Combined, Entry, Near, Rule, Way, replaced, rule_for
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import trace
 from jaxcau.primitives.reducing import Reduction
@@ -85,6 +87,24 @@ def _checked(node: Node, way: Way) -> Way:
         lengths.add(value.shape[along.axis] / (along.outer * along.inner))
         return along._replace(axis=along.axis % value.ndim)
 
+    def near(entry: Near, value: Value) -> Near:
+        numbers = entry.axis, entry.low, entry.high
+        if not all(isinstance(n, int | np.integer) for n in numbers) or entry.high < entry.low:
+            raise fail(f"{entry!r} needs integers, with low <= high")
+        if not -value.ndim <= entry.axis < value.ndim:
+            raise fail(f"{entry.axis} is not an axis of shape {value.shape}")
+        if not isinstance(entry.stride, Rational) or not (entry.stride > 0 or entry.stride == -1):
+            raise fail("a stride must be a positive integer or Fraction, or -1")
+        if way.carry or way.finish or not way.apply:
+            raise fail("Near needs an apply(piece, *operands), and cannot have a carry or a finish")
+        stride = Fraction(int(entry.stride.numerator), int(entry.stride.denominator))
+        return Near(entry.axis % value.ndim, int(entry.low), int(entry.high), stride, entry.fill)
+
+    def operand(entry: Any, value: Value) -> Along | Near | None:
+        if isinstance(entry, Near):
+            return near(entry, value)
+        return None if entry is None else axis(entry, value)
+
     def result(position: int, entry: Entry) -> Along | Combined | Reduction:
         if isinstance(entry, str) and f"reduce_{entry}" in COMBINED:
             return COMBINED[f"reduce_{entry}"]
@@ -94,11 +114,10 @@ def _checked(node: Node, way: Way) -> Way:
             raise fail("with finish, every result must be combined")
         return axis(entry, node.outputs[skipped + position])
 
-    pairs = zip(way.operands, node.inputs, strict=True)
-    operands = [None if entry is None else axis(entry, value) for entry, value in pairs]
+    operands = list(map(operand, way.operands, node.inputs))
     results = [result(position, entry) for position, entry in enumerate(way.results)]
     if len(lengths) != 1:
-        raise fail("it must name one or more axes, all of one length")
+        raise fail("it must name one or more axes besides those that are Near, all of one length")
     if way.carry and not way.apply:
         raise fail("a carry needs an apply(piece, state, *operands)")
 

@@ -2,7 +2,7 @@
 
 The last axis of the indices holds index vectors, and each *column* of it points into one axis of
 the operand. A gather's result, and a scatter's updates, have a *window* of the operand for each
-index vector. There are four kinds of axes to cut:
+index vector. There are five kinds of axes to cut:
 
 - A *batching* axis pairs each index vector with its own slice of the operand, so all are cut
   together. `x[arange(N), labels]` has one in effect, though its parameters do not say so.
@@ -12,24 +12,37 @@ index vector. There are four kinds of axes to cut:
   with the windows.
 - Along an axis that a column points into, each chunk of the operand serves the indices that fall in
   it. Every chunk goes through all the indices, so there must be few.
+- If the indices are constants, such an axis may just be moved, as in `x.at[1:-1].set(y)`, or
+  stretched, as in resizing to the nearest pixel. A piece then needs only the rows that are `Near`.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from fractions import Fraction
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcau.interpreters.graph.constants import indices_in
 from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.chunks import Piece, largest_position
 from jaxcau.interpreters.ways.families.reductions import LARGEST, MULTIPLIED, SMALLEST
-from jaxcau.interpreters.ways.families.slices import has_few_rows, picking
+from jaxcau.interpreters.ways.families.slices import (
+    between,
+    has_few_rows,
+    known_start,
+    picking,
+    shifted,
+)
 from jaxcau.interpreters.ways.way import (
     SUMMED,
     Carried,
     Carry,
     Combined,
+    Near,
     Way,
     other_axes,
     replaced,
@@ -38,6 +51,8 @@ from jaxcau.interpreters.ways.way import (
 from jaxcau.primitives.reductions import MAX, MIN
 
 Mode = lax.GatherScatterMode
+
+_MOST_STRETCH, _WIDEST_BAND = 16, 32
 
 
 @rule_for("gather")
@@ -68,6 +83,13 @@ def gather(node: Node) -> Iterable[Way]:
         (rows,) = piece.bind(x, _with_column(at, column, local), mode=mode, **_NO_PROMISES)
         return [rows, jnp.expand_dims(is_found, numbers.offset_dims)]
 
+    def moved(column: int, piece: Piece, x: Array, at: Array) -> list[Array]:
+        own = replaced(sizes, numbers.start_index_map[column], piece.size)
+        return piece.bind(x, at.at[column].set(0), slice_sizes=own)
+
+    def stretched(near: Near, piece: Piece, x: Array, at: Array) -> list[Array]:
+        return piece.bind(x, _signed(at) - piece.first_of(near), mode=Mode.CLIP, **_NO_PROMISES)
+
     single_row_columns = [c for c, axis in enumerate(numbers.start_index_map) if sizes[axis] == 1]
     for column, axis in _counting_columns(
         source, indices, numbers.start_index_map, single_row_columns
@@ -75,10 +97,15 @@ def gather(node: Node) -> Iterable[Way]:
         if axis not in batching:
             apply = functools.partial(row_by_row, column, axis)
             yield Way([numbers.start_index_map[column], axis], [listing[axis]], apply)
+    if single_row_columns and (band := _band(source, indices, numbers.start_index_map, batching)):
+        near = _near(numbers.start_index_map[0], *band)
+        yield Way([near, 0], [listing[0]], functools.partial(stretched, near))
     yield from (Way([batching.get(axis), axis], [out]) for axis, out in enumerate(listing))
     for axis, out in zip(other_axes(source.ndim, dropped), numbers.offset_dims, strict=True):
         if sizes[axis] == source.shape[axis]:
             yield Way([axis, None], [out], functools.partial(window, axis))
+        elif found := _moved_by(source, indices, numbers.start_index_map, axis, sizes[axis]):
+            yield Way([shifted(axis, found[1]), None], [out], functools.partial(moved, found[0]))
     for column in single_row_columns:
         if has_few_rows(result, source, axis := numbers.start_index_map[column]):
             yield picking([axis, None], functools.partial(picked, column))
@@ -125,16 +152,31 @@ def scatter(node: Node) -> Iterable[Way]:
         (result,) = piece.bind(x, at, new, mode=Mode.FILL_OR_DROP, **_NO_PROMISES)
         return [lax.slice_in_dim(result, 0, piece.size, 1, axis)]
 
+    def moved(
+        column: int, start: int, piece: Piece, x: Array, at: Array, new: Array
+    ) -> list[Array]:
+        (updated,), axis = piece.bind(x, at.at[column].set(0), new), pointed[column]
+        return [between(piece, axis, start, sizes[axis], updated, x)]
+
     single_row_columns = [column for column, axis in enumerate(pointed) if sizes[axis] == 1]
     for column, axis in _counting_columns(target, indices, pointed, single_row_columns):
         if axis not in batching:
-            operands = [pointed[column], axis, listing[axis]]
+            operands: list[int | Near | None] = [pointed[column], axis, listing[axis]]
             yield Way(operands, [pointed[column]], functools.partial(row_by_row, column, axis))
     for axis, target_axis in batching.items():
         yield Way([target_axis, axis, listing[axis]], [target_axis])
     for axis, window in windows.items():
         if sizes[axis] == target.shape[axis] and axis not in pointed:
             yield Way([axis, None, window], [axis])
+        elif found := _moved_by(target, indices, pointed, axis, sizes[axis]):
+            operands = [axis, None, shifted(window, -found[1])]
+            yield Way(operands, [axis], functools.partial(moved, *found))
+    is_sum = node.name == "scatter-add" and single_row_columns
+    if is_sum and (band := _band(target, indices, pointed, batching)):
+        # Beyond the ends there are zeros, which add nothing to the first row.
+        near = _near(0, 1 / band[0], band[2], band[1])._replace(fill=0)
+        operands = [pointed[0], near, near._replace(axis=listing[0])]
+        yield Way(operands, [pointed[0]], functools.partial(into_piece, 0))
     for column in single_row_columns:
         if has_few_rows(updates, target, axis := pointed[column]):
             yield Way([axis, None, None], [axis], functools.partial(into_piece, column))
@@ -170,6 +212,36 @@ def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Itera
     elif operands[1] == 0 or node.params["unique_indices"]:
         # Of two writes to one place the later wins, so the chunks must keep their order.
         yield Way(operands, [], in_order, carry=Carry(lambda first, *_: [first], is_result=True))
+
+
+def _moved_by(
+    operand: Value, indices: Value, pointed: Sequence[int], axis: int, size: int
+) -> tuple[int, int] | None:
+    """The column and its constant, if there is one window, and it has most of `axis`."""
+    if axis not in pointed or 2 * size <= operand.shape[axis]:
+        return None
+    start = known_start(indices, column := pointed.index(axis), operand.shape[axis], size)
+    return None if start is None else (column, start)
+
+
+def _band(
+    operand: Value, indices: Value, pointed: Sequence[int], batching: Sized
+) -> tuple[Fraction, np.ndarray, np.ndarray] | None:
+    """For a list of constant indices near a rising line: its slope, their places, and they."""
+    numbers = indices_in(indices) if indices.shape[1:] == (1,) and not batching else None
+    if numbers is None or numbers.min() < 0 or numbers.max() >= operand.shape[pointed[0]]:
+        return None
+    places, numbers = np.arange(len(numbers)), numbers[:, 0].astype(np.int64)
+    slope = Fraction(operand.shape[pointed[0]], len(numbers)).limit_denominator(_MOST_STRETCH)
+    is_near = slope and np.ptp(numbers - float(slope) * places) <= _WIDEST_BAND
+    return (slope, places, numbers) if is_near and slope <= _MOST_STRETCH else None
+
+
+def _near(axis: int, stride: Fraction, own: np.ndarray, needed: np.ndarray) -> Near:
+    """With this, each row in `own` gets its row in `needed`, even if an index is off by one."""
+    offsets, margin = needed - float(stride) * own, math.ceil(stride)
+    low, high = math.floor(offsets.min()), math.floor(offsets.max() - stride) + 1
+    return Near(axis, low - margin, high + margin, stride, None)
 
 
 def _signed(indices: Array) -> Array:

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Piece
-from jaxcau.interpreters.ways.way import SUMMED, Along, Way, other_axes, rule_for
+from jaxcau.interpreters.ways.families.sliding import Sliding, spanned
+from jaxcau.interpreters.ways.way import SUMMED, Along, Way, other_axes, replaced, rule_for
 from jaxcau.primitives.reductions import accumulator_dtype
 
 
-def _contract(piece: Piece, *operands: Array) -> list[Array]:
+def _contract(piece: Piece, *operands: Array, **changes: Any) -> list[Array]:
     """Contracts one piece. The result is a part of a sum, so it is not yet rounded to 16 bits."""
     dtype = piece.node.outputs[0].aval.dtype
     if accumulator_dtype(dtype) == dtype:
-        return piece.bind(*operands)
-    return piece.bind(*operands, preferred_element_type=accumulator_dtype(dtype))
+        return piece.bind(*operands, **changes)
+    return piece.bind(*operands, preferred_element_type=accumulator_dtype(dtype), **changes)
 
 
 @rule_for("dot_general")
@@ -63,8 +65,8 @@ def convolution(node: Node) -> Iterable[Way]:
     params, (lhs, rhs) = node.params, node.inputs
     numbers = params["dimension_numbers"]
     batch, feature, *spaces = numbers.lhs_spec
-    out, into, *taps = numbers.rhs_spec
-    out_batch, out_feature, *out_spaces = numbers.out_spec
+    out, into, *_ = numbers.rhs_spec
+    out_batch, out_feature, *_ = numbers.out_spec
     groups, batch_groups = params["feature_group_count"], params["batch_group_count"]
     all_groups = groups * batch_groups
     yield Way([Along(batch, batch_groups), None], [out_batch])
@@ -82,11 +84,34 @@ def convolution(node: Node) -> Iterable[Way]:
             apply = functools.partial(with_fewer_groups, key)
             yield Way(operands, [Along(out_feature, 1, width)], apply)
 
-    # A spatial axis can be cut if the kernel has width 1 along it, or covers all of it.
-    for i, (space, tap, out_space) in enumerate(zip(spaces, taps, out_spaces, strict=True)):
-        steps = params["window_strides"][i], params["lhs_dilation"][i], params["rhs_dilation"][i]
-        if steps == (1, 1, 1) and tuple(params["padding"][i]) == (0, 0):
-            if rhs.shape[tap] == 1:
-                yield Way([space, None], [out_space])
-            elif rhs.shape[tap] == lhs.shape[space]:
-                yield Way([space, tap], [SUMMED], _contract)
+    for number in range(len(spaces)) if lhs.size and rhs.size and node.outputs[0].size else ():
+        yield _along_a_space(node, number)
+
+
+def _along_a_space(node: Node, number: int) -> Way:
+    """Along the rows of the result, or of the kernel if it has more, as in a kernel's gradient.
+
+    The two play the same part: result row `r` and kernel row `k` meet at the operand's position
+
+        r * stride + k * kernel's dilation - padding
+    """
+    params, numbers = node.params, node.params["dimension_numbers"]
+    space, tap, out = (spec[2 + number] for spec in numbers)
+    taps, rows = node.inputs[1].shape[tap], node.outputs[0].shape[out]
+    stride, spacing = params["window_strides"][number], params["rhs_dilation"][number]
+    padding, dilation = params["padding"][number], params["lhs_dilation"][number]
+    is_summed = taps > rows
+    step, width = (
+        (spacing, spanned(rows, stride)) if is_summed else (stride, spanned(taps, spacing))
+    )
+    sliding = Sliding(space, padding[0], width, step, dilation)
+    bind = _contract if is_summed else Piece.bind
+
+    def apply(piece: Piece, lhs: Array, rhs: Array) -> list[Array]:
+        own = replaced(params["padding"], number, sliding.padding_for(piece, lhs))
+        return bind(piece, lhs, rhs, padding=own)
+
+    is_row_by_row = (*padding, width, step, dilation) == (0, 0, 1, 1, 1)
+    is_row_by_row &= node.inputs[0].shape[space] == max(taps, rows)
+    operands = [space if is_row_by_row else sliding.near(fill=0), tap if is_summed else None]
+    return Way(operands, [SUMMED if is_summed else out], bind if is_row_by_row else apply)

@@ -10,7 +10,11 @@ from jax import Array, lax
 
 from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Piece
+from jaxcau.interpreters.ways.families.slices import between, shifted
 from jaxcau.interpreters.ways.way import Along, Way, other_axes, replaced, rule_for, same_axis
+
+# Each piece of a concatenation may compute as many rows of every operand as it has itself.
+_MOST_JOINED = 8
 
 
 def _with_shape(key: str, along: Along) -> Callable[..., list[Array]]:
@@ -102,12 +106,27 @@ def tile(node: Node) -> Iterable[Way]:
 
 @rule_for("concatenate")
 def concatenate(node: Node) -> Iterable[Way]:
-    """Joining two batches of N rows gives an axis that holds the rows twice."""
+    """Joining two batches of N rows gives an axis that holds the rows twice.
+
+    Along any other division, each piece gets the rows that each operand would have there.
+    """
     axis = node.params["dimension"]
     yield from same_axis(node, other_axes(node.outputs[0].ndim, [axis]))
     counts = _multiples([value.shape[axis] for value in node.inputs])
     operands = [Along(axis, count) if count else None for count in counts]
     yield Way(operands, [Along(axis, sum(counts))])
+
+    lengths = [value.shape[axis] for value in node.inputs]
+    starts = [0, *itertools.accumulate(lengths)][:-1]
+
+    def moved(piece: Piece, *xs: Array) -> list[Array]:
+        joined = xs[0]
+        for x, start, length in zip(xs[1:], starts[1:], lengths[1:], strict=True):
+            joined = between(piece, axis, start, length, x, joined)
+        return [joined]
+
+    if all(lengths) and len(lengths) <= _MOST_JOINED:
+        yield Way([shifted(axis, -start) for start in starts], [axis], moved)
 
 
 @rule_for("split")

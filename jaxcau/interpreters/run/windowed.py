@@ -1,0 +1,97 @@
+"""Runs the steps of a pass on their windows: see `plan/windows`.
+
+A step with two windows becomes two steps, each with variables of its own. Each operand gets a
+variable too, which stands for the rows that this step wants, and is cropped from those at hand.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcau.interpreters.cuts.evaluating import Read, run_steps
+from jaxcau.interpreters.cuts.program import Step, Total, Var
+from jaxcau.interpreters.plan.windows import Windows, rows_needed, wanted
+from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window, along_axis
+from jaxcau.jaxprs.shardings import with_length, zeros_of
+
+Sources = Mapping[tuple[Var, Cut], Mapping[Window, Array]]
+"""What a chunk has been given of each array that it does not compute."""
+
+
+def run_on_windows(
+    steps: Sequence[Step],
+    windows: Windows,
+    chunk: Chunk,
+    sources: Sources,
+    read_plain: Read,
+    arrays: dict[Var, Any],
+    states: dict[Total, Sequence[Array]],
+) -> Read:
+    """As `run_steps`. Returns a function that reads the chunk's own rows of a value."""
+    copies: dict[Var, dict[Window, Var]] = {}
+    crops: dict[Var, Callable[[], Array]] = {}
+
+    @functools.cache
+    def at_hand(var: Var, cut: Cut) -> Mapping[Window, Array]:
+        if (var, cut) in sources:
+            return sources[var, cut]
+        held = {window: arrays[copy] for window, copy in copies.get(var, {}).items()}
+        return _made_equal(chunk, cut, held) if var.is_fork else held
+
+    def crop(var: Var, cut: Cut, window: Window) -> Array:
+        return _crop(chunk.at(window), var, cut, at_hand(var, cut))
+
+    def operand(var: Var, cut: Cut | None, window: Window) -> Var:
+        if cut is None:
+            return var
+        if var.cut == cut and list(copies.get(var, ())) == [window]:
+            return copies[var][window]
+        crops[new := Var(var.value, var.form, cut)] = functools.partial(crop, var, cut, window)
+        return new
+
+    def read(var: Var, cut: Cut | None) -> Array:
+        return crops[var]() if var in crops else read_plain(var, cut)
+
+    spread = []
+    for step in steps:
+        for number, window in enumerate(windows.of_step[step]):
+            reads = enumerate(zip(step.inputs, step.reads, strict=True))
+            inputs = [operand(var, cut, wanted(step, i, window)) for i, (var, cut) in reads]
+            outputs = list(map(dataclasses.replace, step.outputs)) if number else step.outputs
+            for var, copy in zip(step.outputs, outputs, strict=True):
+                copies.setdefault(var, {})[window] = copy
+            apply = functools.partial(_on_window, step.apply, window)
+            spread.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, apply=apply))
+    run_steps(spread, chunk, arrays, read, states)
+    return lambda var, cut: read(operand(var, cut, windows.own(cut)), cut)
+
+
+def _on_window(apply: Callable[..., Any], window: Window, chunk: Chunk, *operands: Any) -> Any:
+    return apply(chunk if window == OWN else chunk.at(window), *operands)
+
+
+def _crop(chunk: Chunk, var: Var, cut: Cut, held: Mapping[Window, Array]) -> Array:
+    """The chunk's window, from the one that has all of its rows that exist."""
+    window = chunk.window
+    for needed in rows_needed(window, cut):
+        own = next(other for other in held if other.covers(needed))
+        return held[own] if own == window else chunk.take_from(held[own], cut, own)
+    return zeros_of(with_length(var.value.aval, cut.axis, cut.outer * chunk.count(cut)))
+
+
+def _made_equal(chunk: Chunk, cut: Cut, held: Mapping[Window, Array]) -> dict[Window, Array]:
+    """Where two windows have the same row, both get that of the first. XLA may round them apart."""
+    equal: dict[Window, Array] = {}
+    for window, x in held.items():
+        here = chunk.at(window)
+        for other, y in equal.items():
+            there = chunk.at(other)
+            offsets = here.first(cut) - there.first(cut) + jnp.arange(here.count(cut))
+            is_shared = jnp.tile((offsets >= 0) & (offsets < there.count(cut)), cut.outer)
+            x = jnp.where(along_axis(is_shared, cut.axis, x), here.take_from(y, cut, other), x)
+        equal[window] = x
+    return equal
