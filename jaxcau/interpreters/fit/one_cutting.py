@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # Cutting a chunk again must be this much faster than thin chunks, since it mostly adds work.
 _LEAST_GAIN_OF_A_RECUT = 1.25
+# Tiles are tried if overlaps would take this share of the time.
+_MOST_OVERLAP = 0.22
 # Chunks inside chunks. Checkpoints along the steps of a loop may go deeper.
 _MOST_DEPTH, _MOST_DEPTH_ALONG_STEPS = 3, 20
 
@@ -139,6 +141,13 @@ class CuttingFitter:
         def time(size: int, recuts: dict[PlannedPass, Recut]) -> float:
             return sum(time_of_pass(p, size, recuts.get(p), machine) for p in passes)
 
+        overlaps = sum(pass_.overlap_work.total for pass_ in passes) * rows.length / (plain or 1)
+        if plain and overlaps > _MOST_OVERLAP * time(plain, {}) and not self._parent.depth:
+            # Thin strips are mostly overlap. Wider ones that are cut again make tiles.
+            sizes = sizing.sizes_for_tiles(rows, plain, pace)
+            tiles = ((size, self._recuts(footprint, passes, size, room)) for size in sizes)
+            found = [(plain, {}), *((size, own) for size, own in tiles if own is not None)]
+            return min(found, key=lambda pair: time(*pair))
         if plain:
             # More work is worth it only where thin chunks would mostly reread large arrays.
             large = machine._replace(launch=0, near_byte=0, cache_bytes=speed.CPU.cache_bytes)

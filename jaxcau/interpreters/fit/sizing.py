@@ -93,6 +93,16 @@ def sizes_to_cut_again(
     return [size for size in dict.fromkeys(sizes) if size < rows.length]
 
 
+def sizes_for_tiles(rows: Rows, plain: int, pace: Pace) -> list[int]:
+    """Strips that are several times as wide as their overlap, if that is more than `plain`."""
+    sizes = (speed.dividing(rows.local_length, n * pace.sane) for n in (5, 12))
+    return (
+        []
+        if rows.chunk_size
+        else [n for n in dict.fromkeys(sizes) if plain < n <= rows.local_length / 2]
+    )
+
+
 def _dividing_upward(total: int, least: int) -> int:
     """A divisor of `total` a little above `least`, if there is one, or else `least`."""
     return next(

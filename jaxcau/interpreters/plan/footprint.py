@@ -177,7 +177,9 @@ def _peak(
             inside = [bytes_inside(node) * share]
         else:
             inside = [_peak_of_body(body, share) for body in step.inner]
-        return Operation(node, step.inputs, sizes(step.outputs, share), max(inside, default=0))
+        # XLA does not fuse through the masks and the shifts that neighbouring rows need.
+        fusible = None if step.nears else node
+        return Operation(fusible, step.inputs, sizes(step.outputs, share), max(inside, default=0))
 
     return Profile([Operation(None, (), first), *map(operation, steps)]).peak
 
