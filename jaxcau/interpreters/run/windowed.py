@@ -4,13 +4,14 @@ A step with two windows becomes two steps, each with variables of its own. Each 
 variable too, which stands for the rows that this step wants, and is cropped from those at hand.
 """
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxcau.interpreters.cuts.evaluating import Read, run_steps
 from jaxcau.interpreters.cuts.program import Step, Total, Var
@@ -56,7 +57,7 @@ def run_on_windows(
     def read(var: Var, cut: Cut | None) -> Array:
         return crops[var]() if var in crops else read_plain(var, cut)
 
-    spread = []
+    spread, reread = [], _read_on_several_windows(steps, windows)
     for step in steps:
         for number, window in enumerate(windows.of_step[step]):
             reads = enumerate(zip(step.inputs, step.reads, strict=True))
@@ -64,14 +65,30 @@ def run_on_windows(
             outputs = list(map(dataclasses.replace, step.outputs)) if number else step.outputs
             for var, copy in zip(step.outputs, outputs, strict=True):
                 copies.setdefault(var, {})[window] = copy
-            apply = functools.partial(_on_window, step.apply, window)
+            is_reread = not (step.folds_into or reread.isdisjoint(step.outputs))
+            apply = functools.partial(_on_window, step.apply, window, is_reread)
             spread.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, apply=apply))
     run_steps(spread, chunk, arrays, read, states)
     return lambda var, cut: read(operand(var, cut, windows.own(cut)), cut)
 
 
-def _on_window(apply: Callable[..., Any], window: Window, chunk: Chunk, *operands: Any) -> Any:
-    return apply(chunk if window == OWN else chunk.at(window), *operands)
+def _read_on_several_windows(steps: Sequence[Step], windows: Windows) -> set[Var]:
+    reads = {
+        (var, wanted(step, position, window))
+        for step in steps
+        for window in windows.of_step[step]
+        for position, var in enumerate(step.inputs)
+        if step.reads[position]
+    }
+    return {var for var, count in collections.Counter(var for var, _ in reads).items() if count > 1}
+
+
+def _on_window(
+    apply: Callable[..., Any], window: Window, is_reread: bool, chunk: Chunk, *operands: Any
+) -> Any:
+    results = apply(chunk if window == OWN else chunk.at(window), *operands)
+    # XLA would fuse the step into each shifted read. A stencil's work then grows exponentially.
+    return lax.optimization_barrier(results) if is_reread else results
 
 
 def _crop(chunk: Chunk, var: Var, cut: Cut, held: Mapping[Window, Array]) -> Array:
