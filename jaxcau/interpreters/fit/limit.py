@@ -1,9 +1,9 @@
 """Finding a plan that keeps a memory limit, by the compiler's count and not the model's.
 
 `fitting` proposes a plan for some room. The plan is compiled, and XLA's count either accepts it or
-shows how far the model is off. The next proposal is for a room that makes up for that. If none is
-accepted, the function itself and the plans with the least memory are compiled whatever the model
-says, since XLA may fuse away what the model counts.
+shows how far the model is off. The next proposal has thinner chunks, and the one after that is for
+a room that makes up for the error. If none is accepted, the function itself and the plans with the
+least memory are compiled whatever the model says, since XLA may fuse away what the model counts.
 
 Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within the limit.
 """
@@ -27,6 +27,7 @@ Measure = Callable[[Plan | None], Count | None]
 
 _MOST_CORRECTIONS = 6
 _MOST_LEAN_CUTTINGS = 3
+_MOST_SLOWDOWN_WHEN_THINNER = 1.25
 # A graph this small is quick to compile whole, even if the model gives that no chance.
 _FEW_NODES = 100
 # The rooms at which the least plan is looked for lie this far apart.
@@ -38,12 +39,14 @@ _CAUTION_WITHOUT_A_TRIAL = 1.5
 
 
 class Choice(NamedTuple):
-    """Enough to find a plan again without any trial. With neither field, it runs whole."""
+    """Enough to find a plan again without any trial. With no field, it runs whole."""
 
     room: float | None = None
     """The room for which the model gives the plan."""
     lean: int | None = None
     """Or its place among the plans with the least memory."""
+    thinned: float | None = None
+    """The argument of `Plan.thinner`, if that was applied to it."""
 
 
 def choose_plan(fitter: Fitter, measure: Measure) -> tuple[Choice, Plan | None]:
@@ -54,7 +57,8 @@ def choose_plan(fitter: Fitter, measure: Measure) -> tuple[Choice, Plan | None]:
 def recall_plan(fitter: Fitter, choice: Choice) -> Plan | None:
     if choice.lean is not None:
         return list(_lean_plans(fitter))[choice.lean]
-    return None if choice.room is None else fitter.search(choice.room)
+    plan = None if choice.room is None else fitter.search(choice.room)
+    return plan.thinner(choice.thinned) if plan and choice.thinned else plan
 
 
 class _Search:
@@ -114,11 +118,21 @@ class _Search:
                 if higher < _WORTH_CORRECTING * aim or not self._could_be_better(plan):
                     break
                 aim = higher
+            elif thinner := self._thinned(aim, plan):
+                return thinner if not best or self._is_worth_a_trial(thinner[1], best[1]) else best
             else:
                 # The error may be this plan's alone, so at first only half of it is made up for.
                 factor = max(ratio, 1 / _MOST_ERROR) ** (1 if number else 0.5)
                 too_large = aim = min(aim, plan.nbytes) * factor / MARGIN
         return best
+
+    def _thinned(self, aim: float, plan: Plan) -> tuple[Choice, Plan] | None:
+        """A chunk's bytes are the least certain. Thinner ones cost less than storing less does."""
+        above = (self._bytes(plan) - self._room) / 2
+        thinner, machine = plan.thinner(above), self._fitter.context.machine
+        is_as_fast = thinner.time(machine) <= _MOST_SLOWDOWN_WHEN_THINNER * plan.time(machine)
+        is_found = is_as_fast and self._fits(thinner)
+        return (Choice(room=aim, thinned=above), thinner) if is_found else None
 
     def _could_be_better(self, plan: Plan) -> bool:
         is_slow = plan.time(self._fitter.context.machine) > 2 * self._fitter.whole_work.total

@@ -11,7 +11,7 @@ from jaxcau.interpreters.graph.memory import bytes_of_a_step, profile_of
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan.footprint import Footprint, Item, bytes_in_step
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
-from jaxcau.interpreters.plan.speed import Machine, overhead
+from jaxcau.interpreters.plan.speed import Machine, dividing, overhead
 from jaxcau.interpreters.ways.chunks import Rows
 
 Replan = Callable[[Graph], "Plan | None"]
@@ -59,6 +59,17 @@ class Plan:
         yield self
         for plan in self._inner():
             yield from plan.all_plans()
+
+    def thinner(self, above: float) -> "Plan":
+        """The same with half the rows in each chunk that takes more than `above` bytes."""
+        sizes, footprint = dict(self.sizes), self.footprint
+        for rows, passes in self.schedule.by_rows.items():
+            is_free = not any(footprint.states[p] or p in self.recuts for p in passes)
+            widest = max(footprint.chunks[p].per_row for p in passes) * sizes[rows]
+            if is_free and not rows.chunk_size and widest > above:
+                sizes[rows] = dividing(rows.local_length, -(-sizes[rows] // 2))
+        bodies = {body: plan.thinner(above) for body, plan in self.bodies.items()}
+        return dataclasses.replace(self, sizes=sizes, bodies=bodies)
 
     @functools.cached_property
     def nbytes(self) -> float:
