@@ -12,6 +12,7 @@ SUITES = (
     "whole_batch",
     "no_axis",
     "loops",
+    "neighbours",
     "finding_axes",
     "limits",
     "accumulation",

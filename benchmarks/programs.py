@@ -4,6 +4,7 @@ Each function returns a function and the shapes of its arguments. With `by_hand`
 expert would write in its place, which gives the same numbers in less memory.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +38,12 @@ def in_blocks(f: Callable[..., Array], size: int, *xs: Array) -> Array:
     blocks = [x.reshape(-1, size, *x.shape[1:]) for x in xs]
     results = lax.map(jax.checkpoint(lambda block: f(*block)), blocks)
     return results.reshape(-1, *results.shape[2:])
+
+
+def summed_over(f: Callable[[Array], Any], xs: Array) -> Any:
+    """The sum of `f` of each of `xs`, in a loop."""
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(f, xs[0]))
+    return lax.scan(lambda total, x: (jax.tree.map(jnp.add, total, f(x)), None), zeros, xs)[0]
 
 
 def two_lengths(
@@ -206,3 +213,118 @@ def spectral_chain(
         return jnp.mean(u**2)
 
     return jax.value_and_grad(loss), ([shape(width, width)] * layers, shape(n, n, width))
+
+
+def stencil(n: int = 8192) -> Program:
+    """Three unrolled steps on one large periodic grid."""
+
+    def loss(u: Array) -> Array:
+        for _ in range(3):
+            u = diffuse(u)[0]
+        return jnp.sum(u**2)
+
+    return jax.value_and_grad(loss), (shape(n, n),)
+
+
+def u_net(
+    by_hand: bool = False, n: int = 4096, width: int = 32, rows: int = 256, overlap: int = 32
+) -> Program:
+    """One large image, with max pooling, upsampling and skip connections. By hand it has strips."""
+
+    def layer(x: Array, kernel: Array) -> Array:
+        order = "NHWC", "HWIO", "NHWC"
+        return jax.nn.relu(lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, order))
+
+    def error_of_each_row(p: dict[str, Any], image: Array) -> Array:
+        x, skipped, window = layer(image, p["first"]), [], (1, 2, 2, 1)
+        for kernel in p["down"]:
+            skipped.append(x)
+            x = layer(lax.reduce_window(x, -np.inf, lax.max, window, window, "VALID"), kernel)
+        for kernel, skip in zip(p["up"], skipped[::-1], strict=True):
+            x = layer(jnp.concatenate([x.repeat(2, 1).repeat(2, 2), skip], -1), kernel)
+        return jnp.mean((x @ p["last"] - image) ** 2, (0, 2, 3))
+
+    def loss_of_strip(p: dict[str, Any], image: Array, first: Array) -> Array:
+        height = rows + 2 * overlap
+        top = jnp.clip(first - overlap, 0, n - height)
+        errors = error_of_each_row(p, lax.dynamic_slice_in_dim(image, top, height, 1))
+        return lax.dynamic_slice_in_dim(errors, first - top, rows).sum() / n
+
+    def in_strips(p: dict[str, Any], image: Array) -> Any:
+        strip = functools.partial(jax.value_and_grad(loss_of_strip), p, image)
+        return summed_over(strip, jnp.arange(0, n, rows))
+
+    p = {
+        "first": shape(3, 3, 3, width),
+        "down": [shape(3, 3, width, width)] * 3,
+        "up": [shape(3, 3, 2 * width, width)] * 3,
+        "last": shape(width, 3),
+    }
+    whole = jax.value_and_grad(lambda p, image: error_of_each_row(p, image).mean())
+    return in_strips if by_hand else whole, (p, shape(1, n, n, 3))
+
+
+def decoder(
+    by_hand: bool = False,
+    batch: int = 1,
+    tokens: int = 16384,
+    width: int = 512,
+    heads: int = 8,
+    hidden: int = 2048,
+    layers: int = 24,
+    words: int = 32000,
+    scan: bool = True,
+    block: int = 256,
+) -> Program:
+    """A causal language model with the usual shifted loss, and no checkpoint."""
+
+    def norm(x: Array) -> Array:
+        return x * lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)
+
+    def layer(x: Array, w: dict[str, Array]) -> tuple[Array, None]:
+        q, k, v = ((norm(x) @ w[name]).reshape(*x.shape[:-1], heads, -1) for name in "qkv")
+
+        def mlp(x: Array) -> Array:
+            return (jax.nn.silu(norm(x) @ w["gate"]) * (norm(x) @ w["up"])) @ w["down"]
+
+        def attend(q: Array, positions: Array) -> Array:
+            mask = positions[:, None] >= jnp.arange(tokens)
+            return jax.nn.dot_product_attention(q, k, v, mask=mask)
+
+        if by_hand:
+            x += in_blocks(attend, block, q, jnp.arange(tokens)).reshape(x.shape) @ w["o"]
+            return x + in_blocks(mlp, block, x), None
+        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["o"]
+        return x + mlp(x), None
+
+    def encode(p: dict[str, Any], ids: Array) -> Array:
+        x, step = p["embed"][ids], jax.checkpoint(layer) if by_hand else layer
+        if scan:
+            return norm(lax.scan(step, x, p["layers"])[0])
+        return norm(functools.reduce(lambda x, w: step(x, w)[0], p["layers"], x))
+
+    def surprise(logits: Array, ids: Array) -> Array:
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), ids[..., None], -1)[..., 0]
+
+    def loss(p: dict[str, Any], ids: Array) -> Array:
+        return surprise((encode(p, ids) @ p["head"])[:, :-1], ids[:, 1:]).mean()
+
+    def share_of_one(p: dict[str, Any], ids: Array) -> Array:
+        rows = encode(p, ids), jnp.roll(ids, -1)
+        each = in_blocks(lambda x, labels: surprise(x @ p["head"], labels), block, *rows)
+        return each[:-1].mean() / batch
+
+    def one_at_a_time(p: dict[str, Any], ids: Array) -> Any:
+        one = functools.partial(jax.value_and_grad(share_of_one), p)
+        return summed_over(one, ids) if batch > 1 else one(ids[0])
+
+    sizes = dict.fromkeys("qkvo", (width, width))
+    sizes |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
+    w = {name: shape(*[layers] * scan, *size) for name, size in sizes.items()}
+    p = {
+        "embed": shape(words, width),
+        "head": shape(width, words),
+        "layers": w if scan else [w] * layers,
+    }
+    shapes = p, shape(batch, tokens, dtype=jnp.int32)
+    return one_at_a_time if by_hand else jax.value_and_grad(loss), shapes
