@@ -23,6 +23,8 @@ from jaxcau.primitives.shards import Shards
 # An axis is tried as the leading one if it is among the few that cut the most.
 _MOST_LEADING_AXES = 3
 _LEAST_SHARE_OF_A_LEADING_AXIS = 0.4
+# Two or three gain little: a gradient computes its forward part again, with overlaps of its own.
+_STRETCHES = 16, 8
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +52,11 @@ class Cutting:
             self.small,
             self.stretches,
         )
+
+    @functools.cached_property
+    def stretched(self) -> list["Cutting"]:
+        """The same in many stretches, and in fewer."""
+        return [dataclasses.replace(self, stretches=count) for count in _STRETCHES]
 
     @functools.cached_property
     def _in_need(self) -> list[Node]:

@@ -180,7 +180,7 @@ class Fitter:
                 self.context.effort_left -= len(cutting.axes.graph.nodes)
                 if self.context.effort_left < 0:
                     return best
-                if plan := self.for_cutting(cutting).fit(room, best or rival):
+                if plan := self._fit_stretches(cutting, room, best or rival):
                     outlines.add(cutting.outline)
                     best = self.judge.better(best, plan)
                     floor = self.for_cutting(cutting).planner.bare.floor if best is plan else floor
@@ -189,6 +189,16 @@ class Fitter:
             # To cut smaller values helps only if they take the room of something stored.
             if floor < room / 4:
                 break
+        return best
+
+    def _fit_stretches(self, cutting: Cutting, room: float, rival: Plan | None) -> Plan | None:
+        """Where overlaps grow wide, whole values may be stored to end their growth."""
+        best = self.for_cutting(cutting).fit(room, rival)
+        if self.depth or not self.for_cutting(cutting).overlaps_much(best, room):
+            return best
+        for other in cutting.stretched:
+            if plan := self.for_cutting(other).fit(room, best or rival):
+                best = self.judge.better(best, plan)
         return best
 
     def _is_good(self, plan: Plan) -> bool:

@@ -17,7 +17,7 @@ from jaxcau.interpreters.graph.memory import bytes_of_a_step
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.footprint import Footprint
-from jaxcau.interpreters.plan.planner import Planner
+from jaxcau.interpreters.plan.planner import MOST_WORK, Planner
 from jaxcau.interpreters.plan.plans import Plan, Recut, time_of_pass
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.speed import Pace
@@ -68,6 +68,14 @@ class CuttingFitter:
                 if not (plan.recuts or plan.bodies):
                     break
         return best
+
+    def overlaps_much(self, plan: Plan | None, room: float) -> bool:
+        """Whether overlaps take much of the time of its `plan`, or may be why there is none."""
+        bare = self.planner.bare
+        if bare.floor > room or not any(p.overlap_work.total for p in bare.schedule.passes):
+            return False
+        own = sum(item.work.total for item in plan.schedule.items) if plan else 0
+        return not plan or plan.work.total > (1 + _MOST_OVERLAP / 2) * own
 
     def _storages(self, room: float, rival: Plan | None) -> Iterator[Storage]:
         """The few that are worth trying, with less and less work left to their chunks.
@@ -141,8 +149,11 @@ class CuttingFitter:
         def time(size: int, recuts: dict[PlannedPass, Recut]) -> float:
             return sum(time_of_pass(p, size, recuts.get(p), machine) for p in passes)
 
-        overlaps = sum(pass_.overlap_work.total for pass_ in passes) * rows.length / (plain or 1)
-        if plain and overlaps > _MOST_OVERLAP * time(plain, {}) and not self._parent.depth:
+        def overlaps(size: int) -> float:
+            return sum(pass_.overlap_work.total for pass_ in passes) * rows.length / size
+
+        may_tile = not self._parent.depth and self.cutting.stretches == 1
+        if plain and may_tile and overlaps(plain) > _MOST_OVERLAP * time(plain, {}):
             # Thin strips are mostly overlap. Wider ones that are cut again make tiles.
             sizes = sizing.sizes_for_tiles(rows, plain, pace)
             tiles = ((size, self._recuts(footprint, passes, size, room)) for size in sizes)
@@ -157,6 +168,8 @@ class CuttingFitter:
         has_states = any(footprint.states[pass_] for pass_ in passes)
         is_shallow = self._parent.depth < (_MOST_DEPTH_ALONG_STEPS if has_states else _MOST_DEPTH)
         for size in sizing.sizes_to_cut_again(footprint, passes, pace, room) if is_shallow else ():
+            if overlaps(size) > MOST_WORK * sum(pass_.work.total for pass_ in passes):
+                continue
             if (recuts := self._recuts(footprint, passes, size, room)) is not None:
                 if not plain or _LEAST_GAIN_OF_A_RECUT * time(size, recuts) < time(plain, {}):
                     return size, recuts

@@ -165,7 +165,7 @@ class Chain:
             x: n for n, link in enumerate(self._links) for node in link.nodes for x in node.outputs
         }
         first_copies: dict[Value, Array] = {}
-        position, reached, has_turned = self._turn, 0, False
+        position, awaited, reached, has_turned = self._turn, self._turn, 0, False
 
         def evaluate(nodes: list[Node], after: list[Value] | None = None) -> None:
             made = dict.fromkeys(value for node in nodes for value in node.outputs)
@@ -201,9 +201,9 @@ class Chain:
             else:
                 evaluate(
                     [node for node in nodes if node not in self._single],
-                    self._latest(position) if has_turned else None,
+                    self._latest(awaited, position) if has_turned else None,
                 )
-                has_turned = False
+                awaited, has_turned = position, False
         return [first_copies.get(x, arrays.get(x, x.constant)) for x in graph.outputs]
 
     def _reads_from(self, link_of: dict[Value, int], first: int, node: Node) -> bool:
@@ -211,11 +211,16 @@ class Chain:
         least = max(link.residuals for link in self._links) / _UNITS
         return all(link_of.get(x, first) >= first for x in node.inputs if x.nbytes > least)
 
-    def _latest(self, position: int) -> list[Value]:
-        """The largest value that the nodes after the peak hand on at this `position`."""
+    def _latest(self, since: int, position: int) -> list[Value]:
+        """The largest value that is handed on at this `position`, and the results just before it.
+
+        Nothing else waits for a weight's gradient, so XLA would put it off and hold its operands.
+        """
         alive = (b for b in self._profile.buffers if self._turn <= b.first < position <= b.last)
         latest = max(alive, key=lambda buffer: (buffer.size, buffer.first), default=None)
-        return [latest.key] if latest and isinstance(latest.key, Value) else []
+        largest = [latest.key] if latest and isinstance(latest.key, Value) else []
+        made = {x for node in self._graph.nodes[since:position] for x in node.outputs}
+        return largest + [x for x in self._graph.outputs if x in made and x.nbytes]
 
 
 def _not_before(x: Array, earlier: list[Array]) -> Array:
