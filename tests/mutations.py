@@ -248,13 +248,13 @@ MUTATIONS = {
     ),
     "a stored value is freed by its first reader": Mutation(
         "interpreters/plan/schedule.py",
-        "last_recall[var, source[var]] = pass_",
-        "last_recall.setdefault((var, source[var]), pass_)",
+        "readers[-1].freed.append(var)",
+        "readers[0].freed.append(var)",
         WHOLE_BATCH,
         "any_chunk_size",
     ),
     "a stored value is never freed": Mutation(
-        "interpreters/plan/schedule.py", "        reader.freed.append(var)\n", "", FREEING
+        "interpreters/plan/schedule.py", "            readers[-1].freed.append(var)\n", "", FREEING
     ),
     "a reused buffer is read a chunk late": Mutation(
         "interpreters/run/loops.py", "fetch(stored, step + 1)", "fetch(stored, step)", FREEING
@@ -334,7 +334,8 @@ FAMILIES = [
     ),
     ("products", "jnp.diff(ends, prepend=0)", "ends", "ragged"),
     ("windows", ' and tuple(params["padding"][axis]) == (0, 0)', "", "window"),
-    ("slices", "shape[axis] - 1 - piece.positions", "shape[axis] - piece.positions", "rev"),
+    ("slices", "Sliding(axis, -starts[axis]", "Sliding(axis, 1 - starts[axis]", "neighbours"),
+    ("sliding", "x = piece.filled(x, self.near(), length, fill)", "pass", "neighbours"),
     ("indexing", 'if node.params["mode"] == Mode.CLIP:', "if False:", "scatter"),
     ("sequences", "0 if reverse else -1", "-1", "cum"),
     ("random_bits", "(first ^ second)", "first", "random"),

@@ -158,6 +158,8 @@ FLAT = {
     "rows alone": lambda w, x: narrow(hidden(w, x)) / len(x),
     "two norms": lambda w, x: narrow(norm(jnp.sin(norm(hidden(w, x))))),
     "norm and dropout": dropped,
+    "roll": lambda w, x: narrow(jnp.roll(hidden(w, x), 1, 0) * hidden(w, x)),
+    "cumprod": lambda w, x: narrow(jnp.cumprod(1 + hidden(w, x), 0)),
     "checkpointed norm": jax.checkpoint(dropped),
     "masked mean": masked_mean,
     "categorical": lambda w, x: narrow(hidden(w, x)) * jax.random.categorical(KEY, hidden(w, x)),
@@ -221,11 +223,9 @@ def converging(w, x):
 
 
 WHOLE = {
-    "roll": lambda w, x: jnp.roll(hidden(w, x), 1, 0) * hidden(w, x),
     "sort": lambda w, x: jnp.sort(hidden(w, x), 0) * x[:, :1],
     "median": lambda w, x: hidden(w, x) - jnp.median(hidden(w, x), 0),
     "shuffle": lambda w, x: hidden(w, x)[jax.random.permutation(KEY, len(x))],
-    "cumprod": lambda w, x: jnp.cumprod(1 + hidden(w, x), 0),
     "segment maxima": lambda w, x: jax.ops.segment_max(hidden(w, x), jnp.arange(len(x)) % 3, 3),
     "a long scan of norms": lambda w, x: layers(
         w, x, lambda h, s: (h + s * (h - h.mean(0)) / 9, None), 20

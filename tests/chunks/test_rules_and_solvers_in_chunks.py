@@ -232,6 +232,18 @@ def test_the_memory_of_a_solve_follows_the_chunk():
     assert temporary_bytes(jax.grad(loss), 1.0, shaped(2**16)) < 2**16 * 4 * 8
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_solves_under_plain_vmap_are_held_whole_and_the_warning_gives_the_cure():
+    def gradient(vmap):
+        return jax.grad(lambda rate, starts: jnp.mean(vmap(decay, (None, 0))(rate, starts) ** 2))
+
+    args = 1.0, shaped(200_000)
+    with pytest.warns(jaxcau.WholeBatchWarning, match="use jaxcau.vmap_chunked in place of that"):
+        jax.jit(jaxcau.chunked(gradient(jax.vmap), (None, 0), chunk_size=1024)).lower(*args)
+    cured = gradient(functools.partial(vmap_chunked, chunk_size=1024))
+    assert temporary_bytes(cured, *args) < 22 * 2**20
+
+
 @pytest.mark.parametrize("over", ["chunks", "kinds"])
 def test_a_run_time_check_raises_for_one_bad_example(over):
     checked = lambda x: eqx.error_if(x, x > 2, "too large")

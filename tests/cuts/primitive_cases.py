@@ -78,8 +78,8 @@ exact("reshape", 3, lambda x: lax.reshape(x, (18, 4), (2, 1, 0)), CUBE, title="t
 exact("stack", 2, lambda x: jnp.stack([x, -x], 1), X)
 exact("unstack", 2, lambda x: jnp.unstack(x, axis=1), CUBE)
 exact("tile", 2, lambda x: jnp.tile(x, (2, 3)), X)
-exact("concatenate", 2, lambda x, y: jnp.concatenate([x, y, x]), X, floats(12, 4))
-exact("split", 2, lambda x: jnp.split(x, [4]), LONG)
+exact("concatenate", 3, lambda x, y: jnp.concatenate([x, y, x]), X, floats(12, 4))
+exact("split", 2, lambda x: jnp.split(x, 3), LONG)
 
 # Slices
 exact("slice", 4, lambda x: x[4:], LONG, title="of blocks")
@@ -137,10 +137,10 @@ def convolution(title, count, lhs, rhs, strides=(1,), padding="SAME", **options)
     case("conv_general_dilated", count, function, floats(*lhs), floats(*rhs), title=title)
 
 
-convolution("strided", 3, (4, 7, 2), (3, 2, 6), (2,), rhs_dilation=(2,))
-convolution("transposed", 3, (4, 3, 2), (3, 2, 2), padding=[(2, 1)], lhs_dilation=(2,))
-convolution("feature groups", 4, (2, 5, 8), (3, 2, 12), feature_group_count=4)
-convolution("batch groups", 4, (8, 5, 2), (3, 2, 12), batch_group_count=4)
+convolution("strided", 4, (4, 7, 2), (3, 2, 6), (2,), rhs_dilation=(2,))
+convolution("transposed", 4, (4, 3, 2), (3, 2, 2), padding=[(2, 1)], lhs_dilation=(2,))
+convolution("feature groups", 5, (2, 5, 8), (3, 2, 12), feature_group_count=4)
+convolution("batch groups", 5, (8, 5, 2), (3, 2, 12), batch_group_count=4)
 convolution("pointwise", 4, (2, 6, 2), (1, 2, 3))
 convolution("one window", 4, (2, 6, 2), (6, 2, 3), padding="VALID")
 
@@ -151,13 +151,13 @@ def pooled(x, first=-np.inf, combine=lax.max):
 
 
 IMAGES = floats(6, 8, 3)
-exact("reduce_window_max", 2, pooled, IMAGES)
+exact("reduce_window_max", 3, pooled, IMAGES)
 padded = lambda x: lax.reduce_window(x, -np.inf, lax.max, (2, 1), (2, 1), [(1, 1), (0, 0)])
-exact("reduce_window_max", 1, padded, X, title="padded")
-case("reduce_window_sum", 2, lambda x: pooled(x, 0.0, lax.add), IMAGES)
-case("reduce_window", 2, lambda x: pooled(x, 1.0, lax.mul), IMAGES)
-case("select_and_scatter_add", 2, jax.grad(lambda x: jnp.sum(pooled(x) ** 2)), IMAGES)
-exact("select_and_gather_add", 2, lambda x: jax.jvp(pooled, (x,), (2 * x,))[1], IMAGES, x64=True)
+exact("reduce_window_max", 2, padded, X, title="padded")
+case("reduce_window_sum", 3, lambda x: pooled(x, 0.0, lax.add), IMAGES)
+case("reduce_window", 3, lambda x: pooled(x, 1.0, lax.mul), IMAGES)
+case("select_and_scatter_add", 3, jax.grad(lambda x: jnp.sum(pooled(x) ** 2)), IMAGES)
+exact("select_and_gather_add", 3, lambda x: jax.jvp(pooled, (x,), (2 * x,))[1], IMAGES, x64=True)
 
 # Gathers and scatters
 for mode in "fill", "clip":

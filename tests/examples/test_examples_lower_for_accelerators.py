@@ -9,12 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from checkpoints import small_llama
 from flax import nnx
 from helpers import assert_close, compilations, normal, shaped
 from jax.sharding import AxisType
 
 import jaxcau
-from examples import bodies, contrastive, digits, finetune, flax_step, logistic, resnet, rl, vmc
+from examples import (
+    bodies,
+    contrastive,
+    digits,
+    finetune,
+    flax_step,
+    inversion,
+    large_image,
+    logistic,
+    long_context,
+    resnet,
+    rl,
+    vmc,
+)
 from jaxcau.interop import nnx_chunked
 
 KEY = jax.random.key(0)
@@ -83,6 +97,23 @@ def nnx_step():
     return step, (state, DIGITS)
 
 
+def inversion_step():
+    step = jaxcau.chunked(jax.grad(inversion.misfit), (None, 0), chunk_size=10)
+    return step, (shaped(8, 8), shaped(40, len(inversion.SOURCES), inversion.MICROPHONES))
+
+
+def large_image_step():
+    def step(image, model):
+        return jax.grad(large_image.confidence, has_aux=True)(image, model.eval())
+
+    return jaxcau.chunked(step, (0, None), chunk_size=32), (shaped(128, 8, 3), resnet_step()[1][0])
+
+
+def long_context_step():
+    step = jaxcau.chunked(jax.grad(long_context.loss), (None, 0), chunk_size=4)
+    return step, (long_context.stacked(small_llama()), shaped(16, dtype=np.int32))
+
+
 def logistic_step():
     """The script streams it from Python, which cannot be exported. `chunked` has the same cuts."""
     step = jaxcau.chunked(jax.value_and_grad(logistic.loss), (None, 0, 0), chunk_size=4)
@@ -121,6 +152,9 @@ STEPS = {
     "distributed": distributed_step,
     "finetune": finetune_step,
     "flax_step": nnx_step,
+    "inversion": inversion_step,
+    "large_image": large_image_step,
+    "long_context": long_context_step,
     "logistic": logistic_step,
     "resnet": resnet_step,
     "resnet_vs_pytorch": resnet_in_chunks_step,

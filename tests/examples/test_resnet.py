@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checkpoints import small_resnet
 from helpers import assert_close, normal
 from jax import lax
 from PIL import Image
@@ -14,30 +15,6 @@ from examples import resnet
 
 def shapes(*args, **options):
     return jax.eval_shape(lambda: resnet.ResNet18(*args, key=jax.random.key(0), **options))
-
-
-def checkpoint(width=2, num_classes=5):
-    rng, tensors = np.random.default_rng(0), {}
-
-    def add(conv, norm, in_features, features, size):
-        shape = features, in_features, size, size
-        tensors[f"{conv}.weight"] = rng.normal(size=shape) / np.sqrt(in_features * size**2)
-        for name in "weight", "bias", "running_mean", "running_var":
-            tensors[f"{norm}.{name}"] = rng.uniform(0.1 if "mean" in name else 0.5, 1, features)
-        tensors[f"{norm}.num_batches_tracked"] = np.array(7)
-
-    add("conv1", "bn1", 3, width, 7)
-    previous = width
-    for stage, index in np.ndindex(4, 2):
-        block, features = f"layer{stage + 1}.{index}", width * 2**stage
-        add(f"{block}.conv1", f"{block}.bn1", previous, features, 3)
-        add(f"{block}.conv2", f"{block}.bn2", features, features, 3)
-        if previous != features:
-            add(f"{block}.downsample.0", f"{block}.downsample.1", previous, features, 1)
-        previous = features
-    tensors["fc.weight"] = rng.normal(size=(num_classes, previous))
-    tensors["fc.bias"] = rng.normal(size=num_classes)
-    return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
 def reference(tensors, images):
@@ -67,7 +44,7 @@ def reference(tensors, images):
 
 
 def test_a_training_step_of_a_loaded_network():
-    tensors, images = checkpoint(), normal(0, 4, 64, 48, 3)
+    tensors, images = small_resnet(), normal(0, 4, 64, 48, 3)
     model = resnet.with_torch_weights(shapes(5, width=2), tensors)
     step = jax.jit(lambda model, xs: jax.vmap(model.call_and_update, out_axes=(0, None))(xs))
     logits, model = step(model, images)
@@ -87,12 +64,12 @@ def test_the_usual_number_of_parameters(num_classes, small_images, count):
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused():
-    model, tensors = shapes(5, width=2), checkpoint()
+    model, tensors = shapes(5, width=2), small_resnet()
     tensors["head.bias"] = tensors.pop("fc.bias")
     with pytest.raises(ValueError, match=r"lacks \['fc.bias'\] and has no use for \['head.bias'\]"):
         resnet.with_torch_weights(model, tensors)
     with pytest.raises(ValueError, match=r"fc.weight has shape \(16, 6\) in the checkpoint"):
-        resnet.with_torch_weights(model, checkpoint(num_classes=6))
+        resnet.with_torch_weights(model, small_resnet(num_classes=6))
 
 
 def test_a_photograph_is_cropped_to_its_centre_and_normalised(tmp_path):

@@ -42,7 +42,7 @@ def test_between_two_convolutions(name):
 def test_an_associative_scan():
     f = with_gradient(interleaved)
     check(f, jaxcau.chunked(f, (None, 0), chunk_size=7), *arguments(37))
-    assert holds_nothing_wide(f)
+    assert holds_nothing_wide(f, 2**17 + 3)  # Its strides make a chunk of about √rows.
 
 
 def chain(seed):

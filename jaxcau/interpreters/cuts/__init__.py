@@ -21,6 +21,8 @@ Read `cutting` first, which calls the others. In the order of the work:
     control_flow    adds the options of `scan`, `while` and `cond`, with `bodies` and `fission`
     choosing        picks one option for each equation
     demands         makes the exceptions: what runs whole after all, or under two options
+    edges           serves that with the few rows that a `roll` takes from the far end
+    overlaps        decides which neighbouring rows a chunk computes, and which it reads back
     ties            finds what recomputation would break, such as `v == max(v)`
     protections     decides what to store or correct for those
     building        emits the steps of a `program.Program`, which `evaluating` can run

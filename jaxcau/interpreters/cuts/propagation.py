@@ -403,6 +403,8 @@ class Propagation:
             < length**2
         ):
             return [regrouped(operand, best)]
+        if any(isinstance(e, Near) and e.axis == cut.axis and e.stride > 1 for e in entries):
+            return []  # Strides have left few enough rows to hold.
 
         # Otherwise, look in each output for an axis of the same length, or else a similar axis.
         guesses = []

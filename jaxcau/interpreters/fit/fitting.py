@@ -20,12 +20,12 @@ Invariant: the answer depends on the graph and the room alone, and not on what w
 import dataclasses
 import functools
 import math
-import sys
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
 from jaxcau.interpreters.cuts.propagation import Seeds
 from jaxcau.interpreters.fit.comparing import Judge
+from jaxcau.interpreters.fit.context import Context, Level
 from jaxcau.interpreters.fit.one_cutting import CuttingFitter
 from jaxcau.interpreters.fit.variants import seeds_in, with_loops_rewritten
 from jaxcau.interpreters.fit.whole_arrays import SMALL, holds_something_wide
@@ -36,8 +36,6 @@ from jaxcau.interpreters.loops.chains import Chain
 from jaxcau.interpreters.loops.copying import Rewritten
 from jaxcau.interpreters.plan.planner import MOST_WORK
 from jaxcau.interpreters.plan.plans import Plan
-from jaxcau.interpreters.plan.speed import Machine
-from jaxcau.primitives.chunked import Chunking
 
 # Values of less than this share of the room are not worth cutting.
 _NEGLIGIBLE = 1 / 256
@@ -48,22 +46,6 @@ _MOST_PEAKS = 4
 _FEW_UNROLLED_STEPS, _GAIN_FROM_UNROLLING = 4, 0.8
 # One search may go through this many nodes for each that the graph has, and some more.
 _EFFORT_PER_NODE, _EFFORT_FOR_ANY_GRAPH = 150, 30_000
-
-
-@dataclasses.dataclass
-class Context:
-    """What all the levels of the recursion share."""
-
-    chunking: Chunking
-    machine: Machine
-    effort_left: float = math.inf
-    """It is counted in nodes, and not in seconds, so that every host finds the same plan."""
-    chunks: dict[Hashable, "Fitter"] = dataclasses.field(default_factory=dict)
-    """By what a chunk computes. The layers of a network are then planned once."""
-
-    def say(self, text: str) -> None:
-        if self.chunking.progress:
-            print(f"{self.chunking.name}, planning: {text}", file=sys.stderr, flush=True)
 
 
 class Fitter:
@@ -101,7 +83,7 @@ class Fitter:
             self._cuttings[cutting] = CuttingFitter(cutting, self)
         return self._cuttings[cutting]
 
-    def for_chunk(self, graph: Graph) -> "Fitter":
+    def for_chunk(self, graph: Graph) -> Level:
         chunks, key = self.context.chunks, (graph.fingerprint(), self.depth)
         if key not in chunks:
             chunks[key] = Fitter(Cutter(graph, Seeds()), self.context, self.depth + 1)

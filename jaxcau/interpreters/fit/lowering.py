@@ -16,7 +16,8 @@ from jax import Array
 from jaxcau.interpreters.cuts.cutting import Cutter
 from jaxcau.interpreters.cuts.propagation import named_seeds
 from jaxcau.interpreters.fit import explaining, limit, whole_arrays
-from jaxcau.interpreters.fit.fitting import Context, Fitter
+from jaxcau.interpreters.fit.context import Context
+from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.trials import Count, Placement, Trials, temporary_bytes
 from jaxcau.interpreters.graph.flattening import flatten

@@ -7,11 +7,11 @@ each body of a loop, that is still too large.
 import functools
 import math
 from collections.abc import Container, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from jaxcau.interpreters.cuts.cutting import Cutting
 from jaxcau.interpreters.cuts.program import Step
 from jaxcau.interpreters.fit import sizing
+from jaxcau.interpreters.fit.context import Level
 from jaxcau.interpreters.fit.wording import show_bytes
 from jaxcau.interpreters.graph.memory import bytes_of_a_step
 from jaxcau.interpreters.graph.nodes import Graph
@@ -25,9 +25,6 @@ from jaxcau.interpreters.plan.storage import Storage
 from jaxcau.interpreters.run.chunk_work import graph_of_chunk
 from jaxcau.interpreters.ways.chunks import Rows
 
-if TYPE_CHECKING:
-    from jaxcau.interpreters.fit.fitting import Fitter
-
 # Cutting a chunk again must be this much faster than thin chunks, since it mostly adds work.
 _LEAST_GAIN_OF_A_RECUT = 1.25
 # Tiles are tried if overlaps would take this share of the time.
@@ -39,11 +36,11 @@ _MOST_DEPTH, _MOST_DEPTH_ALONG_STEPS = 3, 20
 class CuttingFitter:
     """Finds plans for one cutting. It remembers all that does not depend on the room."""
 
-    def __init__(self, cutting: Cutting, parent: "Fitter") -> None:
+    def __init__(self, cutting: Cutting, parent: Level) -> None:
         self.cutting, self._parent, self._context = cutting, parent, parent.context
         self.planner = Planner(cutting.program, parent.context.chunking.recompute)
-        self._bodies: dict[Graph, Fitter] = {}
-        self._chunks: dict[tuple[PlannedPass, int], Fitter] = {}
+        self._bodies: dict[Graph, Level] = {}
+        self._chunks: dict[tuple[PlannedPass, int], Level] = {}
 
     @functools.cached_property
     def paces(self) -> dict[Rows, Pace]:
@@ -202,7 +199,7 @@ class CuttingFitter:
             return None
         return Recut(plan, border, functools.partial(self._replan, room - border, fitter, plan))
 
-    def _replan(self, room: float, usual: "Fitter", plan: Plan, graph: Graph) -> Plan | None:
+    def _replan(self, room: float, usual: Level, plan: Plan, graph: Graph) -> Plan | None:
         fitter = self._parent.for_chunk(graph)
         if fitter is usual:
             return plan
@@ -210,7 +207,7 @@ class CuttingFitter:
             return None
         return fitter.search(room) or fitter.search(2 * room)
 
-    def _for_body(self, body: Graph) -> "Fitter":
+    def _for_body(self, body: Graph) -> Level:
         if body not in self._bodies:
             seeds = self.cutting.leading.seeds(body.all_values())
             self._bodies[body] = self._parent.for_body(body, seeds)

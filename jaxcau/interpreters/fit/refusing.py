@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.program import Form, Total, Var
-from jaxcau.interpreters.fit.whole_arrays import WholeArray, whole_arrays
+from jaxcau.interpreters.fit.whole_arrays import WholeArray, advice_on_solvers, whole_arrays
 from jaxcau.interpreters.fit.wording import MOST_LISTED, show_bytes, show_chunks
 from jaxcau.interpreters.graph.costs import VIEWS
 from jaxcau.interpreters.graph.nodes import Node
@@ -40,6 +40,7 @@ def refusal(chunking: Chunking, plan: Plan, least: float, whole: float) -> NoPla
         f"needs {needed} bytes{in_units}. {as_it_is}"
         "Raise the limit, or change what takes the most:",
         *(text for _, text in obstacles[:MOST_LISTED]),
+        *advice_on_solvers(plan),
     ]
     if chunking.reserved:
         lines.append(

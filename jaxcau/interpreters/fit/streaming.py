@@ -15,7 +15,8 @@ from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
 from jaxcau.interpreters.cuts.program import Form, Step, Var
 from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
-from jaxcau.interpreters.fit.fitting import Context, Fitter
+from jaxcau.interpreters.fit.context import Context
+from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.trials import Count, temporary_bytes
 from jaxcau.interpreters.fit.whole_arrays import (

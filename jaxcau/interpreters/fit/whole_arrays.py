@@ -14,6 +14,7 @@ from jaxcau.interpreters.graph.nodes import Graph, Node
 from jaxcau.interpreters.plan.condensing import widest_inside
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.plan.schedule import Schedule
+from jaxcau.interpreters.ways.families.foreign import EQUINOX_REDUCTIONS
 from jaxcau.jaxprs import known
 
 # Below the first size nothing is worth a warning. Above the second, even what is narrow is.
@@ -110,6 +111,19 @@ def _least_worth_a_warning(plan: Plan) -> int:
     return max(SMALL, min(widest // NARROW + 1, _LARGE))
 
 
+def advice_on_solvers(plan: Plan) -> list[str]:
+    """A line for the first loop of `plan` that is whole because its rows decide together."""
+    for step in (step for own in plan.all_plans() for step in own.schedule.whole_steps):
+        inner = (node for body in step.bodies for node in body.all_nodes())
+        if step.node.name == "while" and any(node.name in EQUINOX_REDUCTIONS for node in inner):
+            return [
+                f"The while at {step.node.user_line()} asks all its rows whether to go on, so no "
+                "chunk can run it alone. If it is a solver under jax.vmap, use "
+                "jaxcau.vmap_chunked in place of that."
+            ]
+    return []
+
+
 def warn_of_whole_arrays(name: str, plan: Plan, arrays: Iterable[WholeArray]) -> None:
     """Warn of those `arrays` that are large enough to spoil the saving from chunks."""
     least = _least_worth_a_warning(plan)
@@ -120,7 +134,7 @@ def warn_of_whole_arrays(name: str, plan: Plan, arrays: Iterable[WholeArray]) ->
             f"along it, or its result meets something that was selected from its rows:\n"
             f"  {listed}\nThe result is exact, but its memory grows with the batch. Apply the "
             "operation to something narrower, or outside. For a foreign primitive, see "
-            "jaxcau.extend.register_cuts.",
+            + " ".join(["jaxcau.extend.register_cuts.", *advice_on_solvers(plan)]),
             WholeBatchWarning,
             stacklevel=2,
         )
