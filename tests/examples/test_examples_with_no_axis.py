@@ -23,7 +23,7 @@ def test_the_misfit_of_the_inversion_falls(capsys):
 
 
 def test_an_unstable_simulation_is_refused():
-    with pytest.raises(ValueError, match="unstable in 100 steps. Take 204 or more"):
+    with pytest.raises(ValueError, match=r"unstable in 100 steps\. Take 204 or more"):
         inversion.main(steps=100)
 
 

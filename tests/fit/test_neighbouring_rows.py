@@ -1,12 +1,19 @@
 """Shifts, pads, strides and windows are cut along their own axis, and nothing changes."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, normal, shaped, temporary_bytes
+from helpers import assert_close, assert_equal, normal, optimised, shaped, temporary_bytes
+from jax import lax
+from jax.extend.core import Primitive
+from jax.sharding import AxisType
 from neighbour_programs import BETWEEN, MOVES, interleaved, random_chain, with_gradient
 
 import jaxcau
+from benchmarks import programs
+from benchmarks.counting import count_products
+from jaxcau import extend
 
 WIDTH = 64
 
@@ -54,3 +61,120 @@ def chain(seed):
 def test_a_random_chain(seed):
     f, rows, size = chain(seed)
     check(f, jaxcau.chunked(f, (None, 0), chunk_size=size), *arguments(rows))
+
+
+MIXED = MOVES["roll"], MOVES["strided"], MOVES["diff"]
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(axis_type):
+    f, (weights, x) = with_gradient(MOVES["roll"], MOVES["same"], MOVES["mirror"]), arguments(104)
+    expected = jax.jit(f)(weights, x)
+    cut = jaxcau.chunked(f, (None, 0), chunk_size=5, axis_0_is_sharded="data")
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
+        actual = jax.jit(cut)(weights, jax.device_put(x, jax.P("data")))
+    assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_streamed_reads_only_a_window_at_a_time():
+    f, (weights, x), lengths = with_gradient(*MIXED), arguments(1001), []
+
+    class Source:
+        shape, dtype = x.shape, x.dtype
+
+        def __getitem__(self, key):
+            lengths.append(len(rows := np.asarray(x)[key]))
+            return rows
+
+    actual = jaxcau.streamed(f, (None, 0), chunk_size=100)(weights, Source())
+    assert_close(actual, jax.jit(f)(weights, x), rtol=1e-3, atol=1e-4)
+    assert max(lengths) < 150
+
+
+def test_inside_a_loop():
+    def f(u):
+        def step(u, _):
+            wide = jnp.tanh(u[..., None] * jnp.linspace(0, 1, 64))
+            return (jnp.roll(wide, 1, 0) * jnp.roll(wide, -1, 0)).cumsum(-1).mean(-1) / 9 + u, None
+
+        return lax.scan(step, u, length=3)[0].sum()
+
+    cut, u = jaxcau.chunked(jax.grad(f), "auto", memory_limit="256KiB"), normal(0, 4001)
+    check(jax.grad(f), cut, u)
+    assert temporary_bytes(cut, u) <= 2**18 < temporary_bytes(jax.grad(f), u) / 8
+
+
+def test_rows_beyond_the_ends_leak_no_nan():
+    def f(x):
+        h = 1 / jnp.sqrt(x)  # It is infinite for the zeros that pad a chunk.
+        return jnp.sum(jnp.log(h[2:] * h[:-2]) + jnp.roll(h, 1, 0)[2:])
+
+    step = jax.value_and_grad(f)
+    check(step, jaxcau.chunked(step, chunk_size=4), np.abs(normal(0, 23, 2)) + 0.5)
+
+
+def test_a_peak_still_equals_the_maximum_around_it():
+    def peaks(w, x):
+        h = x @ w
+        h = (h - h.mean(0)) / h.std(0)
+        around = lax.reduce_window(h, -np.inf, lax.max, (5, 1), (1, 1), "SAME")
+        return (h == around).sum(0), jnp.isnan(jnp.sqrt(around - h)).sum()
+
+    args = normal(0, 8, 64), normal(1, 323, 8)
+    cut = jaxcau.chunked(peaks, (None, 0), chunk_size=16)
+    assert_equal(optimised(cut)(*args), optimised(peaks)(*args))
+
+
+def test_a_foreign_primitive_with_neighbours():
+    def halve(x):
+        padded = jnp.pad(x, [(1, 1), (0, 0)], constant_values=7)
+        return padded[:-2:2] - padded[1:-1:2] * padded[2::2]
+
+    halve_p = Primitive("halve")
+    halve_p.def_abstract_eval(lambda x: x.update(shape=((x.shape[0] + 1) // 2, *x.shape[1:])))
+    extend.implement(halve_p, halve)
+    apply = lambda piece, x: [x[:-2:2] - x[1:-1:2] * x[2::2]]
+    extend.register_cuts(halve_p, lambda x: [extend.Way([extend.Near(0, -1, 0, 2, 7)], [0], apply)])
+
+    f = lambda halve: lambda w, x: jnp.sin(halve(jnp.tanh(halve(x @ w)))).sum(1)
+    cut = jaxcau.chunked(f(halve_p.bind), (None, 0), chunk_size=8)
+    check(f(halve), cut, normal(0, 3, 4), normal(1, 101, 3))
+    assert temporary_bytes(cut, shaped(3, WIDTH), shaped(2**15, 3)) < 2**15 * WIDTH
+
+
+SMALL_DECODER = {"tokens": 251, "width": 8, "heads": 2, "hidden": 24, "layers": 2, "words": 301}
+
+
+@pytest.mark.parametrize(
+    ("program", "limit", "said"),
+    [
+        (programs.stencil(211), "160KiB", "1 pass"),
+        (programs.u_net(n=328, width=4), "1MiB", "cuts each chunk again"),
+        (programs.decoder(**SMALL_DECODER), "256KiB", r"float32[1, 251, 301]"),
+        (programs.decoder(batch=3, scan=False, **SMALL_DECODER), "512KiB", "251 rows"),
+    ],
+    ids=["stencil", "u-net in tiles", "decoder", "unrolled decoder"],
+)
+def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit, said):
+    f, shapes = program
+    cut = jaxcau.chunked(f, "auto", memory_limit=limit)
+    check(f, cut, *programs.filled(shapes, 0.4))
+    assert said in jaxcau.explain(cut, *shapes)
+
+
+@pytest.mark.parametrize(
+    ("program", "limit", "most_work"),
+    [
+        (programs.stencil(), 128, None),
+        (programs.u_net(), 1536, 1.35),
+        (programs.decoder(), 1536, 1.6),
+        (programs.decoder(batch=8, tokens=8192, layers=4, scan=False), 928, 1.5),
+    ],
+    ids=["stencil", "u-net", "decoder", "unrolled decoder"],
+)
+def test_a_program_at_full_size(program, limit, most_work):
+    f, shapes = program
+    lowered = jax.jit(jaxcau.chunked(f, "auto", memory_limit=limit * 2**20)).lower(*shapes)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= limit * 2**20
+    if most_work:
+        assert count_products(lowered) <= most_work * count_products(jax.jit(f).lower(*shapes))
