@@ -8,7 +8,7 @@ from helpers import assert_close, assert_equal, normal, optimised, shaped, tempo
 from jax import lax
 from jax.extend.core import Primitive
 from jax.sharding import AxisType
-from neighbour_programs import BETWEEN, MOVES, interleaved, random_chain, with_gradient
+from neighbour_programs import BETWEEN, MOVES, interleaved, max_pool, random_chain, with_gradient
 
 import jaxcau
 from benchmarks import programs
@@ -66,9 +66,15 @@ def test_a_random_chain(seed):
 MIXED = MOVES["roll"], MOVES["strided"], MOVES["diff"]
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_on_a_mesh(axis_type):
-    f, (weights, x) = with_gradient(MOVES["roll"], MOVES["same"], MOVES["mirror"]), arguments(104)
+@pytest.mark.parametrize(
+    ("axis_type", "moves"),
+    [
+        (AxisType.Auto, [MOVES[name] for name in ("roll", "overlapping pooling", "mirror")]),
+        (AxisType.Explicit, [lambda h: jnp.pad(h[4:] * h[:-4], [(4, 8), (0, 0)])]),
+    ],
+)
+def test_on_a_mesh(axis_type, moves):
+    f, (weights, x) = with_gradient(*moves), arguments(104)
     expected = jax.jit(f)(weights, x)
     cut = jaxcau.chunked(f, (None, 0), chunk_size=5, axis_0_is_sharded="data")
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
@@ -122,7 +128,60 @@ def test_a_peak_still_equals_the_maximum_around_it():
 
     args = normal(0, 8, 64), normal(1, 323, 8)
     cut = jaxcau.chunked(peaks, (None, 0), chunk_size=16)
-    assert_equal(optimised(cut)(*args), optimised(peaks)(*args))
+    assert_equal(optimised(cut, *args), optimised(peaks, *args))
+
+
+def test_a_value_is_one_copy_in_all_its_windows():
+    def f(x):
+        h = jnp.exp(0.3 * x + 0.1) * x + x * x / 3
+        unpooled = max_pool(h).repeat(2, 0)[: len(h)]
+        around = max_pool(jnp.pad(h, [(1, 1), (0, 0)], "wrap"), 3, 1, "VALID")
+        return jnp.isnan(jnp.sqrt(unpooled - h)).sum(), (around == h).sum()
+
+    x = normal(0, 203, 8)
+    assert_equal(optimised(jaxcau.chunked(f, chunk_size=50), x), optimised(f, x))
+
+
+WINNERS = {
+    "pooling": (lambda h: max_pool(h, 3, 1), 203),
+    "neighbours": (lambda h: jnp.maximum(h[1:], h[:-1]), 202),
+    "around the end": (lambda h: jnp.maximum(h, jnp.roll(h, 1, 0)), 203),
+    "a mirror": (lambda h: jnp.maximum(h, h[::-1]), 203),
+    "tiled pooling": (lambda h: max_pool(h[1:] + h[:-1], 2, 2, "VALID"), 202),
+    "a pass in reverse": (lambda h: lax.cumsum(max_pool(h, 3, 1), reverse=True) / 102, 203),
+}
+
+
+@pytest.mark.parametrize("name", WINNERS)
+@pytest.mark.parametrize("size", [2, 13])
+def test_each_window_has_one_winner_although_the_copies_of_a_row_differ(name, size):
+    """`noisy` stands in for XLA: it rounds a row by its place in the chunk."""
+    noisy_p = Primitive("noisy")
+    noisy_p.def_abstract_eval(lambda x: x)
+    extend.implement(noisy_p, lambda x: x + 2.0**-20 * jnp.sin(jnp.arange(len(x)) ** 2)[:, None])
+    extend.register_cuts(noisy_p, lambda x: [extend.Way([0], [0])])
+    (choose, expected), x = WINNERS[name], np.ones((203, 1), np.float32)
+
+    def f(x):
+        return jax.grad(lambda bias: choose(noisy_p.bind(x) + bias).sum())(0.0)
+
+    assert_close(jax.jit(jaxcau.chunked(f, chunk_size=size))(x), expected, rtol=1e-5)
+    assert_close(jaxcau.streamed(f, chunk_size=size)(x), expected, rtol=1e-5)
+
+
+def test_a_window_whose_first_value_is_no_identity_is_not_padded_with_it():
+    def f(x):
+        return lax.reduce_window(x, 5.0, lax.add, (3, 1), (2, 1), "SAME").sum()
+
+    check(f, jaxcau.chunked(f, chunk_size=8), np.ones((53, 4), np.float32))
+
+
+def test_a_last_chunk_reads_a_sharded_array_rightly():
+    f = jax.grad(lambda x: jnp.sum(jnp.pad(x, [(7, 3), (0, 0)]).at[3].set(1.0) ** 2))
+    x = np.arange(120, dtype=np.float32).reshape(60, 2)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
+        cut = jaxcau.chunked(f, chunk_size=4, axis_0_is_sharded=True)
+        assert_equal(jax.jit(cut)(jax.device_put(x, jax.P("data"))), 2 * x)
 
 
 def test_a_foreign_primitive_with_neighbours():
@@ -150,7 +209,7 @@ SMALL_DECODER = {"tokens": 251, "width": 8, "heads": 2, "hidden": 24, "layers": 
     [
         (programs.stencil(211), "160KiB", "1 pass"),
         (programs.u_net(n=328, width=4), "1MiB", "cuts each chunk again"),
-        (programs.decoder(**SMALL_DECODER), "256KiB", r"float32[1, 251, 301]"),
+        (programs.decoder(**SMALL_DECODER), "256KiB", "251 rows"),
         (programs.decoder(batch=3, scan=False, **SMALL_DECODER), "512KiB", "251 rows"),
     ],
     ids=["stencil", "u-net in tiles", "decoder", "unrolled decoder"],

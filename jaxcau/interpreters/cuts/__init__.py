@@ -25,5 +25,6 @@ Read `cutting` first, which calls the others. In the order of the work:
     overlaps        decides which neighbouring rows a chunk computes, and which it reads back
     ties            finds what recomputation would break, such as `v == max(v)`
     protections     decides what to store or correct for those
+    seams           finds the choices on which overlapping chunks must agree
     building        emits the steps of a `program.Program`, which `evaluating` can run
 """

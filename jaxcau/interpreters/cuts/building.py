@@ -25,6 +25,7 @@ from jaxcau.interpreters.cuts.choosing import Choices
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
 from jaxcau.interpreters.cuts.propagation import Candidates, Option
 from jaxcau.interpreters.cuts.protections import Protections
+from jaxcau.interpreters.cuts.seams import find_seams
 from jaxcau.interpreters.cuts.ties import find_ties
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Chunk, Cut
@@ -58,10 +59,11 @@ def build_program(
         runs = demands.decide_runs(graph, candidates, chosen, exact, light, is_on_device, small)
         runs, overlapped = overlaps.with_reads_apart(graph, runs, exact, stretches)
         protections = Protections(graph, ties, runs, overlapped)
-        if protections.exact <= exact:
+        seams = find_seams(graph, runs, overlapped, protections.forks)
+        if protections.exact | seams.stored <= exact:
             break
-        exact |= protections.exact
-    protections.exact = exact
+        exact |= protections.exact | seams.stored
+    protections.exact, protections.with_seams = exact, seams.joined
 
     # An extreme must be known before the first node for which it is restored.
     early: dict[Node, list[Node]] = collections.defaultdict(list)
@@ -186,6 +188,7 @@ class _ProgramBuilder(Builder):
                 var.is_transient |= option.cut.is_loose  # No chunks add up to all of it.
                 var.is_fork = var.value in self._protections.forks
                 var.is_overlapped = (var.value, var.cut) in self._protections.overlapped
+                var.has_seam = var.value in self._protections.with_seams
         if node in self._locations and results[0].form is Form.PART:
             self._add_location(step)
 

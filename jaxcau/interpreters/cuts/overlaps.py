@@ -43,14 +43,16 @@ def with_reads_apart(
     options = [(node, option) for node in graph.nodes for option in runs[node] if option]
     if not any(option.way.nears for _, option in options):
         return runs, set()
-    makers = {copy: (node, option) for node, option in options for copy in _made(node, option)}
+    makers = {
+        copy: (node, option) for node, option in options for copy in copies_made(node, option)
+    }
     depths = _depths(options)
     length = 1.001 * max(depths.values(), default=0) / stretches or 1
     overlapped: set[Copy] = set()
     marked: dict[Option, Option] = {}
     for node, option in reversed(options):
         operands = list(option.operands)
-        is_overlapped = not overlapped.isdisjoint(_made(node, option))
+        is_overlapped = not overlapped.isdisjoint(copies_made(node, option))
         nears = option.way.nears or [None] * len(operands)
         for position, (value, cut, near) in enumerate(
             zip(node.inputs, operands, nears, strict=True)
@@ -68,7 +70,7 @@ def with_reads_apart(
     return {n: [option and marked[option] for option in own] for n, own in runs.items()}, overlapped
 
 
-def _made(node: Node, option: Option) -> Iterator[Copy]:
+def copies_made(node: Node, option: Option) -> Iterator[Copy]:
     pairs = zip(node.outputs, option.outputs, strict=True)
     return ((value, cut) for value, cut in pairs if isinstance(cut, Cut))
 
@@ -87,5 +89,5 @@ def _depths(options: list[tuple[Node, Option]]) -> dict[Copy, float]:
     for node, option in options:
         reads = enumerate(zip(node.inputs, option.operands, strict=True))
         depth = max((depths[x, cut] + _reach(option, i) for i, (x, cut) in reads if cut), default=0)
-        depths.update(dict.fromkeys(_made(node, option), depth))
+        depths.update(dict.fromkeys(copies_made(node, option), depth))
     return depths

@@ -50,6 +50,8 @@ class Var:
     """If a chunk computes some of its rows twice, the two copies must be made equal."""
     is_overlapped: bool = False
     """Some reader may need more of it than a chunk's own rows."""
+    has_seam: bool = False
+    """A chunk takes the rows that it shares from the chunk before. See `seams`."""
 
     @property
     def local_bytes(self) -> float:

@@ -46,6 +46,8 @@ class Protections:
         """Values that XLA might fuse into two readers in one pass, and round in two ways."""
         self.rounded: set[Value] = set()
         """Values that must be rounded to their dtype in every copy."""
+        self.with_seams: set[Value] = set()
+        """Values of which two chunks must not see two copies. `seams` finds them."""
         self._runs = runs
         self._order = {node: number for number, node in enumerate(graph.nodes)}
         self._around = {x: node for node in graph.nodes for x in _values_of(node)}

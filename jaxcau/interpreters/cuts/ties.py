@@ -45,8 +45,8 @@ def _names(text: str) -> frozenset[str]:
 
 _VIEWS = VIEWS | _names("convert_element_type device_put stage transpose")
 _CHOICES = _names("clamp max min select_n")
-_COMPARISONS = _names("eq eq_to ge gt le le_to lt lt_to ne")
-_MAPS = _VIEWS | (known.ELEMENTWISE - _CHOICES - _COMPARISONS)
+COMPARISONS = _names("eq eq_to ge gt le le_to lt lt_to ne")
+_MAPS = _VIEWS | (known.ELEMENTWISE - _CHOICES - COMPARISONS)
 _SUMS = _names("""conv_general_dilated cumsum dot_general fft psum psum_invariant
     ragged_dot_general reduce_sum reduce_window_sum scatter-add scatter-sub""")
 _BLENDS = _SUMS | _names("""cholesky cumlogsumexp cumprod eig eigh geqrf householder_product lu qr
@@ -55,7 +55,7 @@ _MOVES = _names("""concatenate dynamic_slice dynamic_update_slice gather pad rev
     stack tile unstack""")
 _EXTREMES = _names("pmax pmin reduce_max reduce_min")
 ORDERINGS = _EXTREMES | _names("approx_top_k argmax argmin sort top_k")
-_EXACT = _VIEWS | _MOVES | _CHOICES | _COMPARISONS | ORDERINGS | _names("abs iota neg")
+_EXACT = _VIEWS | _MOVES | _CHOICES | COMPARISONS | ORDERINGS | _names("abs iota neg")
 _ARITHMETIC = _names("add mul")
 _PRODUCTS = _names("add_any mul select_n")  # What a gradient is made of.
 _CONTINUOUS = _VIEWS | _SUMS | _MOVES | _CHOICES | _EXTREMES
@@ -180,7 +180,7 @@ class _Walk:
         new, name = _union(operands), node.name
         if not _is_continuous(node, operands):
             self._harmful |= new.at_risk
-        new = new._replace(is_rounded=new.is_rounded or not _is_exact(node))
+        new = new._replace(is_rounded=new.is_rounded or not is_exact(node))
         if _blends(node):
             for value in node.outputs:
                 self._set(value, self._blended(node, value, new))
@@ -199,7 +199,7 @@ class _Walk:
         if name == "exp":
             new = new._replace(exponential=new.selected)
             self._amplified |= new.at_risk & ~self._without(new, new.selected).at_risk
-        if len(node.outputs) > 1 and not _is_exact(node):
+        if len(node.outputs) > 1 and not is_exact(node):
             new = new._replace(follows=new.follows | self._bit(node, node.outputs))
         new = new.after_selection(name not in _MAPS)
         if name in ORDERINGS or name == "pool":
@@ -231,9 +231,9 @@ class _Walk:
         if not product or product.name not in ("dot_general", "mul", "select_n"):
             return 0
         factors = list(map(_viewed, product.inputs))
-        ranked = _union(self._lineage[x] for x in factors if not _is_inexact(x)).ranked
+        ranked = _union(self._lineage[x] for x in factors if not is_inexact(x)).ranked
         picked = (x for x in factors if x in self._bits and ranked >> self._bits[x] & 1)
-        return _union(self._lineage[x] for x in picked if _is_inexact(x)).follows
+        return _union(self._lineage[x] for x in picked if is_inexact(x)).follows
 
     def _without(self, lineage: _Lineage, forks: int) -> _Lineage:
         """`lineage`, with the paths from `forks` ended and their meetings forgotten."""
@@ -243,14 +243,14 @@ class _Walk:
         return lineage.only(~forks)._replace(at_risk=lineage.at_risk & ~meetings)
 
     def _set(self, value: Value, lineage: _Lineage) -> None:
-        if not _is_inexact(value):
+        if not is_inexact(value):
             lineage = lineage._replace(normaliser=0, is_rounded=False)
         if self._uses[value] > 1 and (lineage.follows or self._may_differ(value, lineage)):
             lineage = lineage._replace(follows=lineage.follows | self._bit(value, [value]))
         self._lineage[value] = lineage
 
     def _may_differ(self, value: Value, lineage: _Lineage) -> bool:
-        return lineage.is_rounded and _is_inexact(value) and self._has_rows(value)
+        return lineage.is_rounded and is_inexact(value) and self._has_rows(value)
 
     def _has_rows(self, value: Value) -> bool:
         return bool(self._candidates.of(value)) or value in self._in_rows
@@ -387,7 +387,7 @@ def _is_continuous(node: Node, operands: Sequence[_Lineage]) -> bool:
         return not (operands[1].at_risk or operands[1].selected & operands[0].follows)
     if node.name == "integer_pow":
         return node.params["y"] >= 0
-    keeps_floats = all(map(_is_inexact, node.outputs))
+    keeps_floats = all(map(is_inexact, node.outputs))
     return keeps_floats and (node.name in _CONTINUOUS or node.name == "pool")
 
 
@@ -412,11 +412,11 @@ def _phases(node: Node, depth: int) -> set[tuple[int, int]]:
     return set[tuple[int, int]]().union(*(_phases(source, depth - 1) for source in sources))
 
 
-def _is_exact(node: Node) -> bool:
+def is_exact(node: Node) -> bool:
     """Whether it gives the same bits however XLA fuses it."""
     if node.name == "convert_element_type":  # XLA may leave out a cast to a narrower float.
         (old,), (new,) = node.inputs, node.outputs
-        return not _is_inexact(old) or new.nbytes > old.nbytes
+        return not is_inexact(old) or new.nbytes > old.nbytes
     return node.name in _EXACT
 
 
@@ -426,5 +426,5 @@ def _viewed(value: Value) -> Value:
     return value
 
 
-def _is_inexact(value: Value) -> bool:
+def is_inexact(value: Value) -> bool:
     return bool(value.nbytes) and jnp.issubdtype(value.aval.dtype, jnp.inexact)

@@ -29,7 +29,8 @@ from jaxcau.interpreters.ways.chunks import Rows
 _LEAST_GAIN_OF_A_RECUT = 1.25
 # Tiles are tried if overlaps would take this share of the time.
 _MOST_OVERLAP = 0.22
-# Chunks inside chunks. Checkpoints along the steps of a loop may go deeper.
+# Chunks inside chunks. Checkpoints along the steps of a loop may go deeper. Overlaps multiply
+# at each level, so with them there are tiles and no more.
 _MOST_DEPTH, _MOST_DEPTH_ALONG_STEPS = 3, 20
 
 
@@ -163,7 +164,8 @@ class CuttingFitter:
             if plain >= pace.sane or reading * rows.length / plain < time(plain, {}) / 2:
                 return plain, {}
         has_states = any(footprint.states[pass_] for pass_ in passes)
-        is_shallow = self._parent.depth < (_MOST_DEPTH_ALONG_STEPS if has_states else _MOST_DEPTH)
+        most = _MOST_DEPTH_ALONG_STEPS if has_states else 1 if overlaps(1) else _MOST_DEPTH
+        is_shallow = self._parent.depth < most
         for size in sizing.sizes_to_cut_again(footprint, passes, pace, room) if is_shallow else ():
             if overlaps(size) > MOST_WORK * sum(pass_.work.total for pass_ in passes):
                 continue
@@ -195,7 +197,7 @@ class CuttingFitter:
         if (pass_, size) not in self._chunks:
             self._chunks[pass_, size] = self._parent.for_chunk(graph_of_chunk(pass_, size))
         fitter = self._chunks[pass_, size]
-        if not (plan := fitter.fit(room - border)):
+        if not (plan := fitter.fit(room - border)) or (pass_.seams and _may_split_a_seam(plan)):
             return None
         return Recut(plan, border, functools.partial(self._replan, room - border, fitter, plan))
 
@@ -212,3 +214,13 @@ class CuttingFitter:
             seeds = self.cutting.leading.seeds(body.all_values())
             self._bodies[body] = self._parent.for_body(body, seeds)
         return self._bodies[body]
+
+
+def _may_split_a_seam(plan: Plan) -> bool:
+    """Whether a chunk under this plan might hand on one copy of a value, and choose by another."""
+    for own in plan.all_plans():
+        steps = (step for pass_ in own.schedule.passes for step in pass_.steps)
+        settled = [step.node for step in steps if step.node.name == "once"]
+        if own.notes or len(set(settled)) < len(settled):
+            return True
+    return False

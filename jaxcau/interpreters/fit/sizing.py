@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from jaxcau.interpreters.plan import speed
-from jaxcau.interpreters.plan.footprint import Footprint, share_read
+from jaxcau.interpreters.plan.footprint import Footprint, bytes_of_seams, share_read
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.speed import Pace
 from jaxcau.interpreters.ways.chunks import Rows
@@ -118,4 +118,4 @@ def border_of_chunk(pass_: PlannedPass, size: int) -> float:
     for var, cut in pass_.sliced:
         per_row, overlap = share_read(pass_, var, cut)
         total += var.value.nbytes * (size * per_row + overlap)
-    return total
+    return total + bytes_of_seams(pass_)

@@ -135,7 +135,12 @@ def chunk_bytes(pass_: PlannedPass) -> ChunkBytes:
     if not pass_.is_plain:
         longer = (step.cut.extra / step.cut.inner for step in pass_.goals if step.cut)
         fixed += _bytes_in_pass(pass_, 1) + per_row * max([pass_.least_last - 1, 0, *longer])
-    return ChunkBytes(fixed, per_row)
+    return ChunkBytes(fixed + bytes_of_seams(pass_), per_row)
+
+
+def bytes_of_seams(pass_: PlannedPass) -> float:
+    """Those that come into a chunk, and those that leave it."""
+    return 2 * sum(var.value.nbytes * rows_in([own], cut)[1] for var, cut, own in pass_.seams)
 
 
 def share_read(pass_: PlannedPass, var: Var, cut: Cut) -> tuple[float, float]:

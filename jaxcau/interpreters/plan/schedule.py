@@ -14,7 +14,7 @@ from jaxcau.interpreters.plan.condensing import Condensed, buffer_type
 from jaxcau.interpreters.plan.stages import Order, Pass
 from jaxcau.interpreters.plan.storage import Storage
 from jaxcau.interpreters.plan.windows import Windows, rows_in
-from jaxcau.interpreters.ways.chunks import Cut, Rows
+from jaxcau.interpreters.ways.chunks import Cut, Rows, Window
 from jaxcau.jaxprs.lists import bits_of
 
 
@@ -55,6 +55,19 @@ class PlannedPass(Pass):
         results = [*self.written, *self.stored, *(var for _, term in self.terms for var in term)]
         goals = (step for step in self.goals if step.runs_once)
         return Windows(self.steps, goals, results, is_last)
+
+    @functools.cached_property
+    def seams(self) -> list[tuple[Var, Cut, Window]]:
+        """The windows of which each chunk hands the shared rows to the next."""
+        steps = () if self.is_plain else self.steps
+        return [
+            (var, var.cut, window)
+            for step in steps
+            for var in step.outputs
+            if var.has_seam and var.cut
+            for window in self.windows.of_step[step]
+            if window.width
+        ]
 
     def share_of(self, step: Step) -> tuple[float, float]:
         """How much of a step a chunk does: for each of its rows, and whatever its size."""

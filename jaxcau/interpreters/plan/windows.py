@@ -42,6 +42,8 @@ class Windows:
             for var in step.outputs:
                 read = self._needs.pop((var, var.cut), set())
                 needs |= read if var.cut or not read else {self.own(step.cut)}
+            if any(var.has_seam for var in step.outputs):
+                needs = _with_one_moving(needs)
             self.of_step[step] = _joined(_rounded(needs, step), step.cut)
             for window in self.of_step[step]:
                 for position, pair in enumerate(zip(step.inputs, step.reads, strict=True)):
@@ -84,6 +86,13 @@ def _rounded(windows: Iterable[Window], step: Step) -> list[Window]:
         Window(low // grain * grain, Fraction(math.ceil(high * inner), inner), sign)
         for low, high, sign in windows
     ]
+
+
+def _with_one_moving(windows: set[Window]) -> set[Window]:
+    """Then a chunk has all that it shares with earlier ones in common with the one before it."""
+    if not (moving := {window for window in windows if window.sign > 0}):
+        return windows
+    return windows - moving | {Window(min(w.low for w in moving), max(w.high for w in moving))}
 
 
 def _joined(windows: Iterable[Window], cut: Cut | None) -> list[Window]:

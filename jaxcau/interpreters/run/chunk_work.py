@@ -19,6 +19,7 @@ from jaxcau.interpreters.graph.flattening import graph_of_function
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.windows import Windows
+from jaxcau.interpreters.run.copies import EqualCopies, first_seams
 from jaxcau.interpreters.run.devices import on_each_device
 from jaxcau.interpreters.run.windowed import run_on_windows
 from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window, largest_position
@@ -59,7 +60,7 @@ class ChunkInputs(NamedTuple):
     """One for each of `ChunkWork.slices`."""
     recalled: list[Stored]
     states: list[Sequence[Array]]
-    """The state of each of `ChunkWork.folded`, before this chunk."""
+    """The state of each of `ChunkWork.folded` before this chunk, and then the seams."""
 
 
 class ChunkOutputs(NamedTuple):
@@ -71,7 +72,7 @@ class ChunkOutputs(NamedTuple):
     parts: list[Sequence[Array]]
     """This chunk's parts of each of `ChunkWork.combined`."""
     states: list[Sequence[Array]]
-    """The state of each of `ChunkWork.folded`, after this chunk."""
+    """The state of each of `ChunkWork.folded` after this chunk, and then the seams."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -155,7 +156,8 @@ class ChunkWork:
         sliced = {own: own.form.merge(x) for own, x in zip(self.slices, inputs.sliced, strict=True)}
         outside: dict[tuple[Var, Cut | None], Array] = {own[:2]: x for own, x in sliced.items()}
         outside |= {(var, None): x for var, x in zip(pass_.shared, inputs.shared, strict=True)}
-        states = dict(zip(self.folded, inputs.states, strict=True))
+        states = dict(zip(self.folded, inputs.states[:-1], strict=True))
+        equal = EqualCopies(pass_, chunk, inputs.states[-1])
 
         def read_plain(var: Var, cut: Cut | None) -> Array:
             if (var, cut) in outside:
@@ -169,7 +171,9 @@ class ChunkWork:
             sources = {(var, var.cut): {OWN: x} for var, x in arrays.items() if var.cut}
             for (var, cut, window), x in sliced.items():
                 sources.setdefault((var, cut), {})[window] = x
-            read = run_on_windows(pass_.steps, self._windows, chunk, sources, read, arrays, states)
+            read = run_on_windows(
+                pass_.steps, self._windows, chunk, sources, read, arrays, states, equal
+            )
         parts: dict[Total, Sequence[Array]] = {}
         for total, term in pass_.terms:
             if not total.start:
@@ -180,7 +184,7 @@ class ChunkWork:
             [var.cut.split(read(var, var.cut)) for var in pass_.written if var.cut],
             [read(var, var.cut) for var in pass_.stored],
             list(parts.values()),
-            list(states.values()),
+            [*states.values(), equal.for_the_next()],
         )
 
 
@@ -198,11 +202,12 @@ def graph_of_chunk(pass_: PlannedPass, size: int) -> Graph:
         operands = [None if cut else var.value.aval for var, cut in reads]
         return list(types_of(jax.eval_shape(sweep.folds_into.start, *operands)))
 
+    seams = types_of(jax.eval_shape(lambda: first_seams(pass_)))
     inputs = ChunkInputs(
         [var.value.aval for var in pass_.shared],
         [jax.typeof(jax.eval_shape(own.form.split, own.type_for(size))) for own in work.slices],
         [rows_of(x, x.cut) if x.cut else state_before(x.producer) for x in pass_.recalled],
-        [state_before(folding[total]) for total in work.folded],
+        [*(state_before(folding[total]) for total in work.folded), list(seams)],
     )
     types = jax.core.ShapedArray((), jnp.result_type(int)), inputs
     return graph_of_function(functools.partial(work, size), types)[0]

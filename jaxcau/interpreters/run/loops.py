@@ -22,6 +22,7 @@ from jax.extend import core
 
 from jaxcau.interpreters.cuts.program import Total
 from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Slice, Stored
+from jaxcau.interpreters.run.copies import first_seams
 from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of, window_reader
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
@@ -57,7 +58,7 @@ class _Carry(NamedTuple):
     totals: list[list[Parts]]
     """The state of an `Accumulator`, for each of `ChunkWork.combined`."""
     states: list[Parts]
-    """The state of each of `ChunkWork.folded`."""
+    """The state of each of `ChunkWork.folded`, and then the seams."""
     fetched: Fetched
     """The next chunk of each recalled value whose buffer is being overwritten."""
 
@@ -95,6 +96,7 @@ class _Loop:
             list(map(self._for_each_device, first_state(total, folding[total], arrays)))
             for total in work.folded
         ]
+        states.append(first_seams(pass_))
         types = self.on_chunk.eval_shape(self.size, self._start(0), self._inputs(0, states, {}))
         types = jax.tree.map(jax.typeof, types)
         states = jax.tree.map(as_type, states, types.states)
@@ -111,6 +113,7 @@ class _Loop:
         carry = _Carry(written=written, stored=[], totals=totals, states=states, fetched={})
 
         is_ordered = pass_.reverse is False or any(step.node.has_effects for step in pass_.steps)
+        is_ordered |= bool(pass_.seams) and not pass_.reverse
         remainders: list[Stored] = [None] * len(pass_.stored)
         if not self.remainder:
             carry = self._run_full_chunks(carry, types, done=0)
@@ -201,14 +204,14 @@ class _Loop:
     def _last_chunk(self, recalled: list[Stored], states: list[Parts]) -> ChunkOutputs:
         """Run the last of all the rows by themselves, with each array up to its end."""
         work = dataclasses.replace(self.work, shards=Shards(), is_last=True)
-        start = self.pass_.rows.length - self.remainder
+        start = jnp.asarray(self.pass_.rows.length - self.remainder, int)
         sliced = [
             own.form.split(Chunk(start, self.remainder, window=own.window).take_from(x, own.cut))
             for own in work.slices
             for x in [jnp.asarray(self.arrays.whole_of(own.var))]
         ]
         inputs = ChunkInputs(self.shared, sliced, recalled, states)
-        return work(self.remainder, jnp.asarray(start, int), inputs)
+        return work(self.remainder, start, inputs)
 
     def _with_last_device(self, outputs: ChunkOutputs, inputs: ChunkInputs) -> ChunkOutputs:
         """All devices run the same shapes, so the last one's parts come from a second run."""
@@ -301,7 +304,7 @@ class _Loop:
         for var in pass_.freed:
             del arrays.stored[var]
         arrays.stored.update(zip(pass_.stored, map(Stack, carry.stored, remainders), strict=True))
-        totals = [*(state[0] for state in carry.totals), *carry.states]
+        totals = [*(state[0] for state in carry.totals), *carry.states[:-1]]
         for total, parts in zip([*self.work.combined, *self.work.folded], totals, strict=True):
             arrays.totals[total] = _across_devices(total, parts, shards, arrays.totals.get(total))
 

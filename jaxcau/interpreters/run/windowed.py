@@ -10,13 +10,13 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxcau.interpreters.cuts.evaluating import Read, run_steps
 from jaxcau.interpreters.cuts.program import Step, Total, Var
 from jaxcau.interpreters.plan.windows import Windows, rows_needed, wanted
-from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window, along_axis
+from jaxcau.interpreters.run.copies import EqualCopies, computed_once
+from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window
 from jaxcau.jaxprs.shardings import with_length, zeros_of
 
 Sources = Mapping[tuple[Var, Cut], Mapping[Window, Array]]
@@ -31,20 +31,16 @@ def run_on_windows(
     read_plain: Read,
     arrays: dict[Var, Any],
     states: dict[Total, Sequence[Array]],
+    equal: EqualCopies,
 ) -> Read:
     """As `run_steps`. Returns a function that reads the chunk's own rows of a value."""
     copies: dict[Var, dict[Window, Var]] = {}
     crops: dict[Var, Callable[[], Array]] = {}
-
-    @functools.cache
-    def at_hand(var: Var, cut: Cut) -> Mapping[Window, Array]:
-        if (var, cut) in sources:
-            return sources[var, cut]
-        held = {window: arrays[copy] for window, copy in copies.get(var, {}).items()}
-        return _made_equal(chunk, cut, held) if var.is_fork else held
+    reread = _read_on_several_windows(steps, windows)
 
     def crop(var: Var, cut: Cut, window: Window) -> Array:
-        return _crop(chunk.at(window), var, cut, at_hand(var, cut))
+        held = sources.get((var, cut)) or {w: arrays[x] for w, x in copies.get(var, {}).items()}
+        return _crop(chunk.at(window), var, cut, held)
 
     def operand(var: Var, cut: Cut | None, window: Window) -> Var:
         if cut is None:
@@ -57,7 +53,19 @@ def run_on_windows(
     def read(var: Var, cut: Cut | None) -> Array:
         return crops[var]() if var in crops else read_plain(var, cut)
 
-    spread, reread = [], _read_on_several_windows(steps, windows)
+    def settled(var: Var, window: Window, x: Array) -> Array:
+        if var.cut and (var.has_seam or (var.is_fork and var in reread)):
+            return equal.add(var, var.cut, window, x)
+        # XLA would fuse it into each shifted read. A stencil's work then grows exponentially.
+        return computed_once(x) if var.cut and var in reread else x
+
+    def apply(step: Step, window: Window, chunk: Chunk, *operands: Any) -> Any:
+        results = step.apply(chunk if window == OWN else chunk.at(window), *operands)
+        if step.folds_into:
+            return results
+        return [settled(var, window, x) for var, x in zip(step.outputs, results, strict=True)]
+
+    spread = []
     for step in steps:
         for number, window in enumerate(windows.of_step[step]):
             reads = enumerate(zip(step.inputs, step.reads, strict=True))
@@ -65,9 +73,8 @@ def run_on_windows(
             outputs = list(map(dataclasses.replace, step.outputs)) if number else step.outputs
             for var, copy in zip(step.outputs, outputs, strict=True):
                 copies.setdefault(var, {})[window] = copy
-            is_reread = not (step.folds_into or reread.isdisjoint(step.outputs))
-            apply = functools.partial(_on_window, step.apply, window, is_reread)
-            spread.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, apply=apply))
+            own = functools.partial(apply, step, window)
+            spread.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, apply=own))
     run_steps(spread, chunk, arrays, read, states)
     return lambda var, cut: read(operand(var, cut, windows.own(cut)), cut)
 
@@ -83,14 +90,6 @@ def _read_on_several_windows(steps: Sequence[Step], windows: Windows) -> set[Var
     return {var for var, count in collections.Counter(var for var, _ in reads).items() if count > 1}
 
 
-def _on_window(
-    apply: Callable[..., Any], window: Window, is_reread: bool, chunk: Chunk, *operands: Any
-) -> Any:
-    results = apply(chunk if window == OWN else chunk.at(window), *operands)
-    # XLA would fuse the step into each shifted read. A stencil's work then grows exponentially.
-    return lax.optimization_barrier(results) if is_reread else results
-
-
 def _crop(chunk: Chunk, var: Var, cut: Cut, held: Mapping[Window, Array]) -> Array:
     """The chunk's window, from the one that has all of its rows that exist."""
     window = chunk.window
@@ -98,17 +97,3 @@ def _crop(chunk: Chunk, var: Var, cut: Cut, held: Mapping[Window, Array]) -> Arr
         own = next(other for other in held if other.covers(needed))
         return held[own] if own == window else chunk.take_from(held[own], cut, own)
     return zeros_of(with_length(var.value.aval, cut.axis, cut.outer * chunk.count(cut)))
-
-
-def _made_equal(chunk: Chunk, cut: Cut, held: Mapping[Window, Array]) -> dict[Window, Array]:
-    """Where two windows have the same row, both get that of the first. XLA may round them apart."""
-    equal: dict[Window, Array] = {}
-    for window, x in held.items():
-        here = chunk.at(window)
-        for other, y in equal.items():
-            there = chunk.at(other)
-            offsets = here.first(cut) - there.first(cut) + jnp.arange(here.count(cut))
-            is_shared = jnp.tile((offsets >= 0) & (offsets < there.count(cut)), cut.outer)
-            x = jnp.where(along_axis(is_shared, cut.axis, x), here.take_from(y, cut, other), x)
-        equal[window] = x
-    return equal

@@ -13,6 +13,7 @@ from jaxcau.interpreters.cuts.program import Step, Total, Var
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
 from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Slice
+from jaxcau.interpreters.run.copies import first_seams
 from jaxcau.interpreters.run.runner import planned_bodies, work_of_pass
 from jaxcau.interpreters.run.totals import Accumulator, Parts
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state, run_whole_steps
@@ -86,7 +87,8 @@ class CompiledPass:
     def _first_states(self, whole: Sequence[Array]) -> list[Parts]:
         arrays = Arrays(dict(zip(self.whole, whole, strict=True)))
         folding = {step.folds_into: step for step in self.planned.steps}
-        return [first_state(total, folding[total], arrays) for total in self._work.folded]
+        states = [first_state(total, folding[total], arrays) for total in self._work.folded]
+        return [*states, first_seams(self.planned)]
 
     def _one_chunk(
         self,
@@ -159,7 +161,7 @@ class CompiledPass:
         return [totals.pop(total, None) for total in self._work.combined]
 
     def end(self, state: _PassState) -> dict[Total, Sequence[Array]]:
-        parts = [*(levels[0] for levels in state.totals), *state.carries]
+        parts = [*(levels[0] for levels in state.totals), *state.carries[:-1]]
         return dict(zip([*self._work.combined, *self._work.folded], parts, strict=True))
 
     def lowered(self) -> tuple[jax.stages.Lowered, int]:

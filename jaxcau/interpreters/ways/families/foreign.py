@@ -95,6 +95,8 @@ def _checked(node: Node, way: Way) -> Way:
             raise fail(f"{entry.axis} is not an axis of shape {value.shape}")
         if not isinstance(entry.stride, Rational) or not (entry.stride > 0 or entry.stride == -1):
             raise fail("a stride must be a positive integer or Fraction, or -1")
+        if entry.fill is not None and (np.ndim(entry.fill) or isinstance(entry.fill, str)):
+            raise fail("a fill must be one number, or None")
         if way.carry or way.finish or not way.apply:
             raise fail("Near needs an apply(piece, *operands), and cannot have a carry or a finish")
         stride = Fraction(int(entry.stride.numerator), int(entry.stride.denominator))

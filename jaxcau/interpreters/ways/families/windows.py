@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from fractions import Fraction
 
+import jax
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -10,6 +12,7 @@ from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Piece, padded_slice
 from jaxcau.interpreters.ways.families.sliding import Sliding, spanned
 from jaxcau.interpreters.ways.way import Along, Near, Way, replaced, rule_for
+from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.primitives.reductions import MAX, MIN
 
 _PER_WINDOW_OPERAND = {"select_and_scatter_add": 0, "select_and_scatter": 1}
@@ -42,7 +45,7 @@ def window(node: Node) -> Iterable[Way]:
         elif all(value.size for value in (*node.inputs, *node.outputs)):
             if node.name == "select_and_scatter_add":
                 yield _spreading(node, axis)
-            elif per_window is None:
+            elif per_window is None and _can_be_padded(node, axis):
                 yield _pooling(node, axis)
 
 
@@ -53,6 +56,20 @@ def _identity(node: Node) -> ArrayLike:
         return 0
     is_largest = node.name == "reduce_window_max" or order is lax.ge_p
     return (MAX if is_largest else MIN).identity(dtype)
+
+
+def _can_be_padded(node: Node, axis: int) -> bool:
+    """XLA may skip padding. A piece has the first values there, which must then change nothing."""
+    params, firsts = node.params, node.inputs[len(node.inputs) // 2 :]
+    has_gaps = max(params["padding"][axis]) > 0 or params["base_dilation"][axis] > 1
+    if node.name != "reduce_window" or not has_gaps:
+        return True
+    numbers = [value.constant for value in firsts]
+    if any(x is None or is_tracer(x) for x in numbers):
+        return False
+    with jax.ensure_compile_time_eval():
+        twice = jax.core.eval_jaxpr(params["jaxpr"], params["consts"], *numbers, *numbers)
+        return all(map(np.array_equal, twice, numbers))
 
 
 def _pooling(node: Node, axis: int) -> Way:
