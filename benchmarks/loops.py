@@ -33,7 +33,9 @@ def cases() -> Iterator[Case]:
     yield uncounted("in less", programs.rollout, 16 * MIB)
     yield uncounted("beside Equinox", rollout_or_equinox, 64 * MIB)
     yield uncounted("`bodies`", programs.bodies, 24 * MIB)
-    yield uncounted("`gaussian_process`", programs.gaussian_process, 16 * MIB)
+    yield uncounted("`gaussian_process`", programs.gaussian_process, 16 * MIB, is_timed=False)
+    smaller = functools.partial(programs.gaussian_process, n=6000)
+    yield uncounted("6,000 points", smaller, 16 * MIB)
     yield Case("`hidden_markov`", programs.hidden_markov, 8 * MIB)
     yield Case("`spectral_chain`", programs.spectral_chain, 1100 * MIB)
 

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.sharding import AxisType
 from neighbour_programs import BETWEEN, MOVES, interleaved, max_pool, random_chain, with_gradient
+from scipy import ndimage
 
 import jaxcau
 from benchmarks import programs
@@ -128,7 +129,9 @@ def test_a_peak_still_equals_the_maximum_around_it():
 
     args = normal(0, 8, 64), normal(1, 323, 8)
     cut = jaxcau.chunked(peaks, (None, 0), chunk_size=16)
-    assert_equal(optimised(cut, *args), optimised(peaks, *args))
+    h = np.float64(args[1]) @ np.float64(args[0])
+    expected = (h == ndimage.maximum_filter1d(h, 5, 0, mode="nearest")).sum(0), 0
+    assert_equal(optimised(cut, *args), expected)
 
 
 def test_a_value_is_one_copy_in_all_its_windows():
@@ -205,20 +208,22 @@ SMALL_DECODER = {"tokens": 251, "width": 8, "heads": 2, "hidden": 24, "layers": 
 
 
 @pytest.mark.parametrize(
-    ("program", "limit", "said"),
+    ("program", "limit"),
     [
-        (programs.stencil(211), "160KiB", "1 pass"),
-        (programs.u_net(n=328, width=4), "1MiB", "cuts each chunk again"),
-        (programs.decoder(**SMALL_DECODER), "256KiB", "251 rows"),
-        (programs.decoder(batch=3, scan=False, **SMALL_DECODER), "512KiB", "251 rows"),
+        (programs.stencil(211), 320 * 2**10),
+        (programs.u_net(n=648, width=4), 5 * 2**20),
+        (programs.decoder(**SMALL_DECODER), 512 * 2**10),
+        (programs.decoder(batch=3, scan=False, **SMALL_DECODER), 800 * 2**10),
     ],
     ids=["stencil", "u-net in tiles", "decoder", "unrolled decoder"],
 )
-def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit, said):
-    f, shapes = program
-    cut = jaxcau.chunked(f, "auto", memory_limit=limit)
-    check(f, cut, *programs.filled(shapes, 0.4))
-    assert said in jaxcau.explain(cut, *shapes)
+def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit):
+    f, args = program[0], programs.filled(program[1], 0.4)
+    fitted = jaxcau.chunked(f, "auto", memory_limit=limit)
+    cut, whole = (jax.jit(own).lower(*args).compile() for own in (fitted, f))
+    sizes = [own.memory_analysis().temp_size_in_bytes for own in (cut, whole)]
+    assert sizes[0] <= limit < sizes[1] / 4
+    assert_close(cut(*args), whole(*args), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -78,8 +78,8 @@ def _shared_from_afar(graph: Graph, runs: Runs) -> set[Value]:
                 far.add(value)
         is_far = not far.isdisjoint(node.outputs) and not option.cut.is_all
         nears = option.way.nears or [None] * len(node.inputs)
-        for value, cut, near in zip(node.inputs, option.operands, nears, strict=True):
-            if cut and not cut.is_apart and (is_far or _reaches_far(near, cut)):
+        for value, read, near in zip(node.inputs, option.operands, nears, strict=True):
+            if read and not read.is_apart and (is_far or _reaches_far(near, read)):
                 far.add(value)
     return far
 

@@ -52,9 +52,18 @@ class Fitter:
     """Finds plans for one graph. It remembers all that does not depend on the room."""
 
     def __init__(
-        self, cutter: Cutter, context: Context, depth: int = 0, notes: Sequence[str] = ()
+        self,
+        cutter: Cutter,
+        context: Context,
+        depth: int = 0,
+        notes: Sequence[str] = (),
+        has_seams: bool = False,
     ) -> None:
-        """`depth` counts the chunks that the graph is inside of. A rewritten one has `notes`."""
+        """`depth` counts the chunks that the graph is inside of. A rewritten one has `notes`.
+
+        If it is a chunk that `has_seams`, what it hands on must be computed only once.
+        """
+        self.has_seams = has_seams
         self.cutter, self.graph = cutter, cutter.axes.graph
         self.context, self.depth, self._notes = context, depth, notes
         self._by_level: dict[float, list[Fitter]] = {}
@@ -83,10 +92,12 @@ class Fitter:
             self._cuttings[cutting] = CuttingFitter(cutting, self)
         return self._cuttings[cutting]
 
-    def for_chunk(self, graph: Graph) -> Level:
-        chunks, key = self.context.chunks, (graph.fingerprint(), self.depth)
+    def for_chunk(self, graph: Graph, has_seams: bool) -> Level:
+        chunks, key = self.context.chunks, (graph.fingerprint(), self.depth, has_seams)
         if key not in chunks:
-            chunks[key] = Fitter(Cutter(graph, Seeds()), self.context, self.depth + 1)
+            chunks[key] = Fitter(
+                Cutter(graph, Seeds()), self.context, self.depth + 1, (), has_seams
+            )
         return chunks[key]
 
     def for_body(self, body: Graph, seeds: Seeds) -> "Fitter":
@@ -140,7 +151,7 @@ class Fitter:
         best, judge = None, self.judge
         for most_unrolled in _FEW_UNROLLED_STEPS, math.inf:
             best = self._fit_cuttings(room, most_unrolled, None)
-            for variant in self._variants(room):
+            for variant in () if self.has_seams else self._variants(room):
                 if best and (self._is_good(best) or judge.is_beyond(best, variant.whole_work)):
                     continue
                 if plan := variant.whole(room) or variant._fit_cuttings(room, most_unrolled, best):
@@ -228,6 +239,7 @@ class Fitter:
     def _fit_chain(self, room: float, rival: Plan | None) -> Plan | None:
         if (
             self.has_chunk_size
+            or self.has_seams
             or self.context.chunking.recompute is False
             or self._chain.floor > room
         ):

@@ -61,7 +61,8 @@ class CuttingFitter:
             return None
         best = None
         for storage in self._storages(room, rival):
-            if plan := self._fit_schedule(self.planner.footprint(storage), room):
+            plan = self._fit_schedule(self.planner.footprint(storage), room)
+            if plan and not (self._parent.has_seams and _may_split_a_seam(plan)):
                 best = self._parent.judge.better(best, plan)
                 if not (plan.recuts or plan.bodies):
                     break
@@ -195,14 +196,15 @@ class CuttingFitter:
         if border >= room or self._context.effort_left < 0:
             return None
         if (pass_, size) not in self._chunks:
-            self._chunks[pass_, size] = self._parent.for_chunk(graph_of_chunk(pass_, size))
+            graph = graph_of_chunk(pass_, size)
+            self._chunks[pass_, size] = self._parent.for_chunk(graph, bool(pass_.seams))
         fitter = self._chunks[pass_, size]
-        if not (plan := fitter.fit(room - border)) or (pass_.seams and _may_split_a_seam(plan)):
+        if not (plan := fitter.fit(room - border)):
             return None
         return Recut(plan, border, functools.partial(self._replan, room - border, fitter, plan))
 
     def _replan(self, room: float, usual: Level, plan: Plan, graph: Graph) -> Plan | None:
-        fitter = self._parent.for_chunk(graph)
+        fitter = self._parent.for_chunk(graph, usual.has_seams)
         if fitter is usual:
             return plan
         if fitter.whole_bytes <= room:

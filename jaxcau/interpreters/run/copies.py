@@ -34,7 +34,7 @@ def computed_once(x: Array) -> Array:
 
 def first_seams(pass_: PlannedPass) -> list[Array]:
     """What the first chunk is handed."""
-    arrays = []
+    arrays: list[Array] = []
     for var, cut, window in pass_.seams:
         count = Chunk(0, 0, window=window).count(cut)
         rows = zeros_of(with_length(var.value.aval, cut.axis, cut.outer * count))
@@ -59,7 +59,7 @@ class EqualCopies:
         return self._copies[var][-1].rows
 
     def for_the_next(self) -> list[Array]:
-        arrays = []
+        arrays: list[Array] = []
         for (var, cut, window), rows in zip(self._pass.seams, self._handed[::2], strict=True):
             end, rows = self._end(window, not self._pass.reverse), jnp.zeros_like(rows)
             is_known = jnp.zeros(self._chunk.at(end).count(cut), bool)
