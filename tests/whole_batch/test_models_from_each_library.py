@@ -144,6 +144,19 @@ def test_nnx_chunked_hands_changes_back_as_nnx_jit_does(outside):
     assert_close(actual, train(nnx.jit(nnx_step)))
 
 
+def test_nnx_chunked_finds_the_axis():
+    def step(norm, x):
+        h = norm(x)
+        return jax.nn.logsumexp(h @ h.T, 1).mean()
+
+    def outcome(wrap):
+        norm = nnx.BatchNorm(4, momentum=0.5, rngs=nnx.Rngs(0))
+        return wrap(step)(norm, normal(0, 1001, 4) + 1), nnx.state(norm)
+
+    fitted = lambda f: nnx_chunked(f, "auto", memory_limit="256KiB")  # h @ h.T has 4 MB.
+    assert_close(outcome(fitted), outcome(nnx.jit))
+
+
 def test_chunked_refuses_to_lose_them():
     with pytest.raises(ValueError, match=r"changed args\[0\].*Network.*nnx_chunked"):
         train(jaxcau.chunked(nnx_step, (None, None, 0), chunk_size=5))
