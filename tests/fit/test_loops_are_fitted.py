@@ -70,6 +70,11 @@ def test_a_program_at_full_size(program, limit, most_work):
         assert count_products(lowered) <= most_work * count_products(jax.jit(f).lower(*shapes))
 
 
+def test_two_equal_solves_are_one_as_they_are_for_xla():
+    f, shapes = programs.gaussian_process(n=40)
+    assert [node.name for node in flatten(jax.make_jaxpr(f)(*shapes)).nodes].count("while") == 1
+
+
 def test_ten_times_the_steps_give_no_more_code():
     def lines(steps):
         f, shapes = programs.rollout(steps=steps)

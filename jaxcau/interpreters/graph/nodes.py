@@ -276,7 +276,10 @@ class Copies:
     def add(self, node: Node) -> list[Value]:
         """Takes in the next node, and returns the first copy of each of its outputs."""
         originals = node.outputs
-        if not (node.may_differ or node.bodies or node.sample or node.barrier):
+        # Other control flow may be opened later, and its copies be wanted along different axes.
+        is_plain = not node.bodies or node.name == "while"
+        inner = (own for body in node.bodies for own in body.all_nodes())
+        if is_plain and not any(x.may_differ or x.sample or x.barrier for x in (node, *inner)):
             key = _describe_operation(node), *map(self._identify, node.inputs)
             originals = self._seen.setdefault(key, node.outputs)
         self.first.update(zip(node.outputs, originals, strict=True))

@@ -31,6 +31,8 @@ _MOST_TERMS_IN_SEQUENCE = 2**20
 
 def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
     """A function that computes the outputs of `node` with smaller arrays, and its operands."""
+    if same := _unchanged_operand(node, inputs):
+        return lambda x: [x], [same]
     if node.name == "gather":
         return _gather_from_copies(node, *inputs)
     if node.name == "device_put" and len(inputs) > 1:  # Each may then be cut in its own way.
@@ -41,6 +43,20 @@ def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
         return _without_a_transpose(node, inputs)
     source = inputs[0].producer if node.name == "reduce_sum" else None
     return _sum_of_tables(node, source) if source and source.name == "scatter-add" else None
+
+
+def _unchanged_operand(node: Node, inputs: Sequence[Value]) -> Value | None:
+    """XLA drops these and merges what follows, as the two solves in a gradient of `y @ cg(y)`."""
+    if node.name == "device_put":
+        kept = inputs if list(node.params["devices"]) == [None] else ()
+    elif node.name in ("mul", "dot_general"):
+        pairs = zip(inputs, inputs[::-1], strict=True)
+        kept = [x for x, factor in pairs if not factor.ndim and factor.number() == 1]
+        is_plain = all(node.params.get(key) is None for key in ("precision", "out_sharding"))
+        kept = kept if is_plain else ()
+    else:
+        return None
+    return next((x for x in kept if x.aval == node.outputs[0].aval), None)
 
 
 def _put_one_by_one(node: Node, *operands: Array) -> list[Array]:

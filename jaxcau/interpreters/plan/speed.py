@@ -34,6 +34,9 @@ class Machine(NamedTuple):
 CPU = Machine(launch=2e4, near_byte=8, far_byte=48, cache_bytes=16 * 2**20)
 ACCELERATOR = Machine(launch=5e7, near_byte=50, far_byte=50, cache_bytes=math.inf)
 
+# XLA's arrays for a chunk mostly take this much more than the model's.
+_CAUTION = 1.25
+
 
 class Pace(NamedTuple):
     """The chunk sizes for one axis."""
@@ -65,7 +68,7 @@ def _pace(
     work = 1 + sum(pass_.work.total for pass_ in passes)
     widest = max(1, *(footprint.chunks[pass_].per_row for pass_ in passes))
     break_even = sum(overhead(pass_, machine) for pass_ in passes) * rows.length / work
-    best = max(min(64 * break_even, machine.cache_bytes / widest), 8 * break_even)
+    best = max(min(64 * break_even, machine.cache_bytes / _CAUTION / widest), 8 * break_even)
     most = max(rows.local_length // 2, 1)
     return Pace(*(min(max(math.ceil(size), 1), most) for size in (break_even, best)))
 
