@@ -27,6 +27,7 @@ from jaxcau.transforms.batch_apply import BatchApply
 from jaxcau.transforms.chunked import chunked
 from jaxcau.transforms.explain import explain
 from jaxcau.transforms.jacobians import hessian_chunked, jacfwd_chunked, jacrev_chunked
+from jaxcau.transforms.jit import jit
 from jaxcau.transforms.object_stack import ObjectStack
 from jaxcau.transforms.streamed import streamed
 from jaxcau.transforms.vmap_chunked import vmap_chunked
@@ -68,6 +69,7 @@ __all__ = [
     "hessian_chunked",
     "jacfwd_chunked",
     "jacrev_chunked",
+    "jit",
     "layer_cau_p",
     "map_carry",
     "merge",

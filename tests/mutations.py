@@ -173,8 +173,8 @@ MUTATIONS = {
     ),
     "its lowering narrows 64-bit types": Mutation(
         "interpreters/fit/lowering.py",
-        'with for_rewriting(params["call_jaxpr"]):\n        return _Call(**params, platforms',
-        "if True:\n        return _Call(**params, platforms",
+        'with for_rewriting(params["call_jaxpr"]):\n        return Call(**params, platforms',
+        "if True:\n        return Call(**params, platforms",
         ARGUMENTS,
         "64_bits",
     ),

@@ -43,7 +43,10 @@ class Chunking:
     unseen_shards: Shards = dataclasses.field(default_factory=Shards)
     """Under a limit: devices that the arguments may be spread over, unknown to their types."""
     reserved: int = 0
-    """The bytes of the limit that are held outside the call, between a value and its derivative."""
+    """The bytes of the limit that are not the plan's: those between a value and its derivative, or
+    of a total the arguments and results."""
+    is_total: bool = False
+    """Whether the limit is that of `jaxcau.jit`: for all of a program, as it is really compiled."""
     gradient: Callable[[], dict[str, Any]] | None = dataclasses.field(default=None, compare=False)
     """For a value that is being differentiated: the parameters of its gradient's call. If no plan
     fits the limit, the error can then give the least that is enough for both."""

@@ -83,7 +83,7 @@ def chunked(
         else:  # NumPy arrays are traced too, or NumPy would compute with them whole.
             arguments = Arguments.all_arrays(args, kwargs)
             axes = [None] * len(arguments.mapped)
-            chunking = _for_any_axes(options, arguments.mapped, axis_0_is_sharded)
+            chunking = for_any_axes(options, arguments.mapped, axis_0_is_sharded)
 
         def on_rows(*rows: Array) -> PyTree:
             new_args, new_kwargs = arguments.with_mapped(rows)
@@ -148,8 +148,9 @@ def for_rows(options: Chunking, arguments: Arguments, axis_0_is_sharded: Sharded
     return _with_unseen_shards(options, arguments.mapped, axis_0_is_sharded)
 
 
-def _for_any_axes(options: Chunking, arrays: Sequence[Array], flag: ShardedFlag) -> Chunking:
+def for_any_axes(options: Chunking, arrays: Sequence[Any], flag: ShardedFlag) -> Chunking:
     """Return `options` with the devices that the first axes of the `arrays` are spread over."""
+    arrays = [x for x in arrays if x.ndim]
     shards = find_shards(arrays, [0] * len(arrays), 0, flag)
     shards = Shards() if shards.are_explicit else shards  # Each array's type then tells.
     return _with_unseen_shards(dataclasses.replace(options, shards=shards), arrays, flag)

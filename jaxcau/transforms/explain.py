@@ -21,6 +21,7 @@ from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array
 from jaxcau.rules import missing_batch
+from jaxcau.transforms.jit import Jitted, report_of
 
 
 class Report(str):
@@ -40,6 +41,8 @@ def explain(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Rep
     >>> jaxcau.explain(tasks, jnp.ones((2, 8, 3)))
     BatchNorm: pools over 8 examples; axes: 'task' 2 (independent), unnamed 8 (batch)
     """
+    if isinstance(f, Jitted):
+        return Report(report_of(f, args, kwargs))
     data, skeleton = Skeleton.of((args, kwargs))
     traced = list(map(is_array, data))
 

@@ -24,7 +24,7 @@ def check_options(
     progress: object = False,
 ) -> Chunking:
     """Check the options and return them as a `Chunking`, whose rows `for_rows` fills in later."""
-    size, limit = check_size("chunk_size", chunk_size), _check_limit(memory_limit)
+    size, limit = check_size("chunk_size", chunk_size), check_limit("memory_limit", memory_limit)
     check_sharded_flag(axis_0_is_sharded)
     if not (recompute is None or isinstance(recompute, bool)):
         raise TypeError(f"recompute must be True, False or None, but is {recompute!r}.")
@@ -40,12 +40,12 @@ def check_argnums(argnums: object) -> None:
         raise TypeError(f"pvary_argnums must be None or a tuple of positions, but is {argnums!r}.")
 
 
-def _check_limit(limit: Any) -> int | None:
+def check_limit(name: str, limit: Any) -> int | None:
     count: Any = _bytes_in(limit) if isinstance(limit, str) else limit
     is_real = isinstance(count, numbers.Real) and not isinstance(count, bool)
     if limit is not None and not (is_real and 1 <= count < 2**63):
         raise ValueError(
-            "memory_limit must be None, a positive number of bytes below 2**63, or a string with a "
+            f"{name} must be None, a positive number of bytes below 2**63, or a string with a "
             f'unit, such as "80GB" or "8GiB", but is {reprlib.repr(limit)}.'
         )
     return None if limit is None else int(count)

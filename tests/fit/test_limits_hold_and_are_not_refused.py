@@ -18,7 +18,7 @@ import jaxcau
 from benchmarks import programs
 from benchmarks import whole_batch_models as models
 from benchmarks.counting import count_products
-from jaxcau.interpreters.fit.lowering import _Call
+from jaxcau.interpreters.fit.lowering import Call
 from jaxcau.interpreters.fit.trials import Count
 
 KIB, MIB = 2**10, 2**20
@@ -89,13 +89,13 @@ def test_what_fits_with_some_chunk_size_fits_with_no_more_work(build, chunk_size
 
 def test_a_plan_is_found_although_single_rows_take_more(monkeypatch):
     """As where XLA gives a weight another layout, and so a copy, for a product with one row."""
-    measure, least = _Call.measure, 300 * KIB
+    measure, least = Call.measure, 300 * KIB
 
     def with_a_cliff(call, plan):
         is_thin = plan is not None and min(plan.sizes.values()) < 4
         return Count(max(measure(call, plan).binding, least) + 10 * MIB * is_thin)
 
-    monkeypatch.setattr(_Call, "measure", with_a_cliff)
+    monkeypatch.setattr(Call, "measure", with_a_cliff)
     f, args = mlp_with_norms()
     with pytest.raises(ValueError, match=r"needs \d{6} bytes") as error:
         jaxcau.explain(jaxcau.chunked(f, (None, 0), memory_limit=100 * KIB), *args)

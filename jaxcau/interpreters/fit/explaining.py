@@ -20,7 +20,7 @@ _WORTH_LISTING = 0.1
 
 def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: Count | None) -> str:
     """Without a plan the call runs whole. `measured` is XLA's count of the plan's bytes, if any."""
-    noun = "row" if chunking.name in ("chunked", "streamed") else "example"
+    noun = "row" if chunking.name in ("chunked", "jit", "streamed") else "example"
     named = f"{chunking.rows} {noun}s"
     if chunking.shards.names:
         named += f" on {chunking.shards.count} devices"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jaxcau.interpreters.fit.comparing import has_more_products
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.one_cutting import CuttingFitter
-from jaxcau.interpreters.fit.refusing import MARGIN, refusal
+from jaxcau.interpreters.fit.refusing import MARGIN, margin_of, refusal
 from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.fit.wording import show_chunks
 from jaxcau.interpreters.graph.memory import least_bytes
@@ -66,7 +66,7 @@ class _Search:
         chunking = fitter.context.chunking
         assert chunking.memory_limit is not None
         self._fitter, self._measure, self._chunking = fitter, measure, chunking
-        self._room = (chunking.memory_limit - chunking.reserved) / MARGIN
+        self._room = (chunking.memory_limit - chunking.reserved) / margin_of(chunking)
         self._measured: dict[Hashable, float] = {}
 
     def run(self) -> tuple[Choice, Plan | None]:

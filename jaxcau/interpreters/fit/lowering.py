@@ -1,7 +1,7 @@
 """What `chunked_p` computes: flatten its body, find a plan for it, and run the plan.
 
 The three entry points are at the end: the lowering, the eager implementation, and the text for
-`jaxcau.explain`. Each makes a `_Call`, which does those steps.
+`jaxcau.explain`. Each makes a `Call`, which does those steps.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from jaxcau.interpreters.fit import explaining, limit, whole_arrays
 from jaxcau.interpreters.fit.context import Context
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.trials import Count, Placement, Trials, temporary_bytes
+from jaxcau.interpreters.fit.trials import Count, Placement, Trials, count_bytes
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.plans import Plan
@@ -42,7 +42,7 @@ _executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
 
 
 @dataclasses.dataclass
-class _Call:
+class Call:
     """The parameters of `chunked_p`, and what follows from them."""
 
     call_jaxpr: Jaxpr
@@ -109,7 +109,7 @@ class _Call:
         """The error of this call's gradient, if it has one and no plan fits that either."""
         try:
             if self.chunking.gradient:
-                _Call(**self.chunking.gradient(), platforms=self.platforms).plan()
+                Call(**self.chunking.gradient(), platforms=self.platforms).plan()
         except NoPlanFitsError as error:
             return [error]
         except (ValueError, TypeError, NotImplementedError):  # It has only a forward derivative.
@@ -147,7 +147,7 @@ class _Call:
         key = plan and plan.key
         if key not in self._counts and not self._trials.obstacle:
             lowered = self._trials.lower(*self.trace(plan), self._placements(plan))
-            self._counts[key] = temporary_bytes(lowered)
+            self._counts[key] = count_bytes(lowered)
         return self._counts.get(key)
 
     def describe(self) -> str:
@@ -191,7 +191,7 @@ def lower_chunked(
 ) -> Sequence[Array]:
     """The lowering of `chunked_p`, written as a JAX function."""
     with for_rewriting(params["call_jaxpr"]):
-        return _Call(**params, platforms=platforms).planned()(*operands)
+        return Call(**params, platforms=platforms).planned()(*operands)
 
 
 def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
@@ -202,7 +202,7 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
     with for_rewriting(params["call_jaxpr"]):
         body, hoisted = with_constants_hoisted(params["call_jaxpr"])
         in_axes = (*[None] * len(hoisted), *params["in_axes"])
-        call = _Call(body, in_axes, params["out_axes"], params["chunking"])
+        call = Call(body, in_axes, params["out_axes"], params["chunking"])
         executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
     with jax.debug_key_reuse(False):  # Each chunk draws its own numbers from the same key.
         return executable(*hoisted, *operands)
@@ -211,4 +211,4 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
 def describe_chunked(**params: Any) -> str:
     """The text that `jaxcau.explain` gives for an equation with these parameters."""
     with for_rewriting(params["call_jaxpr"]):
-        return _Call(**params).describe()
+        return Call(**params).describe()

@@ -28,21 +28,29 @@ class NoPlanFitsError(ValueError):
     """The least limit that was found to do."""
 
 
+def margin_of(chunking: Chunking) -> float:
+    return 1 if chunking.is_total else MARGIN
+
+
 def refusal(chunking: Chunking, plan: Plan, least: float, whole: float) -> NoPlanFitsError:
     """The smallest `plan` takes `least` bytes, and the function without chunks takes `whole`."""
-    needed = int(MARGIN * least) + 1 + chunking.reserved
+    needed = int(margin_of(chunking) * least) + 1 + chunking.reserved
     in_units = f" ({show_bytes(needed)})" if needed >= 2**20 else ""
     how = show_chunks(plan)
+    option = "memory" if chunking.is_total else "memory_limit"
+    whole += chunking.reserved * chunking.is_total
     as_it_is = f"Whole, the function takes {show_bytes(whole)}. " if whole < 2**63 else ""
     obstacles = sorted(dict.fromkeys(_obstacles(plan)), key=lambda obstacle: -obstacle[0])
     lines = [
-        f"No plan fits memory_limit={chunking.memory_limit}. The smallest that was found, {how}, "
+        f"No plan fits {option}={chunking.memory_limit}. The smallest that was found, {how}, "
         f"needs {needed} bytes{in_units}. {as_it_is}"
         "Raise the limit, or change what takes the most:",
         *(text for _, text in obstacles[:MOST_LISTED]),
         *advice_on_solvers(plan),
     ]
-    if chunking.reserved:
+    if chunking.is_total:
+        lines.append(f"the arguments, results and constants: {show_bytes(chunking.reserved)}")
+    elif chunking.reserved:
         lines.append(
             f"{show_bytes(chunking.reserved)} for the results, and what they hand to the derivative"
         )

@@ -18,7 +18,7 @@ from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
 from jaxcau.interpreters.fit.context import Context
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.trials import Count, temporary_bytes
+from jaxcau.interpreters.fit.trials import Count, count_bytes
 from jaxcau.interpreters.fit.whole_arrays import (
     WholeArray,
     in_plan,
@@ -188,7 +188,7 @@ class _Sizing:
 
     def _bytes_of(self, compiled: CompiledPass) -> float:
         lowered, in_flight = compiled.lowered()
-        inside = (temporary_bytes(lowered) or Count(0)).binding
+        inside = (count_bytes(lowered) or Count(0)).binding
         return self._footprint.around[compiled.planned] + in_flight + inside
 
     def _smaller(self, plan: Plan, needed: dict[PlannedPass, float]) -> Plan | None:

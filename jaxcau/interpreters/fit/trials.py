@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,16 +51,20 @@ class Count(NamedTuple):
         return max(self.by_xla, (self.by_xla + self.hidden) / _LEEWAY)
 
 
-def temporary_bytes(lowered: jax.stages.Lowered) -> Count | None:
+def count_bytes(
+    lowered: jax.stages.Lowered,
+    options: dict[str, Any] | None = _QUICK,
+    counted: Callable[[Any], int] = lambda analysis: analysis.temp_size_in_bytes,
+) -> Count | None:
     """None if the compiler gives no count."""
     try:
-        compiled = lowered.compile(_QUICK)
+        compiled = lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             return Count(math.inf)
         raise
     analysis = compiled.memory_analysis()
-    return analysis and Count(analysis.temp_size_in_bytes, _hidden_bytes(compiled.as_text() or ""))
+    return analysis and Count(counted(analysis), _hidden_bytes(compiled.as_text() or ""))
 
 
 def _hidden_bytes(text: str) -> int:
