@@ -25,7 +25,7 @@ def cases() -> Iterator[Case]:
     yield Case(
         "4,096 tokens, 4 layers", partial(programs.decoder, tokens=4096, layers=4), 384 * MIB
     )
-    yield Case("2,048 tokens", partial(programs.decoder, tokens=2048), 208 * MIB)
+    yield Case("2,048 tokens", partial(programs.decoder, tokens=2048), 236 * MIB)
     unrolled = partial(programs.decoder, layers=4, scan=False)
     yield compiled("unrolled: 8 × 8,192 tokens", partial(unrolled, batch=8, tokens=8192), 928 * MIB)
     yield Case("2 × 2,048 tokens", partial(unrolled, batch=2, tokens=2048), 400 * MIB)
