@@ -45,7 +45,12 @@ def measure(case: Case) -> str:
         work = f"{own.products / whole.products:.2f}" if case.has_products else "–"
         return [f"{own.memory / MIB:,.1f}", work]
 
-    cells = [case.title, f"{whole.memory / MIB:,.0f}", f"{round(case.limit / MIB, 1):,g}", *figures(ours)]
+    cells = [
+        case.title,
+        f"{whole.memory / MIB:,.0f}",
+        f"{round(case.limit / MIB, 1):,g}",
+        *figures(ours),
+    ]
     if not case.has_version_by_hand:
         return f"| {' | '.join(cells)} | | | |"
     by_hand, time = Compiled.of(case.build(by_hand=True)[0], *args), "not run"

@@ -164,7 +164,7 @@ class Fitter:
         return best
 
     def _fit_cuttings(self, room: float, most_unrolled: float, rival: Plan | None) -> Plan | None:
-        best, floor = None, math.inf
+        best, floor, passes = None, math.inf, 0
         outlines: set[Hashable] = set()
         for small in self.levels(room, _NEGLIGIBLE * room):
             for cutting in self.cutter.alternatives(small, most_unrolled):
@@ -173,10 +173,15 @@ class Fitter:
                 self.context.effort_left -= len(cutting.axes.graph.nodes)
                 if self.context.effort_left < 0:
                     return best
+                bare = self.for_cutting(cutting).planner.bare
+                # With no fewer passes, and less room to store for them, it will not save work.
+                if bare.floor > 2 * floor + room / 16 and len(bare.schedule.passes) >= passes > 1:
+                    continue
                 if plan := self._fit_stretches(cutting, room, best or rival):
                     outlines.add(cutting.outline)
                     best = self.judge.better(best, plan)
-                    floor = self.for_cutting(cutting).planner.bare.floor if best is plan else floor
+                    if best is plan:
+                        floor, passes = bare.floor, 0 if plan.recuts else len(bare.schedule.passes)
                     if self._is_good(best):
                         return best
             # To cut smaller values helps only if they take the room of something stored.
@@ -187,7 +192,8 @@ class Fitter:
     def _fit_stretches(self, cutting: Cutting, room: float, rival: Plan | None) -> Plan | None:
         """Where overlaps grow wide, whole values may be stored to end their growth."""
         best = self.for_cutting(cutting).fit(room, rival)
-        if self.depth or not self.for_cutting(cutting).overlaps_much(best, room):
+        is_beaten = rival and not best
+        if self.depth or is_beaten or not self.for_cutting(cutting).overlaps_much(best, room):
             return best
         for other in cutting.stretched:
             if plan := self.for_cutting(other).fit(room, best or rival):
