@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.wording import show_bytes
@@ -17,6 +18,7 @@ from jaxcau.pytrees import PyTree
 Device: TypeAlias = Any
 """JAX does not give its devices a type."""
 
+_ARRAYS = jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray
 _SHARE_OF_AN_ACCELERATOR, _SHARE_OF_THE_HOST = 0.9, 0.5
 
 
@@ -44,7 +46,7 @@ def placed_arguments(
         full = jax.tree.broadcast(prefix, traced.args_info[0], lambda x: x is None)
         asked = jax.tree.structure(traced.args_info[0]).flatten_up_to(full)
     # A static argument is hashable, so it holds no array. Numbers have no sharding to look for.
-    arrays = (x for x in jax.tree.leaves(arguments) if hasattr(x, "shape") and x.shape)
+    arrays = (x for x in jax.tree.leaves(arguments) if isinstance(x, _ARRAYS) and x.shape)
     placed = []
     for info, sharding in zip(infos, asked, strict=True):
         own = getattr(next(arrays, None), "sharding", None) if info.shape else None
