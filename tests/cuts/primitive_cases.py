@@ -62,7 +62,7 @@ exact("select_n", 2, lambda p, x: lax.select(p, x, -x), True, X)
 exact("clamp", 2, lambda x: lax.clamp(-0.5, x, x**2), X)
 exact("convert_element_type", 2, lambda x: x.astype(jnp.bfloat16), X)
 exact("bitcast_convert_type", 2, lambda x: lax.bitcast_convert_type(x, np.uint8), X)
-exact("device_put", 2, jax.device_put, X)
+exact("device_put", 2, lambda x: jax.device_put(x, jax.memory.Space.Device), X)
 exact("optimization_barrier", 2, lax.optimization_barrier, X)
 exact("once", 2, jax.vmap(jaxcau.batch_max, out_axes=None), X)
 

@@ -21,6 +21,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
 from jaxcau.interpreters.cuts.propagation import Seeds
@@ -46,6 +47,19 @@ _MOST_PEAKS = 4
 _FEW_UNROLLED_STEPS, _GAIN_FROM_UNROLLING = 4, 0.8
 # One search may go through this many nodes for each that the graph has, and some more.
 _EFFORT_PER_NODE, _EFFORT_FOR_ANY_GRAPH = 150, 30_000
+# To run a gradient's forward part again takes at most this much.
+_WORK_OF_A_CHECKPOINT = 1.5
+
+
+class _Allowed(NamedTuple):
+    """What is slow to plan or to compile is tried only when the rest has failed."""
+
+    unrolled_steps: float
+    wide_steps: bool
+    """Checkpoints along a loop of which one step does not fit. Each chunk needs a search."""
+
+
+_AT_FIRST, _AT_LAST = _Allowed(_FEW_UNROLLED_STEPS, False), _Allowed(math.inf, True)
 
 
 class Fitter:
@@ -148,26 +162,33 @@ class Fitter:
 
     def fit(self, room: float) -> Plan | None:
         """The plan with the least work that fits, or None. The graph as it is does not count."""
-        best, judge = None, self.judge
-        for most_unrolled in _FEW_UNROLLED_STEPS, math.inf:
-            best = self._fit_cuttings(room, most_unrolled, None)
-            for variant in () if self.has_seams else self._variants(room):
-                if best and (self._is_good(best) or judge.is_beyond(best, variant.whole_work)):
-                    continue
-                if plan := variant.whole(room) or variant._fit_cuttings(room, most_unrolled, best):
-                    best = judge.better(best, variant.with_notes(plan))
-            if best or not any(node.bodies for node in self.graph.nodes):
-                break
+        judge = self.judge
+        best = self._fit_with_rewrites(room, _AT_FIRST, None)
+        if any(node.bodies for node in self.graph.nodes):
+            if best is None or best.work.total > _WORK_OF_A_CHECKPOINT * self.whole_work.total:
+                best = self._fit_with_rewrites(room, _AT_FIRST._replace(wide_steps=True), best)
+            best = best or self._fit_with_rewrites(room, _AT_LAST, None)
         if best is None or not judge.is_near_the_least(best):
             plan = self._fit_chain(room, best)
             best = judge.better(best, plan) if plan else best
         return best
 
-    def _fit_cuttings(self, room: float, most_unrolled: float, rival: Plan | None) -> Plan | None:
+    def _fit_with_rewrites(self, room: float, allowed: _Allowed, best: Plan | None) -> Plan | None:
+        judge = self.judge
+        if plan := self._fit_cuttings(room, allowed, best):
+            best = judge.better(best, plan)
+        for variant in () if self.has_seams else self._variants(room):
+            if best and (self._is_good(best) or judge.is_beyond(best, variant.whole_work)):
+                continue
+            if plan := variant.whole(room) or variant._fit_cuttings(room, allowed, best):
+                best = judge.better(best, variant.with_notes(plan))
+        return best
+
+    def _fit_cuttings(self, room: float, allowed: _Allowed, rival: Plan | None) -> Plan | None:
         best, floor, passes = None, math.inf, 0
         outlines: set[Hashable] = set()
         for small in self.levels(room, _NEGLIGIBLE * room):
-            for cutting in self.cutter.alternatives(small, most_unrolled):
+            for cutting in self.cutter.alternatives(small, allowed.unrolled_steps):
                 if cutting.largest_held > room or cutting.outline in outlines:
                     continue
                 self.context.effort_left -= len(cutting.axes.graph.nodes)
@@ -176,6 +197,8 @@ class Fitter:
                 bare = self.for_cutting(cutting).planner.bare
                 # With no fewer passes, and less room to store for them, it will not save work.
                 if bare.floor > 2 * floor + room / 16 and len(bare.schedule.passes) >= passes > 1:
+                    continue
+                if not allowed.wide_steps and self.for_cutting(cutting).has_wide_steps(room):
                     continue
                 if plan := self._fit_stretches(cutting, room, best or rival):
                     outlines.add(cutting.outline)

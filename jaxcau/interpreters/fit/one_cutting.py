@@ -32,6 +32,9 @@ _MOST_OVERLAP = 0.22
 # Chunks inside chunks. Checkpoints along the steps of a loop may go deeper. Overlaps multiply
 # at each level, so with them there are tiles and no more.
 _MOST_DEPTH, _MOST_DEPTH_ALONG_STEPS = 3, 20
+# XLA may need this many times what the model gives for a whole body. So one that only just fits is
+# cut too, if that adds no work. A failed trial would cost a compilation.
+_MOST_ERROR_OF_A_BODY = 3
 
 
 class CuttingFitter:
@@ -67,6 +70,12 @@ class CuttingFitter:
                 if not (plan.recuts or plan.bodies):
                     break
         return best
+
+    def has_wide_steps(self, room: float) -> bool:
+        """Whether it goes back and forth along a loop, of which one step is too large."""
+        bare = self.planner.bare
+        has_loop = any(step.node.bodies for p in bare.schedule.passes for step in p.steps)
+        return has_loop and any(bare.states[p] and c.at(1) > room for p, c in bare.chunks.items())
 
     def overlaps_much(self, plan: Plan | None, room: float) -> bool:
         """Whether overlaps take much of the time of its `plan`, or may be why there is none."""
@@ -136,6 +145,9 @@ class CuttingFitter:
                     if not (plan := fitter.fit(left)):
                         return None
                     bodies[body] = plan
+                elif _MOST_ERROR_OF_A_BODY * fitter.whole_bytes > left:
+                    plan = fitter.fit(left / _MOST_ERROR_OF_A_BODY)
+                    bodies |= {body: plan} if plan and fitter.judge.is_good(plan, False) else {}
         return bodies
 
     def _fit_passes(

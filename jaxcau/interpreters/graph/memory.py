@@ -13,6 +13,7 @@ Arguments and results are not temporary, and are not counted.
 
 import collections
 import dataclasses
+import statistics
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -52,6 +53,14 @@ class Buffer:
     last: int
 
 
+_ORDERS: list[Callable[[Buffer], int]] = [
+    lambda buffer: buffer.first,
+    lambda buffer: -buffer.first,
+    lambda buffer: buffer.last - buffer.first,
+    lambda buffer: buffer.first - buffer.last,
+]
+
+
 class Profile:
     """The buffers of some operations, and the bytes that are `alive` during each, less scratch."""
 
@@ -89,19 +98,24 @@ class Profile:
         """The bytes that the larger buffers span when each has a fixed address, as XLA gives them.
 
         It places the largest first, each in the smallest gap that is free for all its life. Gaps
-        remain, so this can be a fifth more than is ever alive.
+        remain, so this can be a quarter more than is ever alive. Much depends on its order among
+        buffers of one size, which cannot be foreseen. So this is the median of a few orders.
         """
         least = _LEAST_SHARE_PACKED * max(self.alive, default=0)
         large = [buffer for buffer in self.buffers if buffer.size >= least and counts(buffer)]
-        placed: list[tuple[float, Buffer]] = []
-        for new in sorted(large, key=lambda b: (-b.size, b.first - b.last))[:_MOST_PACKED]:
-            meeting = ((at, b) for at, b in placed if b.first <= new.last and new.first <= b.last)
-            gaps, end = [], 0.0
-            for start, size in sorted((at, buffer.size) for at, buffer in meeting):
-                gaps += [(start - end, end)] if start - end >= new.size else []
-                end = max(end, start + size)
-            placed.append((min(gaps)[1] if gaps else end, new))
-        return max((at + buffer.size for at, buffer in placed), default=0)
+        return statistics.median(_span(sorted(large, key=order)) for order in _ORDERS)
+
+
+def _span(buffers: Sequence[Buffer]) -> float:
+    placed: list[tuple[float, Buffer]] = []
+    for new in sorted(buffers, key=lambda buffer: -buffer.size)[:_MOST_PACKED]:
+        meeting = ((at, b) for at, b in placed if b.first <= new.last and new.first <= b.last)
+        gaps, end = [], 0.0
+        for start, size in sorted((at, buffer.size) for at, buffer in meeting):
+            gaps += [(start - end, end)] if start - end >= new.size else []
+            end = max(end, start + size)
+        placed.append((min(gaps)[1] if gaps else end, new))
+    return max((at + buffer.size for at, buffer in placed), default=0)
 
 
 def _buffers(

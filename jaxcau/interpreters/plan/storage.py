@@ -79,10 +79,12 @@ class Search:
         self._problem, self._fixed, self._count = problem, list(fixed), len(problem.goals)
         self._sizes = [var.local_bytes if var else 0 for var in problem.vars]
         self._alike = [(mask, self._sizes[mask.bit_length() - 1]) for mask in problem.alike]
+        self._alike_to = {bit: mask for mask in problem.alike for bit in bits_of(mask)}
         self._kept = [0] * (self._count + 1)
         self._runs = [_Run(0, 0, 0, 0)] * self._count
         self._memory = np.zeros(self._count)
         self._readers: dict[int, collections.Counter[int]] = {}
+        self._savings: dict[int, dict[int, float]] = collections.defaultdict(dict)
         self._effort = 0
         # For each value, as bits over the passes: those that read it back, that compute it, and
         # at whose start it is kept.
@@ -181,6 +183,7 @@ class Search:
         old, new = self._runs[p], self._run(*self._needs(p))
         self._runs[p] = new
         self._readers.pop(p, None)
+        self._savings.pop(p, None)
         self._effort += new.computed.bit_count()
         self._memory[p] = self._bytes(p, self._kept[p], self._kept[p + 1])
         for bit in bits_of(old.read ^ new.read):
@@ -232,6 +235,8 @@ class Search:
 
         A unit is spared when the last reader of its outputs is, so this visits only those units.
         """
+        if bit in self._savings[p]:
+            return self._savings[p][bit]
         readers = self._readers_in(p)
         lost = collections.Counter({bit: readers[bit]})
         stack, spared, saving = [bit] if readers[bit] else [], 0, 0.0
@@ -244,6 +249,7 @@ class Search:
                 lost[operand] += 1
                 if lost[operand] == readers[operand]:
                     stack.append(operand)
+        self._savings[p][bit] = saving
         return saving
 
     def _readers_in(self, p: int) -> collections.Counter[int]:
@@ -309,10 +315,13 @@ class Search:
 
     def _fits(self, span: _Span, budget: float) -> bool:
         (bit, first, last), kept = span, self._kept
-        if last > first + 1 and self._memory[first + 1 : last].max() + self._sizes[bit] > budget:
-            return False
-        starts = self._bytes(first, kept[first], kept[first + 1] | 1 << bit)
-        return max(starts, self._bytes(last, kept[last] | 1 << bit, kept[last + 1])) <= budget
+        alike, size = self._alike_to[bit], self._sizes[bit]
+        for p, side, other in (first, first + 1, first), (last, last, last + 1):
+            has_no_spare = (kept[side] & alike).bit_count() >= (kept[other] & alike).bit_count()
+            grows = has_no_spare and not kept[side] >> bit & 1
+            if self._memory[p] + size * grows > budget:
+                return False
+        return last == first + 1 or self._memory[first + 1 : last].max() + size <= budget
 
     def _is_open(self, span: _Span) -> bool:
         """Whether the value is still at hand in the first pass, and not kept in between."""
