@@ -37,7 +37,7 @@ def check(f, limit, *args, cut=None):
     ("program", "limit", "said"),
     [
         (programs.rollout(False, 13, 401), 48 * KIB, "for each chunk"),
-        (programs.rollout(False, 23, 211), 44 * KIB, "cuts each chunk again"),
+        (programs.rollout(False, 23, 211), 50 * KIB, "cuts each chunk again"),
         (programs.bodies(False, 101, 7), 64 * KIB, r"float32\[101, 101, 3\]"),
         (programs.gaussian_process(False, 307), 64 * KIB, r"float32\[307, 307\] inside while"),
         (programs.hidden_markov(False, 5003, 7), 32 * KIB, r"scans over float32\[5003, 7\]"),

@@ -76,6 +76,8 @@ def decide_runs(
         for option in runs[node]:
             for position, value in enumerate(node.inputs):
                 cut = option.operands[position] if option else None
+                if node.bodies and not (option or is_on_device):  # It reads rows from the host.
+                    cut = next(iter(candidates.of(value)), None)
                 is_whole = cut and cut.is_all and (value.producer, cut.rows) not in edges
                 wanted[value].add(None if is_whole else cut)
     return runs
