@@ -15,6 +15,7 @@ SUITES = (
     "neighbours",
     "finding_axes",
     "limits",
+    "jit",
     "accumulation",
     "streaming",
     "training",

@@ -5,7 +5,6 @@ network. Memory and work need only the compiler.
 """
 
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +15,7 @@ import numpy as np
 import jaxcau
 from benchmarks import whole_batch_models as models
 from benchmarks.measuring import MIB, ON_CPU, Compiled, Row, duration, normal, race, time_ratio
-from benchmarks.whole_batch import integers, minilm_weights, text_pairs
-from examples import finetune
+from benchmarks.whole_batch import integers
 
 TITLE = "Under a memory limit"
 SHARES = {"40%": 2.5, "1/4": 4, "1/7": 7, "1/10": 10, "1/15": 15}
@@ -89,30 +87,6 @@ def plot(panels: dict[str, dict[str, Point]], path: str) -> None:
     figure.savefig(path, dpi=100)
 
 
-def compile_from_scratch(function: Any, args: Any) -> tuple[float, int]:
-    jax.clear_caches()
-    start = time.perf_counter()
-    compiled = jax.jit(function).lower(*args).compile()
-    return time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes
-
-
-def planning() -> Iterator[Row]:
-    resnets = {
-        "ResNet-18": models.ResNet(),
-        "ResNet-50": models.ResNet(blocks=(3, 4, 6, 3), bottleneck=True),
-        "ResNet-178": models.ResNet(blocks=(22,) * 4),
-    }
-    steps = {name: (models.resnet_step(m), shapes_for(m, 4096)) for name, m in resnets.items()}
-    steps["MiniLM"] = (
-        jax.value_and_grad(finetune.info_nce),
-        (minilm_weights(), text_pairs(1024), models.KEY),
-    )
-    for name, (step, args) in steps.items():
-        whole, memory = compile_from_scratch(step, args)
-        ours, _ = compile_from_scratch(limited(step, memory / 10), args)
-        yield time_ratio(f"Planning and compiling {name} for a limit of 1/10", ours, whole)
-
-
 def run() -> Iterator[Row]:
     work: dict[str, Point] = {}
     times: dict[str, Point] = {}
@@ -121,4 +95,3 @@ def run() -> Iterator[Row]:
     if path := os.environ.get("JAXCAU_PLOT"):
         title = "Time / whole: width {}, batch {}".format(*TIMED)
         plot({"Work / whole: ResNet-18, batch 4,096": work, title: times}, path)
-    yield from planning()

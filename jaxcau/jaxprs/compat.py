@@ -233,21 +233,39 @@ def dce_rule(rule: Callable[[list[bool], core.JaxprEqn], Any]) -> Callable[..., 
     return lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
+def _donated_shapes(context: mlir.LoweringRuleContext) -> frozenset[tuple[int, ...]]:
+    """JAX tells no rule of donation, but has already marked the arguments of the module."""
+    symbols = context.module_context.symbol_table
+    if "main" not in symbols or "arg_attrs" not in (main := symbols["main"]).attributes:
+        return frozenset()
+    pairs = zip(main.type.inputs, main.arg_attrs, strict=True)
+    return frozenset(
+        tuple(type_.shape)
+        for type_, marks in pairs
+        if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
+    )
+
+
+_FACTS: dict[str, Callable[[mlir.LoweringRuleContext], Any]] = {
+    "platforms": lambda context: tuple(context.platforms or context.module_context.platforms),
+    "donated": _donated_shapes,
+}
+
+
 def register_lowering(
     primitive: core.Primitive, implementation: Callable[..., Any], platform: str | None = None
 ) -> None:
     """Lower `primitive` by tracing `implementation`.
 
-    If that has a parameter `platforms`, it is told what the program is lowered for. Under
-    `jax.export` that need not be this machine.
+    It may ask for facts about the program by the names of its parameters. `platforms` are what that
+    is lowered for, which under `jax.export` need not be this machine. `donated` are the shapes of
+    the arguments that it donates.
     """
-    takes_platforms = "platforms" in inspect.signature(implementation).parameters
+    asked = _FACTS.keys() & inspect.signature(implementation).parameters
 
     def rule(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        function = implementation
-        if takes_platforms:
-            platforms = tuple(context.platforms or context.module_context.platforms)
-            function = functools.partial(implementation, platforms=platforms)
+        facts = {name: _FACTS[name](context) for name in asked}
+        function = functools.partial(implementation, **facts) if facts else implementation
         return mlir.lower_fun(function, primitive.multiple_results)(context, *operands, **params)
 
     options: dict[str, Any] = {"platform": platform}

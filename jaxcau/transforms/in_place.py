@@ -1,5 +1,6 @@
 """Noticing when a function changes, in place, the copy of an argument that it was given."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.tree_util import KeyPath
 
+from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.layers.layer import DroppedUpdateWarning
 from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.transforms.tied_weights import check_tied_weights
@@ -87,6 +89,32 @@ def call_watching_arguments(
             "jaxcau.interop.nnx_chunked. Otherwise return the changed argument, or change a copy "
             "of it."
         )
+    return result
+
+
+def call_warning_of_lost_arrays(
+    f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree
+) -> PyTree:
+    """Call `f` under `jax.jit`, and warn if it puts an array in an argument and does not return it.
+
+    A step for `nnx.jit` does, and would run without learning anything.
+    """
+    named = {f"args[{i}]": x for i, x in enumerate(args)} | kwargs
+    objects = {name: x for name, x in named.items() if type(x) not in (dict, list, tuple)}
+    before = {name: dict(jax.tree.leaves_with_path(x)) for name, x in objects.items()}
+    result = f(*args, **kwargs)
+    returned = set(map(id, jax.tree.leaves(result)))
+    for name, argument in objects.items():
+        with contextlib.suppress(ValueError):  # An Equinox `State` that has handed on its values.
+            for path, x in jax.tree.leaves_with_path(argument):
+                if is_tracer(x) and x is not before[name].get(path, x) and id(x) not in returned:
+                    warnings.warn(
+                        f"The function changed {name}{jax.tree_util.keystr(path)} in place. As "
+                        "under jax.jit, the change is lost. Return the changed argument.",
+                        DroppedUpdateWarning,
+                        stacklevel=2,
+                    )
+                    return result
     return result
 
 

@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import itertools
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ from jaxcau.pytrees import PyTree
 from jaxcau.transforms import device_memory
 from jaxcau.transforms.arguments import also_a_decorator, check_callable
 from jaxcau.transforms.chunked import for_any_axes, trace_batch
+from jaxcau.transforms.in_place import call_warning_of_lost_arrays
 from jaxcau.transforms.options import check_limit, check_options
 
 _MOST_VERSIONS = 2048
@@ -96,6 +98,7 @@ class Jitted:
     ) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._memory, self._options = f, memory, options
+        self._watched = functools.partial(call_warning_of_lost_arrays, f)
         self._chunking = check_options("jit", None, progress=progress)
         self._plain, self._nested = self._jit(f), self._jit(self._as_chunked)
         self._signature = self._jit(lambda *_, **__: _Signature(), has_results=False).eval_shape
@@ -171,7 +174,7 @@ class Jitted:
         return version
 
     def _plan(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> tuple[Any, str]:
-        whole = self._guarded(self._f)
+        whole = self._guarded(self._watched)
         with _tracing_allowed():
             traced = whole.trace(*args, **kwargs)
         if has_symbolic_shapes(traced.jaxpr):
@@ -209,7 +212,7 @@ class Jitted:
 
         def function(*xs: Array) -> PyTree:
             new_args, new_kwargs = structure.unflatten(substitute(leaves, is_traced, xs))
-            return self._f(*new_args, **new_kwargs)
+            return self._watched(*new_args, **new_kwargs)
 
         memory = self._memory or device_memory.default_memory(jax.local_devices()[0])
         chunking = for_any_axes(
@@ -234,7 +237,8 @@ class _Signature:
 
 
 def _shardings(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> list[Any]:
-    return [getattr(x, "sharding", None) for x in jax.tree.leaves((args, kwargs))]
+    leaves = jax.tree.leaves((args, kwargs))  # A comprehension would slow down every call.
+    return list(map(getattr, leaves, itertools.repeat("sharding"), itertools.repeat(None)))
 
 
 def _traced_leaves(args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Sequence[Array]:

@@ -1,5 +1,7 @@
 """Short runs of the contrastive, Monte Carlo, unlike-bodies and two-process examples."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +46,10 @@ def test_the_fit_recovers_every_body():
 
 
 def test_two_processes_give_the_losses_of_one():
-    alone, together = distributed.compare(steps=5, width=4)
-    assert_close(together, alone)
-    assert alone[-1] < alone[0]
+    alone, (first, second) = distributed.compare(processes=2, steps=5, width=4, memory="300KB")
+    assert_close(first.losses, alone.losses)
+    assert alone.losses[-1] < alone.losses[0]
+    assert first == second and "in chunks of" in first.plan
+    assert "all at once" in alone.plan
+    total = re.search(r"([\d,]+) bytes in all, of memory=300,000", first.plan)
+    assert int(total[1].replace(",", "")) <= 300_000

@@ -1,8 +1,12 @@
 """`jaxcau.jit` is `jax.jit`, and the total on a device stays within `memory`."""
 
+import dataclasses
 import functools
 import logging
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -179,3 +183,47 @@ def test_under_another_transformation_it_is_chunked(transform):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         jaxcau.jit(step, **options)
+
+
+SECOND_PROCESS = """
+import sys, jax, jax.numpy as jnp, numpy as np, jaxcau
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
+def loss(w, x):
+    h = jnp.tanh(x @ w)
+    h = jax.lax.scan(lambda h, _: (jax.nn.softmax(h @ h.T) @ (h - h.mean(0)), None), h, length=5)[0]
+    return jnp.sum(jnp.roll(h, 1, 0) * h)
+step = jaxcau.jit(jax.grad(loss), memory="1MiB")
+step(np.eye(8, dtype="f"), np.ones((1004, 8), "f"))
+print(events.count("cache_hits"), events.count("cache_misses"))
+"""
+
+
+def test_with_a_persistent_cache_a_second_process_compiles_nothing(tmp_path):
+    def hits_and_misses(seed):
+        command = [sys.executable, "-c", SECOND_PROCESS, str(tmp_path)]
+        env = os.environ | {"PYTHONHASHSEED": seed}
+        return [int(n) for n in subprocess.check_output(command, env=env).split()]
+
+    hits, misses = hits_and_misses("1")
+    assert hits == 0 < misses
+    assert hits_and_misses("2") == [misses, 0]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Holder:
+    w: jax.Array
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit])
+def test_a_change_in_place_that_would_be_lost_warns(around):
+    def update(holder, x):
+        holder.w = step(holder.w, x)
+        return holder
+
+    with pytest.warns(jaxcau.DroppedUpdateWarning, match=r"args\[0\]\.w in place"):
+        around(jaxcau.jit(lambda holder, x: update(holder, x).w.sum()))(Holder(W), X[:9])
+    assert_close(around(jaxcau.jit(update))(Holder(W), X[:9]).w, jax.jit(step)(W, X[:9]))

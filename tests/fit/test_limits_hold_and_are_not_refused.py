@@ -175,3 +175,36 @@ def test_the_process_grows_by_about_the_limit():
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     growth = list(map(float, printed.split()))
     assert len(growth) == 6 and max(growth) < 16
+
+
+def gradient_of_layers(weights, x):
+    return jax.grad(
+        lambda ws: jnp.mean(functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, x) ** 2)
+    )(weights)
+
+
+def descend(weights, gradient):
+    return jax.tree.map(lambda w, g: w - 0.1 * g, weights, gradient)
+
+
+LAYERS = [shaped(256, 256)] * 6, shaped(4096, 256)  # The gradient has 1.5 MiB.
+
+
+def test_a_limit_holds_or_is_refused_when_the_arguments_are_donated():
+    def with_limit(limit, donated):
+        step = lambda weights, x: descend(weights, gradient_of_layers(weights, x))
+        jitted = jax.jit(
+            jaxcau.chunked(step, (None, 0), memory_limit=limit), donate_argnums=donated
+        )
+        return jitted.lower(*LAYERS).compile().memory_analysis().temp_size_in_bytes
+
+    assert with_limit(MIB, ()) <= MIB
+    with pytest.raises(ValueError, match=r"(?s)arguments are donated.*jaxcau\.jit") as caught:
+        with_limit(MIB, 0)
+    assert with_limit(caught.value.needed, 0) <= caught.value.needed
+
+
+def test_a_gradient_alone_is_still_a_result_when_the_weights_are_donated():
+    gradient = jaxcau.chunked(gradient_of_layers, (None, 0), memory_limit=MIB)
+    step = jax.jit(lambda weights, x: descend(weights, gradient(weights, x)), donate_argnums=0)
+    assert step.lower(*LAYERS).compile().memory_analysis().temp_size_in_bytes <= 2.5 * MIB

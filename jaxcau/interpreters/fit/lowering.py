@@ -17,6 +17,7 @@ from jaxcau.interpreters.cuts.cutting import Cutter
 from jaxcau.interpreters.cuts.propagation import named_seeds
 from jaxcau.interpreters.fit import explaining, limit, whole_arrays
 from jaxcau.interpreters.fit.context import Context
+from jaxcau.interpreters.fit.donation import Shapes, replaced_operands
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.trials import Count, Placement, Trials, count_bytes
@@ -36,6 +37,11 @@ from jaxcau.primitives.chunked import Chunking, RowAxes
 # Beyond this, `explain` gives the bytes of the model, unless a limit has needed a trial anyway.
 _MOST_STEPS_COMPILED_TO_EXPLAIN = 600
 
+_ON_DONATION = (
+    "The arguments are donated, so the results cannot lend their space to temporaries, such as the "
+    "gradient. That still saves memory in all. To limit the total, use jaxcau.jit."
+)
+
 _choices: LruCache[tuple[limit.Choice, Count | None]] = LruCache(64)
 """The outcome of each search under a memory limit, and the compiler's count for it."""
 _executables: LruCache[Callable[..., list[Array]]] = LruCache(128)
@@ -51,12 +57,15 @@ class Call:
     chunking: Chunking
     platforms: tuple[str, ...] = ()
     """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
+    donated: Shapes = frozenset()
+    """The shapes of the arguments that the program around it donates."""
 
     def __post_init__(self) -> None:
         self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr, is_final=True)
         self._traces: dict[Hashable, tuple[Jaxpr, list[Array]]] = {}
         self._counts: dict[Hashable, Count | None] = {}
-        self._trials = Trials(self.body, self.chunking.shards, self.platforms)
+        replaced = replaced_operands(self.graph, self.donated)
+        self._trials = Trials(self.body, self.chunking.shards, self.platforms, replaced)
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -91,7 +100,7 @@ class Call:
                 "chunk_size to be sure.",
                 stacklevel=2,
             )
-        key = self.key, self.platforms or (jax.default_backend(),)
+        key = self.key, self.platforms or (jax.default_backend(),), self._trials.donated
         if found := _choices.get(key):
             plan = limit.recall_plan(self.fitter, found[0])
             self._counts[plan and plan.key] = found[1]
@@ -99,6 +108,8 @@ class Call:
         try:
             choice, plan = limit.choose_plan(self.fitter, self.measure)
         except NoPlanFitsError as error:
+            if self._trials.donated:
+                error.add_note(_ON_DONATION)
             # Name a limit that is enough for the gradient too, so that the user raises it once.
             errors = [error, *self._errors_of_the_gradient()]
             raise max(errors, key=lambda each: each.needed) from None
@@ -187,11 +198,11 @@ def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
 
 
 def lower_chunked(
-    *operands: Array, platforms: tuple[str, ...] = (), **params: Any
+    *operands: Array, platforms: tuple[str, ...] = (), donated: Shapes = frozenset(), **params: Any
 ) -> Sequence[Array]:
     """The lowering of `chunked_p`, written as a JAX function."""
     with for_rewriting(params["call_jaxpr"]):
-        return Call(**params, platforms=platforms).planned()(*operands)
+        return Call(**params, platforms=platforms, donated=donated).planned()(*operands)
 
 
 def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:

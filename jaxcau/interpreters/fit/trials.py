@@ -106,6 +106,8 @@ class Trials:
     shards: Shards
     platforms: tuple[str, ...]
     """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
+    donated: tuple[int, ...] = ()
+    """The operands whose buffers the results take."""
 
     @functools.cached_property
     def obstacle(self) -> str | None:
@@ -125,7 +127,7 @@ class Trials:
         self, jaxpr: Jaxpr, constants: Sequence[Array], placements: Sequence[Placement]
     ) -> jax.stages.Lowered:
         """`jaxpr` takes the `constants`, and then the operands of the call."""
-        function = jax.jit(lambda *operands: run(jaxpr, *constants, *operands))
+        function = jax.jit(lambda *xs: run(jaxpr, *constants, *xs), donate_argnums=self.donated)
         with self._on_its_platform():
             return function.lower(*map(self._placed, self.body.in_avals, placements))
 
