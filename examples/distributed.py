@@ -1,7 +1,7 @@
 """Train the digits model with each batch spread over two processes, and compare with one process.
 
-The model and the training step are those of `digits.py`, unchanged. Under `jaxcau.jit`, each process
-cuts its own rows into chunks, by the same plan. On several hosts, run this on each with
+The model and the training step are those of `digits.py`, unchanged. Under `jaxcau.jit`, each
+process cuts its own rows into chunks, by the same plan. On several hosts, run this on each with
 `--coordinator`, `--processes` and its own `--process-id`.
 """
 
