@@ -235,7 +235,7 @@ def dce_rule(rule: Callable[[list[bool], core.JaxprEqn], Any]) -> Callable[..., 
 
 def _donated_shapes(context: mlir.LoweringRuleContext) -> frozenset[tuple[int, ...]]:
     """JAX tells no rule of donation, but has already marked the arguments of the module."""
-    symbols = context.module_context.symbol_table
+    symbols: Any = context.module_context.symbol_table
     if "main" not in symbols or "arg_attrs" not in (main := symbols["main"]).attributes:
         return frozenset()
     pairs = zip(main.type.inputs, main.arg_attrs, strict=True)
