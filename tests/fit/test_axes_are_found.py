@@ -166,7 +166,8 @@ def test_named_axes_need_not_be_equally_long(options):
 def test_an_axis_that_was_not_named_is_added():
     def f(x, z):
         kernel = jnp.tanh(z @ z.T)
-        return jnp.tanh(x @ (kernel @ (kernel @ z)).T / 99).sum(0)
+        # Terms of both signs would cancel, and leave mostly rounding.
+        return jax.nn.sigmoid(x @ (kernel @ (kernel @ z)).T / 99).sum(0)
 
     args = normal(0, 1001, 4), normal(1, 601, 4)
     check(jaxcau.chunked(f, (0, None), memory_limit=96 * KIB), f, 96 * KIB, *args)
