@@ -7,7 +7,7 @@ expert would write in its place, which gives the same numbers in less memory.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -275,14 +275,18 @@ def decoder(
     words: int = 32000,
     scan: bool = True,
     block: int = 256,
+    kv_heads: int | None = None,
+    dtype: Any = jnp.float32,
+    attention: Literal["xla", "cudnn"] = "xla",
 ) -> Program:
     """A causal language model with the usual shifted loss, and no checkpoint."""
+    size = width // heads
 
     def norm(x: Array) -> Array:
-        return x * lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)
+        return x * lax.rsqrt(jnp.mean(x.astype("f") ** 2, -1, keepdims=True) + 1e-6).astype(dtype)
 
     def layer(x: Array, w: dict[str, Array]) -> tuple[Array, None]:
-        q, k, v = ((norm(x) @ w[name]).reshape(*x.shape[:-1], heads, -1) for name in "qkv")
+        q, k, v = ((norm(x) @ w[name]).reshape(*x.shape[:-1], -1, size) for name in "qkv")
 
         def mlp(x: Array) -> Array:
             return (jax.nn.silu(norm(x) @ w["gate"]) * (norm(x) @ w["up"])) @ w["down"]
@@ -294,7 +298,8 @@ def decoder(
         if by_hand:
             x += in_blocks(attend, block, q, jnp.arange(tokens)).reshape(x.shape) @ w["o"]
             return x + in_blocks(mlp, block, x), None
-        x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["o"]
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=attention)
+        x += mixed.reshape(x.shape) @ w["o"]
         return x + mlp(x), None
 
     def encode(p: dict[str, Any], ids: Array) -> Array:
@@ -304,7 +309,9 @@ def decoder(
         return norm(functools.reduce(lambda x, w: step(x, w)[0], p["layers"], x))
 
     def surprise(logits: Array, ids: Array) -> Array:
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), ids[..., None], -1)[..., 0]
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits.astype("f")), ids[..., None], -1)[
+            ..., 0
+        ]
 
     def loss(p: dict[str, Any], ids: Array) -> Array:
         return surprise((encode(p, ids) @ p["head"])[:, :-1], ids[:, 1:]).mean()
@@ -318,13 +325,28 @@ def decoder(
         one = functools.partial(jax.value_and_grad(share_of_one), p)
         return summed_over(one, ids) if batch > 1 else one(ids[0])
 
-    sizes = dict.fromkeys("qkvo", (width, width))
+    sizes = dict.fromkeys("qo", (width, width)) | dict.fromkeys(
+        "kv", (width, size * (kv_heads or heads))
+    )
     sizes |= {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-    w = {name: shape(*[layers] * scan, *size) for name, size in sizes.items()}
+    w = {name: shape(*[layers] * scan, *own, dtype=dtype) for name, own in sizes.items()}
     p = {
-        "embed": shape(words, width),
-        "head": shape(width, words),
+        "embed": shape(words, width, dtype=dtype),
+        "head": shape(width, words, dtype=dtype),
         "layers": w if scan else [w] * layers,
     }
     shapes = p, shape(batch, tokens, dtype=jnp.int32)
     return one_at_a_time if by_hand else jax.value_and_grad(loss), shapes
+
+
+def decoder_8b(by_hand: bool = False, tokens: int = 131072, **options: Any) -> Program:
+    """The same, with the sizes of Llama 3 8B."""
+    sizes = {
+        "width": 4096,
+        "heads": 32,
+        "kv_heads": 8,
+        "hidden": 14336,
+        "layers": 32,
+        "words": 128256,
+    }
+    return decoder(by_hand, tokens=tokens, block=128, dtype=jnp.bfloat16, **sizes | options)

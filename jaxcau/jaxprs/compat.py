@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jaxcau.jaxprs import known
+from jaxcau.jaxprs.surroundings import Surroundings
 
 # Two classes in JAX 0.10, one from 0.11. Drop the alias with 0.10.
 Jaxpr = core.ClosedJaxpr
@@ -138,8 +139,13 @@ _CALLEES = {
 }
 
 
-def callee_of(eqn: core.JaxprEqn) -> tuple[AnyJaxpr, list[bool]] | None:
-    """If evaluating `eqn` amounts to calling one jaxpr, return it and which operands it takes."""
+def callee_of(
+    eqn: core.JaxprEqn, platform: str | None = None
+) -> tuple[AnyJaxpr, list[bool]] | None:
+    """If evaluating `eqn` amounts to calling one jaxpr, return it and which operands it takes.
+
+    Give the `platform` if it is certain.
+    """
     name, params = known.rule_name(eqn), eqn.params
     taken = [True] * len(eqn.invars)
     if name in _CALLEES:
@@ -149,9 +155,11 @@ def callee_of(eqn: core.JaxprEqn) -> tuple[AnyJaxpr, list[bool]] | None:
         lengths = enumerate(params["const_lengths"])
         constants = [part == 2 for part, length in lengths for _ in range(length)]
         return params["jaxprs"].solve, constants + taken[len(constants) :]
-    if name == COND and params.get("branches_platforms") == (("mosaic",), None):
-        # The first branch is for Pallas alone.
-        return params["branches"][1], [False, *taken[1:]]
+    if name == COND and (platforms := params.get("branches_platforms")):
+        is_for_pallas = platforms == (("mosaic",), None)
+        for branch, names in zip(params["branches"], platforms, strict=True):
+            if (platform or is_for_pallas) and (names is None or platform in names):
+                return branch, [False, *taken[1:]]
     return None
 
 
@@ -233,39 +241,19 @@ def dce_rule(rule: Callable[[list[bool], core.JaxprEqn], Any]) -> Callable[..., 
     return lambda used_outputs, *rest: rule(used_outputs, rest[-1])
 
 
-def _donated_shapes(context: mlir.LoweringRuleContext) -> frozenset[tuple[int, ...]]:
-    """JAX tells no rule of donation, but has already marked the arguments of the module."""
-    symbols: Any = context.module_context.symbol_table
-    if "main" not in symbols or "arg_attrs" not in (main := symbols["main"]).attributes:
-        return frozenset()
-    pairs = zip(main.type.inputs, main.arg_attrs, strict=True)
-    return frozenset(
-        tuple(type_.shape)
-        for type_, marks in pairs
-        if "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
-    )
-
-
-_FACTS: dict[str, Callable[[mlir.LoweringRuleContext], Any]] = {
-    "platforms": lambda context: tuple(context.platforms or context.module_context.platforms),
-    "donated": _donated_shapes,
-}
-
-
 def register_lowering(
     primitive: core.Primitive, implementation: Callable[..., Any], platform: str | None = None
 ) -> None:
     """Lower `primitive` by tracing `implementation`.
 
-    It may ask for facts about the program by the names of its parameters. `platforms` are what that
-    is lowered for, which under `jax.export` need not be this machine. `donated` are the shapes of
-    the arguments that it donates.
+    If it has a parameter named `around`, that gets the `Surroundings`.
     """
-    asked = _FACTS.keys() & inspect.signature(implementation).parameters
+    looks_around = "around" in inspect.signature(implementation).parameters
 
     def rule(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        facts = {name: _FACTS[name](context) for name in asked}
-        function = functools.partial(implementation, **facts) if facts else implementation
+        function = implementation
+        if looks_around:
+            function = functools.partial(implementation, around=Surroundings.of_rule(context))
         return mlir.lower_fun(function, primitive.multiple_results)(context, *operands, **params)
 
     options: dict[str, Any] = {"platform": platform}

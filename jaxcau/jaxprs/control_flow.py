@@ -1,4 +1,4 @@
-"""Building a `scan`, `while` or `cond` again with other bodies, through JAX's public functions."""
+"""Building a `scan`, `while`, `cond` or `compute_on` again with other bodies."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,13 +9,15 @@ from jax import lax
 from jax.extend import core
 
 from jaxcau.jaxprs import compat
-from jaxcau.jaxprs.lists import split_at
+from jaxcau.jaxprs.lists import scatter, select, split_at
 from jaxcau.jaxprs.shardings import broadcast_together
+from jaxcau.jaxprs.tracing import trace, types_of
 
 BODIES: dict[str, Callable[[dict[str, Any]], Sequence[compat.Jaxpr]]] = {
     "scan": lambda params: [params["jaxpr"]],
     "while": lambda params: [params["cond_jaxpr"], params["body_jaxpr"]],
     "cond": lambda params: params["branches"],
+    "compute_on": lambda params: [compat.close(params["jaxpr"])],
 }
 
 
@@ -61,4 +63,26 @@ def with_other_bodies(
             named = {name: branch for names, branch in pairs for name in names or ["default"]}
             return lax.platform_dependent(**named)
         return lax.switch(operands[0], branches)
+    if name == "compute_on":
+        return _computed_on(eqn, functools.partial(run, 0), operands)
     return run(0, operands)
+
+
+def _computed_on(
+    eqn: core.JaxprEqn, function: Callable[[Sequence[Any]], list[Any]], operands: Sequence[Any]
+) -> list[Any]:
+    """JAX's function for this has no name that all its versions share."""
+    are_given, are_wanted = [x is not None for x in operands], list[bool]()
+    given = select(operands, are_given)
+
+    def flat(*xs: Any) -> list[Any]:
+        results = function(scatter(are_given, xs))
+        are_wanted[:] = [y is not None for y in results]
+        return select(results, are_wanted)
+
+    body, captured = trace(flat, types_of(given), "compute_on")
+    changes = {
+        "jaxpr": body if hasattr(eqn.params["jaxpr"], "consts") else compat.bare(body),
+        "out_memory_spaces": tuple(select(eqn.params["out_memory_spaces"], are_wanted)),
+    }
+    return scatter(are_wanted, eqn.primitive.bind(*captured, *given, **eqn.params | changes))

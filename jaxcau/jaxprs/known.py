@@ -29,9 +29,14 @@ ELEMENTWISE = frozenset(
     real reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n
     sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
     sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32 threefry4x32 xor zeta
-    once pbroadcast ppermute pvary""".split()  # noqa: SIM905
+    layout_constraint once pbroadcast ppermute pvary""".split()  # noqa: SIM905
 )
 """The primitives that treat each element by itself."""
+
+PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general", "scaled_dot"})
+FUSED_ATTENTION = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
+KERNELS = frozenset({*FUSED_ATTENTION, "ffi_call", "pallas_call"})
+"""The primitives that run code which neither jaxcau nor XLA can see into."""
 
 _WINDOW = "padding window_dimensions window_strides"
 _DILATED = f"{_WINDOW} base_dilation window_dilation"
@@ -48,6 +53,7 @@ _TABLE = {
     "convert_element_type": "new_dtype sharding weak_type",
     "device_put": "copy_semantics devices srcs",
     "integer_pow": "y",
+    "layout_constraint": "layout",
     "mul": "out_dtype",
     "name": "name",
     "polynomial": "unroll",
@@ -116,12 +122,26 @@ _TABLE = {
     "ormqr": "left transpose",
     "qr": "full_matrices pivoting use_magma",
     "ragged_dot_general": f"{_PRODUCT} group_offset ragged_dot_dimension_numbers",
+    "scaled_dot": "dimension_numbers preferred_element_type",
     "schur": "compute_schur_vectors select_callable sort_eig_vals",
     "svd": "algorithm compute_uv full_matrices subset_by_index",
     "symmetric_product": "alpha beta",
     "triangular_solve": "conjugate_a left_side lower transpose_a unit_diagonal",
     "tridiagonal": "lower",
     "tridiagonal_solve": "perturb_singular",
+    # Kernels
+    " ".join(FUSED_ATTENTION): (
+        "dropout_rate is_training layout mask_type scale score_mod seed sliding_window_length "
+        "variadic_args"
+    ),
+    "ffi_call": (
+        "attributes custom_call_api_version has_side_effect input_layouts input_output_aliases "
+        "legacy_backend_config output_layouts result_avals target_name vmap_method"
+    ),
+    "pallas_call": (
+        "compiler_params cost_estimate debug grid_mapping input_output_aliases interpret jaxpr "
+        "mesh metadata name out_avals"
+    ),
     # Random numbers
     "random_bits": "bit_width num_streams out_sharding shape",
     "random_fold_in random_unwrap": "",
@@ -133,6 +153,7 @@ _TABLE = {
     # Calls and control flow
     "call closed_call eval_jaxpr": "call_jaxpr",
     "composite": "attributes call_jaxpr jaxpr name version",
+    "compute_on": "compiler_options_json compute_type jaxpr out_memory_spaces",
     "cond": "branches branches_platforms",
     "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
     "custom_linear_solve": "const_lengths jaxprs",
@@ -174,6 +195,12 @@ def _by_name(num_modules: int) -> dict[str, set[core.Primitive]]:
 def is_known(primitive: core.Primitive) -> bool:
     """Whether `primitive` is the one that its name stands for, and not a namesake."""
     return primitive in _by_name(len(sys.modules)).get(primitive.name, ())
+
+
+def primitive_named(name: str) -> core.Primitive:
+    """For one that JAX does not export."""
+    (primitive,) = _by_name(len(sys.modules))[name]
+    return primitive
 
 
 def name_of(eqn: core.JaxprEqn) -> str:

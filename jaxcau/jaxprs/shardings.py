@@ -117,19 +117,25 @@ def varying_axes(avals: Sequence[Aval]) -> frozenset[Hashable]:
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
+def in_memory(x: Any, space: jax.memory.Space = jax.memory.Space.Device) -> Any:
+    """`x`, moved between the device's memory and the host's if need be."""
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
+
+
 def cast_like(x: Any, aval: Aval) -> Array:
     """`x` with the sharding of `aval`, and varying over at least its manual axes."""
     return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
 
 
 def as_type(x: Any, aval: Aval) -> Array:
-    """`x` with the dtype and weak type of `aval`, besides what `cast_like` gives it."""
+    """`x` with the dtype, weak type and memory of `aval`, besides what `cast_like` gives it."""
     if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
         return x
     current = jax.typeof(x)
     if current.dtype != aval.dtype or (current.weak_type and not aval.weak_type):
         x = lax.convert_element_type(x, aval.dtype)
-    return weakened(cast_like(x, aval)) if aval.weak_type else cast_like(x, aval)
+    x = weakened(cast_like(x, aval)) if aval.weak_type else cast_like(x, aval)
+    return in_memory(x, aval.memory_space)
 
 
 def zeros_of(aval: Aval) -> Any:

@@ -4,7 +4,7 @@ import collections
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,22 +12,25 @@ import numpy as np
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.wording import show_bytes
 from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.surroundings import Device, is_present, nearest_of
 from jaxcau.jaxprs.tracing import Aval, all_equations, inner_jaxprs
 from jaxcau.pytrees import PyTree
 
-Device: TypeAlias = Any
-"""JAX does not give its devices a type."""
-
 _ARRAYS = jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray
 _SHARE_OF_AN_ACCELERATOR, _SHARE_OF_THE_HOST = 0.9, 0.5
+# JAX's default for XLA_PYTHON_CLIENT_MEM_FRACTION.
+_SHARE_OF_THE_ALLOCATOR = 0.75
 
 
 def default_memory(device: Device) -> int:
     """It does not depend on what is free now, so every run and every process plans alike."""
     if device.platform == "cpu":
         return int(_SHARE_OF_THE_HOST * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    is_here = device.process_index == jax.process_index() and device in jax.devices(device.platform)
-    if not (size := is_here and (device.memory_stats() or {}).get("bytes_limit")):
+    if is_present(device):
+        size = (device.memory_stats() or {}).get("bytes_limit")
+    else:  # It is only described.
+        size = _SHARE_OF_THE_ALLOCATOR * getattr(device, "device_memory_bytes_limit", 0)
+    if not size:
         raise ValueError(f'{device} does not tell its size. Pass it, as in memory="20GB".')
     return int(_SHARE_OF_AN_ACCELERATOR * size)
 
@@ -68,9 +71,8 @@ def device_of(placed: Sequence[jax.ShapeDtypeStruct], options: Mapping[str, Any]
         and not isinstance(mesh, jax.sharding.AbstractMesh)
     )
     devices = next((sharding.device_set for sharding in concrete), None)
-    here = jax.process_index()
     devices = devices or jax.local_devices(backend=options.get("backend"))
-    return options.get("device") or min(devices, key=lambda d: (d.process_index != here, d.id))
+    return options.get("device") or nearest_of(devices)
 
 
 def bytes_passed(traced: jax.stages.Traced, placed: Sequence[jax.ShapeDtypeStruct]) -> int:

@@ -12,6 +12,7 @@ from jaxcau.interpreters.fit.lowering import describe_chunked
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Size
+from jaxcau.jaxprs.surroundings import Surroundings
 from jaxcau.jaxprs.tracing import all_equations, inner_jaxprs, is_tracer, pruned, trace, types_of
 from jaxcau.primitives.axes import BATCH, Label
 from jaxcau.primitives.call import layer_cau_p
@@ -21,6 +22,7 @@ from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array
 from jaxcau.rules import missing_batch
+from jaxcau.transforms.device_memory import device_of
 from jaxcau.transforms.jit import Jitted, report_of
 
 
@@ -53,7 +55,10 @@ def explain(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Rep
     with call_path(()):
         jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
 
-    lines = [describe_chunked(**eqn.params) for eqn in _outermost_chunked(pruned(jaxpr))]
+    arrays = (x for x in select(data, traced) if not is_tracer(x))
+    placed = [x for x in arrays if getattr(x, "sharding", None)]
+    around = Surroundings.of_arguments(device_of(placed, {}), placed)
+    lines = [describe_chunked(around, **eqn.params) for eqn in _outermost_chunked(pruned(jaxpr))]
     probes: dict[Hashable, dict[str, Any]] = {}
     for eqn in all_equations(jaxpr):
         if eqn.primitive is layer_cau_p:

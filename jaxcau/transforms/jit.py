@@ -22,6 +22,7 @@ from jaxcau.interpreters.fit.lowering import Call, has_symbolic_shapes
 from jaxcau.interpreters.fit.real_program import fit_program
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import substitute
+from jaxcau.jaxprs.surroundings import Surroundings
 from jaxcau.jaxprs.tracing import FlatFunction, is_tracer, types_of
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.pytrees import PyTree
@@ -202,8 +203,11 @@ class Jitted:
                 return jitted, jitted.lower(*args, **kwargs)
 
         in_axes = (None,) * len(body.in_avals)
-        call = Call(body, in_axes, tuple(out_axes), chunking, (device.platform,))
-        return fit_program(call, lower, constants)
+        around = Surroundings.of_arguments(device, placed)
+        with around.entered():
+            return fit_program(
+                Call(body, in_axes, tuple(out_axes), chunking, around), lower, constants
+            )
 
     def _as_chunked(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Inside another program, it has the room that its own arguments and results leave."""

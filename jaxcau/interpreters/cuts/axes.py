@@ -11,23 +11,22 @@ from collections.abc import Iterator
 
 from jaxcau.interpreters.cuts import control_flow
 from jaxcau.interpreters.cuts.propagation import Candidates, Propagation, Seeds
+from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.graph.costs import NARROW
 from jaxcau.interpreters.graph.flattening import Rewrites
 from jaxcau.interpreters.graph.memory import profile_of, widest
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows
-from jaxcau.jaxprs.shardings import spec_of
-from jaxcau.primitives.shards import Shards, as_names
 
 
 class Axes:
     """The axes of one graph, each as the `Candidates` that it gives."""
 
-    def __init__(self, graph: Graph, seeds: Seeds, spread: Shards) -> None:
-        """`seeds` give the `first` axis. `spread` has the devices of the arguments' axis 0."""
-        self.graph, self.seeds, self.spread = graph, seeds, spread
+    def __init__(self, graph: Graph, seeds: Seeds, spread: Spread) -> None:
+        """`seeds` give the `first` axis."""
+        self.graph, self.spread = graph, spread
         self._propagation = Propagation(graph)
-        self.first = self._propagation.follow(seeds)
+        self.seeds, self.first = self._followed(seeds)
         self.rewrites: dict[Candidates, Rewrites] = {
             self.first: control_flow.find_options(graph, self.first)
         }
@@ -81,8 +80,8 @@ class Axes:
         return sum(size for size in sizes if size > small)
 
     def _follow(self, value: Value, axis: int) -> None:
-        rows = Rows(value.shape[axis], shards=self._shards_of(value, axis))
-        found = self._propagation.follow(Seeds([(value, Cut(axis, rows))]))
+        rows = Rows(value.shape[axis], shards=self.spread.along(value, axis))
+        _, found = self._followed(Seeds([(value, Cut(axis, rows))]))
         self._reached.update((x, cut.axis) for x, cuts in found.cuts.items() for cut in cuts)
 
         def is_worth_it(node: Node) -> bool:
@@ -90,15 +89,18 @@ class Axes:
 
         self.rewrites[found] = control_flow.find_options(self.graph, found, is_worth_it)
 
+    def _followed(self, seeds: Seeds) -> tuple[Seeds, Candidates]:
+        """The devices work together where that is called for, unless it would cut less."""
+        found = self._propagation.follow(seeds)
+        if other := self.spread.together(self.graph, seeds, found):
+            theirs = self._propagation.follow(other)
+            if theirs.options.keys() >= found.options.keys():
+                return other, theirs
+        return seeds, found
+
     def _widest_in(self, node: Node) -> list[Value]:
         """The largest values of control flow. To cut through it helps only along an axis of one."""
         if node not in self._widest_values:
             values = *node.inputs, *node.outputs, *node.inner_values()
             self._widest_values[node] = heapq.nlargest(4, values, lambda x: self._sizes.get(x, 0))
         return self._widest_values[node]
-
-    def _shards_of(self, value: Value, axis: int) -> Shards:
-        if value.nbytes and (names := spec_of(value.aval)[axis]):
-            return Shards(as_names(names), value.aval.sharding.mesh)
-        is_spread = axis == 0 and not value.producer and value.shape[0] % self.spread.count == 0
-        return self.spread if is_spread else Shards()

@@ -107,6 +107,8 @@ def _rewrite(node: Node, failure: NeedsOtherChunksError, candidates: Candidates)
     """What to do with control flow that no chunk can run by itself. Nothing leaves it outside."""
     if node.name == chunked_p.name:
         return {node: _opened(node)}
+    if node.name == "compute_on":
+        return {}
     split = fission.find(node, failure.waiting, candidates)
     if node.name != "scan":
         return {node: split} if split else {}

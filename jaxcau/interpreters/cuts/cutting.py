@@ -15,10 +15,10 @@ from jaxcau.interpreters.cuts.building import build_program
 from jaxcau.interpreters.cuts.choosing import Choices, choose, choose_more
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.cuts.propagation import Candidates, Seeds
+from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.graph.flattening import inline
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows
-from jaxcau.primitives.shards import Shards
 
 # An axis is tried as the leading one if it is among the few that cut the most.
 _MOST_LEADING_AXES = 3
@@ -87,27 +87,37 @@ class Cutter:
         self,
         graph: Graph,
         seeds: Seeds,
-        spread: Shards | None = None,
+        spread: Spread | None = None,
         *,
         is_on_device: bool = True,
         may_rewrite: bool = True,
     ) -> None:
-        """`seeds` give the axis to try first, and `spread` is as for `Axes`.
+        """`seeds` give the axis to try first.
 
         `is_on_device` is false if the arguments stay on the host. `may_rewrite` allows control flow
         to be split or unrolled, and inner chunked calls to be opened.
         """
-        self.axes = Axes(graph, seeds, spread or Shards())
+        self.axes = Axes(graph, seeds, spread or Spread())
         self._is_on_device, self._may_rewrite = is_on_device, may_rewrite
         self._rewritten: dict[tuple[Candidates, bool], tuple[Axes, Candidates]] = {}
-        self._made: dict[tuple[Candidates | None, float | None, bool], Cutting] = {}
+        self._made: dict[tuple[Candidates | None, float | None, bool, bool], Cutting] = {}
         self._by_choices: dict[Hashable, Cutting] = {}
 
     @property
     def is_bound(self) -> bool:
         """Whether the first axis must lead: the user gave its chunk size, or it is on a mesh."""
         cuts = (cut for cuts in self.axes.first.cuts.values() for cut in cuts)
-        return any(cut.rows.chunk_size or cut.rows.shards.names for cut in cuts)
+        return any(cut.rows.chunk_size or cut.rows.shards.names or cut.is_by_device for cut in cuts)
+
+    def devices_of_the_weights(self) -> int:
+        """How many share the weights, and so most of what the model of memory counts whole."""
+        axes = self.axes
+        if not axes.spread.of_weights(axes.graph, Candidates()):
+            return 1
+        leading = axes.first if axes.first.cuts else next(iter(axes.above(0)), Candidates())
+        is_apart = any(rows.shards.names for rows in _rows_of(leading))
+        counts = (own.count for own in axes.spread.of_weights(axes.graph, leading))
+        return 1 if is_apart else max(counts, default=1)
 
     def along_first(self, small: float | None = None, unrolls: bool = True) -> Cutting:
         """Along the first axis. With `small`, other axes cut what is larger and still whole."""
@@ -137,6 +147,7 @@ class Cutter:
         yield self.along(None, small)
         if any(node.bodies for node in self.axes.in_need(small)):
             yield self.uncut()
+            yield self.along(None, small, keeps_loops=True)
         yield from (cutting for found in leading[1:] for cutting in led_by(found))
 
     def unrolled_steps(self, found: Candidates) -> int:
@@ -152,18 +163,28 @@ class Cutter:
         return [found for found, size in pairs if size >= _LEAST_SHARE_OF_A_LEADING_AXIS * sizes[0]]
 
     def along(
-        self, found: Candidates | None, small: float | None, unrolls: bool = False
+        self,
+        found: Candidates | None,
+        small: float | None,
+        unrolls: bool = False,
+        keeps_loops: bool = False,
     ) -> Cutting:
-        """With the leading axis `found`, and unless `small` is None, with others after it."""
+        """With the leading axis `found`, and unless `small` is None, with others after it.
+
+        If it `keeps_loops`, those others leave control flow whole, for its bodies to get plans.
+        """
         unrolls = unrolls and found is not None and self.unrolled_steps(found) > 0
-        if (found, small, unrolls) not in self._made:
+        if (found, small, unrolls, keeps_loops) not in self._made:
             axes, leading = (
                 self._cleared_for(found, unrolls) if found else (self.axes, Candidates())
             )
             chosen, used = choose(axes.graph, leading, {}, small or 0), [leading]
             if small is not None and (wanted := axes.in_need(small) - chosen.keys()):
                 others = [other for other in axes.above(small) if other is not leading]
-                chosen = choose_more(axes.graph, Candidates.merged(others), chosen, wanted, small)
+                merged = Candidates.merged(others)
+                if keeps_loops:
+                    merged.options = {n: own for n, own in merged.options.items() if not n.bodies}
+                chosen = choose_more(axes.graph, merged, chosen, wanted, small)
                 taken = {option.cut.rows for option in chosen.values()}
                 used += (own for own in others if not taken.isdisjoint(_rows_of(own)))
             candidates = Candidates.merged(used) if len(used) > 1 else leading
@@ -172,8 +193,10 @@ class Cutter:
             repeatable = (x for x, cuts in candidates.cuts.items() if len(cuts) > 1)
             count = sum(x.nbytes > cutting.small for x in repeatable)
             key = axes, count, frozenset(chosen.values())
-            self._made[found, small, unrolls] = self._by_choices.setdefault(key, cutting)
-        return self._made[found, small, unrolls]
+            self._made[found, small, unrolls, keeps_loops] = self._by_choices.setdefault(
+                key, cutting
+            )
+        return self._made[found, small, unrolls, keeps_loops]
 
     def _cleared_for(self, found: Candidates, unrolls: bool) -> tuple[Axes, Candidates]:
         """The graph with no control flow in the way of an axis, and that axis in it."""

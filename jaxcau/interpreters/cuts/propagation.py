@@ -33,14 +33,14 @@ from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows, are_few, cut_near
 from jaxcau.interpreters.ways.families import ways_of
 from jaxcau.interpreters.ways.way import Along, Combined, Entry, Near, Way, other_axes
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.primitives.chunked import Chunking, RowAxes
 from jaxcau.primitives.reducing import Reduction
 from jaxcau.primitives.shards import Shards
 
 # An axis that an equation shrinks by more than this is no longer taken for the batch.
 _MOST_SHRINKING = 16
-_MAY_NOT_END = "while", "chunked", "random_gamma", "random_poisson"
+_MAY_NOT_END = known.KERNELS | {"while", "chunked", "random_gamma", "random_poisson"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -299,8 +299,9 @@ class Propagation:
         # the new cut runs into a value that is already cut, the equal length was a coincidence.
         for rows in (rows for rows in seeds.named if rows.is_named):
             for value in self._noise:
-                if rows.length in value.shape and value not in found.cuts:
-                    cut = Cut(value.shape.index(rows.length), rows)
+                blocks = rows.together.count
+                if blocks * rows.length in value.shape and value not in found.cuts:
+                    cut = Cut(value.shape.index(blocks * rows.length), rows, blocks)
                     self._spread(found, value, cut, only_if_disjoint=True)
         return found
 
@@ -430,10 +431,10 @@ def _is_too_coarse(option: Option) -> bool:
 
 
 def _can_hold(value: Value, cut: Cut) -> bool:
-    """Whether `value` is an ordinary array on the device, with an axis that fits `cut`."""
+    """Whether `value` is an ordinary array, with an axis that fits `cut`."""
     aval = value.aval
     if not isinstance(aval, jax.core.ShapedArray) or aval.dtype == jax.dtypes.float0:
         return False
-    if aval.memory_space != jax.memory.Space.Device or not 0 <= cut.axis < value.ndim:
+    if not 0 <= cut.axis < value.ndim:
         return False
     return cut.rows.length > 1 and (cut.is_all or value.shape[cut.axis] == cut.outer * cut.entries)

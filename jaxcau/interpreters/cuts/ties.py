@@ -48,7 +48,7 @@ _CHOICES = _names("clamp max min select_n")
 COMPARISONS = _names("eq eq_to ge gt le le_to lt lt_to ne")
 _MAPS = _VIEWS | (known.ELEMENTWISE - _CHOICES - COMPARISONS)
 _SUMS = _names("""conv_general_dilated cumsum dot_general fft psum psum_invariant
-    ragged_dot_general reduce_sum reduce_window_sum scatter-add scatter-sub""")
+    ragged_dot_general reduce_sum reduce_window_sum scaled_dot scatter-add scatter-sub""")
 _BLENDS = _SUMS | _names("""cholesky cumlogsumexp cumprod eig eigh geqrf householder_product lu qr
     reduce_prod svd triangular_solve tridiagonal_solve""")
 _MOVES = _names("""concatenate dynamic_slice dynamic_update_slice gather pad rev scatter slice split

@@ -39,7 +39,9 @@ class Judge:
 
     def is_good(self, plan: Plan, is_named: bool) -> bool:
         """Along an axis that the user named, a plan is good at any speed."""
-        is_fast = plan.time(self.machine) <= _SLOWDOWN_OF_A_GOOD_PLAN * self.least.total
+        is_fast = plan.time(self.machine) <= _SLOWDOWN_OF_A_GOOD_PLAN * self.machine.time_of(
+            self.least
+        )
         return not has_more_products(plan.work, self.least) and (is_fast or is_named)
 
     def is_near_the_least(self, plan: Plan) -> bool:
@@ -49,7 +51,9 @@ class Judge:
 
     def is_beyond(self, plan: Plan, work: Work) -> bool:
         """Whether no plan with at least this `work` could be better."""
-        return work.total > plan.time(self.machine) and not has_more_products(plan.work, work)
+        return self.machine.time_of(work) > plan.time(self.machine) and not has_more_products(
+            plan.work, work
+        )
 
     def with_luck(self, work: float) -> float:
         """A plan with less memory can have less work by luck, but not once it has this much."""

@@ -11,13 +11,12 @@ the same shapes and updates nothing, and its buffers are the caller's.
 import collections
 
 from jaxcau.interpreters.graph.nodes import Graph
-
-Shapes = frozenset[tuple[int, ...]]
+from jaxcau.jaxprs.surroundings import Shape
 
 _UPDATES = "add", "sub", "select_n", "convert_element_type"
 
 
-def replaced_operands(graph: Graph, donated: Shapes) -> tuple[int, ...]:
+def replaced_operands(graph: Graph, donated: frozenset[Shape]) -> tuple[int, ...]:
     """The positions of the operands that have a `donated` shape, and a result to replace them."""
     updated = {x for x in graph.inputs if x.shape in donated}
     for node in graph.nodes if updated else ():

@@ -1,6 +1,7 @@
 """The text that `jaxcau.explain` gives for one chunked call."""
 
 import collections
+import itertools
 from collections.abc import Iterator
 
 from jaxcau.interpreters.cuts.program import Form, Program, Total, Var
@@ -11,6 +12,7 @@ from jaxcau.interpreters.graph.costs import work_of_graph
 from jaxcau.interpreters.graph.nodes import Graph, Node
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
+from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.interpreters.ways.way import SUMMED
 from jaxcau.primitives.chunked import Chunking
 
@@ -58,10 +60,16 @@ def _memory(count: Count) -> str:
 
 def _axes(plan: Plan) -> str:
     """Such as `4096 rows in chunks of 64; 1000 rows in chunks of 100`."""
-    texts = (f"{rows.length} rows in chunks of {size}" for rows, size in plan.sizes.items())
+    texts = itertools.starmap(_rows_in_chunks, plan.sizes.items())
     if not plan.sizes and not plan.bodies:
         return "no axis is cut"
     return some(dict.fromkeys(texts), "; ") or "no axis is cut outside its control flow"
+
+
+def _rows_in_chunks(rows: Rows, size: int) -> str:
+    count = rows.together.count
+    text = f"{count * rows.length} rows in chunks of {size}"
+    return f"{text} from each of {count} devices" if count > 1 else text
 
 
 def _along(pass_: PlannedPass, size: int) -> str:
@@ -70,7 +78,7 @@ def _along(pass_: PlannedPass, size: int) -> str:
     read = [
         (x, cut, s) for s in pass_.steps for x, cut in zip(s.inputs, s.reads, strict=True) if cut
     ]
-    text = f"{pass_.rows.length} rows in chunks of {size}"
+    text = _rows_in_chunks(pass_.rows, size)
     if not made + read:
         return f"along {text}"
     var, cut, step = max(made + read, key=lambda found: found[0].value.nbytes)

@@ -6,6 +6,7 @@ a room that makes up for the error. If none is accepted, the function itself and
 least memory are compiled whatever the model says, since XLA may fuse away what the model counts.
 
 Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within the limit.
+The one exception is announced: a limit that leaves no room for cuBLAS's own workspace.
 """
 
 import math
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from jaxcau.interpreters.fit.comparing import has_more_products
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.one_cutting import CuttingFitter
-from jaxcau.interpreters.fit.refusing import MARGIN, margin_of, refusal
+from jaxcau.interpreters.fit.refusing import MARGIN, margin_of, refusal, warn_of_the_workspace
 from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.fit.wording import show_chunks
 from jaxcau.interpreters.graph.memory import least_bytes
@@ -58,7 +59,8 @@ def recall_plan(fitter: Fitter, choice: Choice) -> Plan | None:
     if choice.lean is not None:
         return list(_lean_plans(fitter))[choice.lean]
     plan = None if choice.room is None else fitter.search(choice.room)
-    return plan.thinner(choice.thinned) if plan and choice.thinned else plan
+    multiple = fitter.context.machine.multiple
+    return plan.thinner(choice.thinned, multiple) if plan and choice.thinned else plan
 
 
 class _Search:
@@ -68,13 +70,15 @@ class _Search:
         self._fitter, self._measure, self._chunking = fitter, measure, chunking
         self._room = (chunking.memory_limit - chunking.reserved) / margin_of(chunking)
         self._measured: dict[Hashable, float] = {}
+        self._workspace = 0.0
 
     def run(self) -> tuple[Choice, Plan | None]:
-        fitter, devices = self._fitter, self._chunking.shards.count
+        fitter, together = self._fitter, self._fitter.cutter.devices_of_the_weights()
+        devices = max(self._chunking.shards.count, together)
         may_be_whole = self._chunking.chunk_size is None
         if may_be_whole and least_bytes(fitter.graph) / devices <= self._room and self._fits(None):
             return Choice(), None
-        if found := self._corrected(self._room, None):
+        if found := self._corrected(self._room * together, None):
             is_worth_a_try = (
                 self._could_be_better(found[1])
                 and len(list(fitter.graph.all_nodes())) <= _FEW_NODES
@@ -89,11 +93,15 @@ class _Search:
             if least and plan.nbytes > _MOST_ERROR * self._bytes(least):
                 continue
             if self._fits(plan):
-                aim = plan.nbytes * self._room / max(self._bytes(plan), 1)
+                aim = plan.nbytes * self._ratio(plan)
                 lean = Choice(lean=number), plan
                 return self._corrected(aim, lean) or lean
             least = min(least or plan, plan, key=self._bytes)
         whole, needed = self._bytes(None), self._bytes(least)
+        if needed - self._workspace <= self._room:
+            warn_of_the_workspace(self._chunking, self._workspace)
+            self._room += self._workspace
+            return self.run()
         if least is None or (may_be_whole and whole < needed):
             raise refusal(self._chunking, fitter.uncut(), whole, whole)
         raise refusal(self._chunking, least, needed, whole)
@@ -110,7 +118,7 @@ class _Search:
             plan = self._fitter.search(aim)
             if plan is None or (best and not self._is_worth_a_trial(plan, best[1])):
                 break
-            ratio = self._room / max(self._bytes(plan), 1)
+            ratio = self._ratio(plan)
             if ratio >= 1:
                 best = Choice(room=aim), plan
                 # The model may be too high, and so keep a plan with less work out.
@@ -126,21 +134,29 @@ class _Search:
                 too_large = aim = min(aim, plan.nbytes) * factor / MARGIN
         return best
 
+    def _ratio(self, plan: Plan) -> float:
+        """Of the room to the plan's bytes, leaving out of both what no plan can save."""
+        size = self._bytes(plan)
+        fixed = self._workspace if self._workspace < min(size, self._room) else 0
+        return (self._room - fixed) / max(size - fixed, 1)
+
     def _thinned(self, aim: float, plan: Plan) -> tuple[Choice, Plan] | None:
         """A chunk's bytes are the least certain. Thinner ones cost less than storing less does."""
         above = (self._bytes(plan) - self._room) / 2
-        thinner, machine = plan.thinner(above), self._fitter.context.machine
+        machine = self._fitter.context.machine
+        thinner = plan.thinner(above, machine.multiple)
         is_as_fast = thinner.time(machine) <= _MOST_SLOWDOWN_WHEN_THINNER * plan.time(machine)
         is_found = is_as_fast and self._fits(thinner)
         return (Choice(room=aim, thinned=above), thinner) if is_found else None
 
     def _could_be_better(self, plan: Plan) -> bool:
-        is_slow = plan.time(self._fitter.context.machine) > 2 * self._fitter.whole_work.total
+        machine = self._fitter.context.machine
+        is_slow = plan.time(machine) > machine.gain**3 * machine.time_of(self._fitter.whole_work)
         return is_slow or has_more_products(plan.work, self._fitter.whole_work)
 
     def _is_worth_a_trial(self, new: Plan, old: Plan) -> bool:
         machine = self._fitter.context.machine
-        is_faster = 1.25 * new.time(machine) < old.time(machine)
+        is_faster = machine.gain * new.time(machine) < old.time(machine)
         is_no_worse = not has_more_products(new.work, old.work)
         return has_more_products(old.work, new.work) or (is_faster and is_no_worse)
 
@@ -156,6 +172,7 @@ class _Search:
             )
             measured = self._measure(plan)
             guess = _CAUTION_WITHOUT_A_TRIAL * (plan.nbytes if plan else self._fitter.whole_bytes)
+            self._workspace = max(self._workspace, measured.workspace if measured else 0)
             self._measured[key] = guess if measured is None else measured.binding
         return self._measured[key]
 
@@ -202,7 +219,7 @@ def _with_least_storage(fitter: CuttingFitter) -> Iterator[Plan]:
         tuple(
             plan.sizes[rows]
             if rows.chunk_size
-            else speed.dividing(rows.local_length, size(paces[rows]))
+            else speed.dividing(rows.local_length, size(paces[rows]), paces[rows].multiple)
             for rows in plan.sizes
         )
         for size in (lambda _: 1, lambda pace: min(8, pace.sane), lambda pace: pace.sane)

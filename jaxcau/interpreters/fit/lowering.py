@@ -11,16 +11,18 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxcau.interpreters.cuts.cutting import Cutter
 from jaxcau.interpreters.cuts.propagation import named_seeds
+from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.fit import explaining, limit, whole_arrays
 from jaxcau.interpreters.fit.context import Context
-from jaxcau.interpreters.fit.donation import Shapes, replaced_operands
+from jaxcau.interpreters.fit.donation import replaced_operands
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.trials import Count, Placement, Trials, count_bytes
+from jaxcau.interpreters.fit.trials import Count, Trials, count_bytes
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.plans import Plan
@@ -30,9 +32,11 @@ from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.replaying import with_constants_hoisted
 from jaxcau.jaxprs.settings import for_rewriting
-from jaxcau.jaxprs.shardings import as_type
+from jaxcau.jaxprs.shardings import Mesh, as_type
+from jaxcau.jaxprs.surroundings import Shape, Spec, Surroundings
 from jaxcau.jaxprs.tracing import all_equations, pruned, run, trace
-from jaxcau.primitives.chunked import Chunking, RowAxes
+from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p
+from jaxcau.primitives.shards import Shards
 
 # Beyond this, `explain` gives the bytes of the model, unless a limit has needed a trial anyway.
 _MOST_STEPS_COMPILED_TO_EXPLAIN = 600
@@ -41,6 +45,8 @@ _ON_DONATION = (
     "The arguments are donated, so the results cannot lend their space to temporaries, such as the "
     "gradient. That still saves memory in all. To limit the total, use jaxcau.jit."
 )
+
+_UNKNOWN = Surroundings()
 
 _choices: LruCache[tuple[limit.Choice, Count | None]] = LruCache(64)
 """The outcome of each search under a memory limit, and the compiler's count for it."""
@@ -55,17 +61,30 @@ class Call:
     in_axes: RowAxes
     out_axes: RowAxes
     chunking: Chunking
-    platforms: tuple[str, ...] = ()
-    """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
-    donated: Shapes = frozenset()
-    """The shapes of the arguments that the program around it donates."""
+    around: Surroundings = dataclasses.field(default_factory=Surroundings)
 
     def __post_init__(self) -> None:
         self.body, self.graph = self.call_jaxpr, flatten(self.call_jaxpr, is_final=True)
         self._traces: dict[Hashable, tuple[Jaxpr, list[Array]]] = {}
         self._counts: dict[Hashable, Count | None] = {}
-        replaced = replaced_operands(self.graph, self.donated)
-        self._trials = Trials(self.body, self.chunking.shards, self.platforms, replaced)
+        replaced = replaced_operands(self.graph, self.around.donated)
+        self._trials = Trials(self.body, self._mesh, self.around, replaced)
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        arrays = (x.aval for x in self.graph.inputs if x.nbytes)
+        meshes = self.chunking.shards.mesh, self.chunking.unseen_shards.mesh
+        return next(
+            (m for m in (*meshes, *(x.sharding.mesh for x in arrays)) if m and not m.empty), None
+        )
+
+    @functools.cached_property
+    def _specs(self) -> dict[Shape, Spec]:
+        """How the program's arguments are spread over the Auto axes of the mesh."""
+        names = set(self._mesh.auto_axes) if self._mesh else set()
+        return {
+            shape: spec for shape, spec in sorted(self.around.spread) if names >= set().union(*spec)
+        }
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -76,10 +95,14 @@ class Call:
     @functools.cached_property
     def fitter(self) -> Fitter:
         chunking = self.chunking
-        is_cpu = (self.platforms or (jax.default_backend(),)) == ("cpu",)
-        context = Context(chunking, speed.CPU if is_cpu else speed.ACCELERATOR)
         seeds = named_seeds(self.graph, self.in_axes, self.out_axes, chunking)
-        return Fitter(Cutter(self.graph, seeds, None if seeds.named else chunking.shards), context)
+        by_shape = {
+            shape: [Shards(names, self._mesh) if names else Shards() for names in spec]
+            for shape, spec in self._specs.items()
+        }
+        is_open = not (seeds.named or chunking.is_total)
+        spread = Spread(by_shape, chunking.shards if is_open else Shards())
+        return Fitter(Cutter(self.graph, seeds, spread), Context(chunking, speed.machine()))
 
     def plan(self) -> Plan | None:
         """The plan for this call, or None if the body is to run without chunks."""
@@ -100,7 +123,7 @@ class Call:
                 "chunk_size to be sure.",
                 stacklevel=2,
             )
-        key = self.key, self.platforms or (jax.default_backend(),), self._trials.donated
+        key = self.key, dataclasses.replace(self.around, donated=frozenset()), self._trials.donated
         if found := _choices.get(key):
             plan = limit.recall_plan(self.fitter, found[0])
             self._counts[plan and plan.key] = found[1]
@@ -120,7 +143,7 @@ class Call:
         """The error of this call's gradient, if it has one and no plan fits that either."""
         try:
             if self.chunking.gradient:
-                Call(**self.chunking.gradient(), platforms=self.platforms).plan()
+                Call(**self.chunking.gradient(), around=self.around).plan()
         except NoPlanFitsError as error:
             return [error]
         except (ValueError, TypeError, NotImplementedError):  # It has only a forward derivative.
@@ -133,7 +156,9 @@ class Call:
         def function(*operands: Array) -> list[Array]:
             if plan is None:  # Unlike the body, the graph keeps no derivative rule alive.
                 return self.graph.run(*operands)
-            outputs = run_plan(plan, operands, self.chunking.progress)
+            outputs = run_plan(plan, operands, self.chunking.progress and self.around.can_run)
+            if any(rows.together.names for own in plan.all_plans() for rows in own.sizes):
+                outputs = list(map(self._like_its_weight, outputs))
             return list(map(as_type, outputs, self.body.out_avals))
 
         key = plan and plan.key
@@ -143,6 +168,13 @@ class Call:
                 jaxpr = with_fast_convolutions(pruned(jaxpr))
             self._traces[key] = jaxpr, constants
         return self._traces[key]
+
+    def _like_its_weight(self, x: Array) -> Array:
+        """Without this hint, XLA would add up all of a weight's gradient on every device."""
+        if not (spec := self._specs.get(jnp.shape(x))):
+            return x
+        entries = (names or None for names in spec)
+        return lax.with_sharding_constraint(x, jax.NamedSharding(self._mesh, jax.P(*entries)))
 
     def planned(self) -> Callable[..., list[Array]]:
         """The plan as a function of the operands. Warns of large arrays that stay whole."""
@@ -171,23 +203,28 @@ class Call:
             count = self.measure(plan)
         return explaining.describe(self.graph, plan, self.chunking, count)
 
-    def _placements(self, plan: Plan | None) -> list[Placement]:
+    def _placements(self, plan: Plan | None) -> list[Spec | None]:
         """How each operand is spread in a trial.
 
         Where that cannot be seen, the worst is assumed: what is sliced must first be gathered.
         """
         shards, unseen = self.chunking.shards, self.chunking.unseen_shards
-        placements: list[Placement] = [
-            None if axis is None else (axis, shards) for axis in self.in_axes
-        ]
-        if plan:
-            cuts = dict(pair for pass_ in plan.schedule.passes for pair in pass_.sliced)
-            for number, var in enumerate(plan.schedule.program.inputs):
-                cut = cuts.get(var)
-                if cut and cut.rows.shards.names and not (cut.rows.origin or cut.rows).is_named:
-                    placements[number] = cut.axis, cut.rows.shards
-                elif cut and unseen.names and var.value.shape[cut.axis] % unseen.count == 0:
-                    placements[number] = cut.axis, unseen
+        placements = [self._specs.get(value.shape) for value in self.graph.inputs]
+
+        def place(number: int, axis: int, own: Shards) -> None:
+            if own.names and not own.are_explicit and not placements[number]:
+                placements[number] = *[()] * axis, own.names
+
+        passes, inputs = (plan.schedule.passes, plan.schedule.program.inputs) if plan else ([], [])
+        cuts = dict(pair for pass_ in passes for pair in pass_.sliced)
+        for number, axis in enumerate(self.in_axes):
+            if axis is not None:
+                place(number, axis, shards)
+        for number, var in enumerate(inputs):
+            if cut := cuts.get(var):
+                place(number, cut.axis, cut.rows.together if cut.is_by_device else cut.rows.shards)
+                if var.value.shape[cut.axis] % unseen.count == 0:
+                    place(number, cut.axis, unseen)
         return placements
 
 
@@ -198,11 +235,11 @@ def has_symbolic_shapes(jaxpr: Jaxpr) -> bool:
 
 
 def lower_chunked(
-    *operands: Array, platforms: tuple[str, ...] = (), donated: Shapes = frozenset(), **params: Any
+    *operands: Array, around: Surroundings = _UNKNOWN, **params: Any
 ) -> Sequence[Array]:
     """The lowering of `chunked_p`, written as a JAX function."""
-    with for_rewriting(params["call_jaxpr"]):
-        return Call(**params, platforms=platforms, donated=donated).planned()(*operands)
+    with for_rewriting(params["call_jaxpr"]), around.entered():
+        return Call(**params, around=around).planned()(*operands)
 
 
 def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
@@ -212,14 +249,16 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
     """
     with for_rewriting(params["call_jaxpr"]):
         body, hoisted = with_constants_hoisted(params["call_jaxpr"])
-        in_axes = (*[None] * len(hoisted), *params["in_axes"])
-        call = Call(body, in_axes, params["out_axes"], params["chunking"])
-        executable = _executables.get_or_make(call.key, lambda: jax.jit(call.planned()))
+        params |= {"call_jaxpr": body, "in_axes": (*[None] * len(hoisted), *params["in_axes"])}
+        key = Call(**params).key
+    executable = _executables.get_or_make(
+        key, lambda: jax.jit(lambda *xs: chunked_p.bind(*xs, **params))
+    )
     with jax.debug_key_reuse(False):  # Each chunk draws its own numbers from the same key.
         return executable(*hoisted, *operands)
 
 
-def describe_chunked(**params: Any) -> str:
+def describe_chunked(around: Surroundings, **params: Any) -> str:
     """The text that `jaxcau.explain` gives for an equation with these parameters."""
-    with for_rewriting(params["call_jaxpr"]):
-        return Call(**params).describe()
+    with for_rewriting(params["call_jaxpr"]), around.entered():
+        return Call(**params, around=around).describe()

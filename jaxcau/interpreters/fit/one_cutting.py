@@ -161,7 +161,7 @@ class CuttingFitter:
             return sum(time_of_pass(p, size, recuts.get(p), machine) for p in passes)
 
         def overlaps(size: int) -> float:
-            return sum(pass_.overlap_work.total for pass_ in passes) * rows.length / size
+            return sum(machine.time_of(p.overlap_work) for p in passes) * rows.length / size
 
         may_tile = not self._parent.depth and self.cutting.stretches == 1
         if plain and may_tile and overlaps(plain) > _MOST_OVERLAP * time(plain, {}):
@@ -180,7 +180,7 @@ class CuttingFitter:
         most = _MOST_DEPTH_ALONG_STEPS if has_states else 1 if overlaps(1) else _MOST_DEPTH
         is_shallow = self._parent.depth < most
         for size in sizing.sizes_to_cut_again(footprint, passes, pace, room) if is_shallow else ():
-            if overlaps(size) > MOST_WORK * sum(pass_.work.total for pass_ in passes):
+            if overlaps(size) > MOST_WORK * sum(machine.time_of(p.work) for p in passes):
                 continue
             if (recuts := self._recuts(footprint, passes, size, room)) is not None:
                 if not plain or _LEAST_GAIN_OF_A_RECUT * time(size, recuts) < time(plain, {}):

@@ -54,7 +54,7 @@ def fit_program(
         if (key := plan and plan.key) not in counts:
             with users_settings.restored():
                 programs[key], lowered = lower(_function_of(call, plan) if plan else None)
-                counts[key] = count_bytes(lowered, None, beyond_the_reserved)
+                counts[key] = count_bytes(lowered, True, beyond_the_reserved)
         return counts[key]
 
     users_settings = Settings.now()

@@ -1,5 +1,6 @@
 """The error for a limit that no plan fits: what would do, and what stands in the way."""
 
+import warnings
 from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.program import Form, Total, Var
@@ -62,6 +63,15 @@ def refusal(chunking: Chunking, plan: Plan, least: float, whole: float) -> NoPla
     error = NoPlanFitsError("\n  ".join(lines))
     error.needed = needed
     return error
+
+
+def warn_of_the_workspace(chunking: Chunking, workspace: float) -> None:
+    warnings.warn(
+        f"{chunking.name} exceeds its limit by up to {show_bytes(workspace)}, which cuBLAS takes "
+        "as its workspace for a product of any size. All else is within the limit. Raise it by "
+        "that much to have it hold.",
+        stacklevel=2,
+    )
 
 
 def _obstacles(plan: Plan) -> Iterator[Obstacle]:

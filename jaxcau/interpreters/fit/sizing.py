@@ -1,7 +1,7 @@
 """Dividing the room between what passes store and their chunks.
 
 What to store is chosen first, with the chunks at their *sane* size: the smallest that runs at a
-bearable speed. They then grow into the room that is left, up to the *best* size. So more memory
+bearable speed. They then grow into the room that is left, as far as that helps. So more memory
 never gives more work.
 """
 
@@ -49,20 +49,15 @@ def largest_size(
 
     if rows.chunk_size:
         return pace.best if fits(pace.best) else None
-    downward = (n for n in _steps(pace.best, 1) if fits(n, _CAUTION if n > pace.sane else 1))
+    downward = (n for n in _steps(pace.most, 1) if fits(n, _CAUTION if n > pace.sane else 1))
     # A carry leaves a state for each chunk, so fewer and larger ones may take less.
-    upward = filter(fits, _steps(pace.best, max(rows.local_length // 2, pace.best)))
-    if size := next(itertools.chain(downward, upward), None):
-        even = speed.dividing(rows.local_length, size), _dividing_upward(rows.local_length, size)
-        return next(
-            (
-                n
-                for n in even
-                if rows.local_length % n == 0 and fits(n, 1 if n <= size else _CAUTION)
-            ),
-            size,
-        )
-    return None
+    upward = filter(fits, _steps(pace.most, max(rows.local_length // 2, pace.most)))
+    if not (size := next(itertools.chain(downward, upward), None)):
+        return None
+    length, unit = rows.local_length, speed.unit_for(size, pace.multiple)
+    even = speed.dividing(length, size, pace.multiple), _dividing_upward(length, size)
+    good = [*(n for n in even if length % n == n % unit == 0), size // unit * unit]
+    return next((n for n in good if fits(n, 1 if n <= size else _CAUTION)), size)
 
 
 def _steps(first: int, last: int) -> Iterator[int]:
@@ -83,19 +78,22 @@ def sizes_to_cut_again(
     rows = passes[0].rows
     if rows.chunk_size:
         return [pace.best]
-    sizes = [speed.dividing(rows.local_length, size) for size in (pace.best, pace.sane, 1)]
+    sizes = [
+        speed.dividing(rows.local_length, size, pace.multiple) for size in (pace.best, pace.sane, 1)
+    ]
     if state := max(footprint.states[pass_] for pass_ in passes):
         most = (room - max(footprint.around[pass_] for pass_ in passes)) / state
         levels = (n for n in range(3, _MOST_LEVELS) if (most / n) ** n >= rows.length)
         counts = [most / n for n in itertools.islice(levels, _LEVELS_TRIED)] + [2] * (most > 2)
         fewest = [_dividing_upward(rows.length, math.ceil(rows.length / int(n))) for n in counts]
+        sizes += (speed.dividing(rows.length, size) for size in fewest[:1])
         sizes = [size for size in sizes if rows.num_chunks(size) <= most / 2] + fewest
     return [size for size in dict.fromkeys(sizes) if size < rows.length]
 
 
 def sizes_for_tiles(rows: Rows, plain: int, pace: Pace) -> list[int]:
     """Strips that are several times as wide as their overlap, if that is more than `plain`."""
-    sizes = (speed.dividing(rows.local_length, n * pace.sane) for n in (5, 12))
+    sizes = (speed.dividing(rows.local_length, n * pace.sane, pace.multiple) for n in (5, 12))
     return (
         []
         if rows.chunk_size
@@ -112,9 +110,11 @@ def _dividing_upward(total: int, least: int) -> int:
 
 def border_of_chunk(pass_: PlannedPass, size: int) -> float:
     """The bytes of the rows and the parts that go into one chunk and come out."""
-    passing = [(var, var.cut) for var in (*pass_.recalled, *pass_.written, *pass_.stored)]
-    total: float = sum(var.value.nbytes for term in dict(pass_.terms).values() for var in term)
-    total += sum(var.value.nbytes * (size / cut.rows.length if cut else 1) for var, cut in passing)
+    # A carry's state is updated where it lies, and the chunk's own plan counts one that it recalls.
+    terms = {total: term for total, term in pass_.terms if not total.start}
+    total: float = sum(var.value.nbytes for term in terms.values() for var in term)
+    for var in *pass_.recalled, *pass_.written, *pass_.stored:
+        total += var.value.nbytes * size / var.cut.rows.length if var.cut else 0
     for var, cut in pass_.sliced:
         per_row, overlap = share_read(pass_, var, cut)
         total += var.value.nbytes * (size * per_row + overlap)

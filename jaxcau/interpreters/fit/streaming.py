@@ -15,6 +15,7 @@ from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
 from jaxcau.interpreters.cuts.program import Form, Step, Var
 from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
+from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.fit.context import Context
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
@@ -28,6 +29,7 @@ from jaxcau.interpreters.fit.whole_arrays import (
     whole_arrays,
 )
 from jaxcau.interpreters.fit.wording import show_sizes
+from jaxcau.interpreters.graph.costs import Work
 from jaxcau.interpreters.graph.nodes import Graph, Value
 from jaxcau.interpreters.loops.sinking import compute_inside
 from jaxcau.interpreters.plan import speed
@@ -38,14 +40,12 @@ from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
 from jaxcau.interpreters.stream.compiling import CompiledPass, PythonLoop, StreamPlan, compile_plan
 from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.primitives.chunked import Chunking, RowAxes
-from jaxcau.primitives.shards import Shards
 
-# What Python and a transfer cost for each chunk, in operations of a matrix product.
-_WORK_PER_CALL = 1e7
+# What Python and a transfer take for each chunk.
+_SECONDS_PER_CALL = 1e-4
 _BYTES_WITHOUT_A_LIMIT = 2**28
-# What it costs to write a byte and read it back, in the same unit. Small files never reach the
-# disk.
-_PRICE_IN_MEMORY, _PRICE_ON_DISK = 16, 200
+# To write a byte to a disk and read it back. Small files never reach the disk.
+_SECONDS_ON_DISK = 2e-9
 _BYTES_IN_THE_PAGE_CACHE = 2**29
 # With "auto", an argument of less than this share of the limit goes to the device whole.
 _SHARE_THAT_STAYS_WHOLE = 1 / 16
@@ -53,7 +53,7 @@ _SHARE_THAT_STAYS_WHOLE = 1 / 16
 
 def find_stream_axes(graph: Graph, on_host: Sequence[Value], chunking: Chunking) -> RowAxes:
     """For each input, the axis to read it along: for the large ones, that which cuts the most."""
-    found = Axes(graph, Seeds(), Shards()).above(0)
+    found = Axes(graph, Seeds(), Spread()).above(0)
     axes: dict[Value, int] = {}
     least = _SHARE_THAT_STAYS_WHOLE * (chunking.memory_limit or 0)
     for value in sorted(on_host, key=lambda value: -value.nbytes):
@@ -72,7 +72,7 @@ def plan_stream(
     # What a loop reads is held in the host's memory, unless it is too large for that.
     if inside := compute_inside(graph, room):
         graph = inside.graph
-    machine = speed.CPU if jax.default_backend() == "cpu" else speed.ACCELERATOR
+    machine = speed.machine()
     cutter = Cutter(graph, named_seeds(graph, in_axes, (), chunking), is_on_device=False)
     fitter = Fitter(cutter, Context(chunking, machine))
 
@@ -83,7 +83,7 @@ def plan_stream(
 
     errors = []
     for cutting in _cuttings(cutter):
-        schedule = _fastest_schedule(fitter.for_cutting(cutting).planner, room, spills)
+        schedule = _fastest_schedule(fitter.for_cutting(cutting).planner, machine, room, spills)
         try:
             return _Sizing(fitter, cutting, schedule, in_axes, plan_body).run()
         except NoPlanFitsError as error:
@@ -179,11 +179,15 @@ class _Sizing:
     def _first_sizes(self) -> dict[Rows, int]:
         """The fastest chunk sizes of which two should fit. XLA's count may then lower them."""
         footprint, sizes = self._footprint, {}
-        machine = self._fitter.context.machine._replace(per_chunk=_WORK_PER_CALL)
+        machine = self._fitter.context.machine
+        machine = machine._replace(per_chunk=_SECONDS_PER_CALL * machine.per_second)
         for rows, pace in speed.paces(footprint, machine).items():
             width = max(footprint.chunks[p].per_row for p in footprint.schedule.by_rows[rows])
             most = min(self._left - footprint.floor, _BYTES_WITHOUT_A_LIMIT) / (2 * width + 1)
-            sizes[rows] = pace.best if rows.chunk_size else max(min(pace.best, int(most)), 1)
+            size = max(min(pace.best, int(most)), 1)
+            sizes[rows] = (
+                pace.best if rows.chunk_size else size - size % speed.unit_for(size, pace.multiple)
+            )
         return sizes
 
     def _bytes_of(self, compiled: CompiledPass) -> float:
@@ -237,21 +241,25 @@ class _Sizing:
         return error
 
 
-def _fastest_schedule(planner: Planner, room: float, spills: bool) -> Schedule:
+def _fastest_schedule(
+    planner: Planner, machine: speed.Machine, room: float, spills: bool
+) -> Schedule:
     """Of the plans that fit, the one with the least `work + price × bytes stored`.
 
     If none fits, it is the one that stores the least.
     """
     best, least_cost = None, math.inf
     for storage in planner.by_falling_memory():  # From the least work and the most memory.
-        if storage.work >= least_cost:
+        time = machine.time_of(Work(storage.work, storage.products))
+        if time >= least_cost:
             break
         if storage.peak <= room:
             schedule = planner.footprint(storage).schedule
             kept = (var for p in schedule.passes for var in (*p.stored, *p.kept_whole))
             stored = sum(var.value.nbytes for var in kept if var.cut)
             reaches_disk = spills and stored > _BYTES_IN_THE_PAGE_CACHE
-            cost = storage.work + stored * (_PRICE_ON_DISK if reaches_disk else _PRICE_IN_MEMORY)
+            on_disk = _SECONDS_ON_DISK * machine.per_second * reaches_disk
+            cost = time + stored * max(machine.host_byte, on_disk)
             if cost < least_cost:
                 best, least_cost = schedule, cost
     return best or planner.footprint(storage).schedule

@@ -16,10 +16,11 @@ from jax import Array
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names
 from jaxcau.jaxprs.shardings import Mesh, varying_axes
+from jaxcau.jaxprs.surroundings import Spec, Surroundings, is_for_a_cpu, nearest_of
 from jaxcau.jaxprs.tracing import Aval, all_equations, run
-from jaxcau.primitives.shards import Shards
 
-# Buffers are assigned before machine code is optimised, so measuring memory can skip that.
+# Buffers are assigned before machine code is optimised, so measuring memory can skip that. Not so
+# on a GPU, where the real program would inherit the kernels that a trial's autotuning has chosen.
 _QUICK: dict[str, Any] = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
@@ -34,8 +35,7 @@ _MOST_HIDDEN_AT_ONCE = 2
 # What is hidden is only bounded, and may not come at the peak. So it may exceed a limit this much.
 _LEEWAY = 1.25
 
-Placement = tuple[int, Shards] | None
-"""An axis of an operand, and the devices that it is spread over."""
+_WORKSPACE = re.compile(r's8\[(\d+)\]\S*\) custom-call\(.*custom_call_target="__cublas')
 
 
 class Count(NamedTuple):
@@ -44,6 +44,8 @@ class Count(NamedTuple):
     by_xla: float
     hidden: float = 0
     """At most this much more is allocated out of XLA's sight."""
+    workspace: float = 0
+    """Of those, what cuBLAS asks for. No cut makes it smaller."""
 
     @property
     def binding(self) -> float:
@@ -53,18 +55,19 @@ class Count(NamedTuple):
 
 def count_bytes(
     lowered: jax.stages.Lowered,
-    options: dict[str, Any] | None = _QUICK,
+    will_run: bool = False,
     counted: Callable[[Any], int] = lambda analysis: analysis.temp_size_in_bytes,
 ) -> Count | None:
     """None if the compiler gives no count."""
     try:
-        compiled = lowered.compile(options)
+        compiled = lowered.compile(_QUICK if is_for_a_cpu() and not will_run else None)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             return Count(math.inf)
         raise
-    analysis = compiled.memory_analysis()
-    return analysis and Count(counted(analysis), _hidden_bytes(compiled.as_text() or ""))
+    analysis, text = compiled.memory_analysis(), compiled.as_text() or ""
+    workspace = max(map(int, _WORKSPACE.findall(text)), default=0)
+    return analysis and Count(counted(analysis), _hidden_bytes(text), workspace)
 
 
 def _hidden_bytes(text: str) -> int:
@@ -103,28 +106,23 @@ class Trials:
     """Lowers the plans of one call for the devices that it will run on."""
 
     body: Jaxpr
-    shards: Shards
-    platforms: tuple[str, ...]
-    """What the call is being lowered for, such as `("cuda",)`. Empty for the default device."""
+    mesh: Mesh
+    around: Surroundings
     donated: tuple[int, ...] = ()
     """The operands whose buffers the results take."""
 
     @functools.cached_property
     def obstacle(self) -> str | None:
         """Why no trial can be compiled, if none can. Another platform's count would say little."""
-        try:
-            is_here = all(jax.local_devices(backend=platform) for platform in self.platforms)
-        except RuntimeError:
-            is_here = False
-        if len(self.platforms) > 1 or not is_here:
-            return f"no trial can be compiled here for {' and '.join(self.platforms)}"
+        if self.around.platforms and not self.around.devices:
+            return f"no trial can be compiled here for {' and '.join(self.around.platforms)}"
         is_manual = varying_axes(self.body.in_avals) or jax.sharding.get_abstract_mesh().manual_axes
         if is_manual or axis_names(self.body):
             return "this function cannot be compiled by itself (as inside shard_map or pmap)"
         return None
 
     def lower(
-        self, jaxpr: Jaxpr, constants: Sequence[Array], placements: Sequence[Placement]
+        self, jaxpr: Jaxpr, constants: Sequence[Array], placements: Sequence[Spec | None]
     ) -> jax.stages.Lowered:
         """`jaxpr` takes the `constants`, and then the operands of the call."""
         function = jax.jit(lambda *xs: run(jaxpr, *constants, *xs), donate_argnums=self.donated)
@@ -132,21 +130,18 @@ class Trials:
             return function.lower(*map(self._placed, self.body.in_avals, placements))
 
     def _on_its_platform(self) -> contextlib.AbstractContextManager[Any]:
-        """A context in which a trial is compiled for the call's platform."""
-        if self.platforms:
-            device = jax.local_devices(backend=self.platforms[0])[0]
-            if device.platform != jax.default_backend():
-                return jax.default_device(device)
-        return contextlib.nullcontext()
+        """A context in which a trial is compiled for the call's devices, present or not."""
+        if not self.around.devices or self.around.devices[0].client is jax.devices()[0].client:
+            return contextlib.nullcontext()
+        return jax.default_device(nearest_of(self.around.devices))
 
-    def _placed(self, aval: Aval, placement: Placement) -> Aval | jax.ShapeDtypeStruct:
-        """The type of an operand for a trial compilation, with its rows spread over the devices."""
+    def _placed(self, aval: Aval, placement: Spec | None) -> Aval | jax.ShapeDtypeStruct:
+        """The type of an operand for a trial compilation, spread over the Auto axes of `mesh`."""
         if not isinstance(aval, jax.core.ShapedArray):
             return aval
         mesh, spec = aval.sharding.mesh, aval.sharding.spec
-        if placement and placement[1].names and not placement[1].are_explicit:
-            axis, shards = placement
-            mesh, spec = shards.mesh, jax.P(*[None] * axis, shards.names)
+        if placement and any(placement) and not any(spec):
+            mesh, spec = self.mesh, jax.P(*(names or None for names in placement))
         elif mesh.empty or not jax.sharding.get_abstract_mesh().empty:
             return aval
         sharding = jax.NamedSharding(self._with_devices(mesh), spec)
@@ -158,7 +153,7 @@ class Trials:
         """A type names a mesh but not its devices. Without `jax.set_mesh`, a trial needs some."""
         if isinstance(mesh, jax.sharding.Mesh) or not jax.sharding.get_abstract_mesh().empty:
             return mesh
-        devices = self._named_devices or jax.devices(*self.platforms)[: mesh.size]
+        devices = self._named_devices or (self.around.devices or jax.devices())[: mesh.size]
         grid = np.reshape(devices, mesh.axis_sizes)
         return jax.sharding.Mesh(grid, mesh.axis_names, axis_types=mesh.axis_types)
 
@@ -169,5 +164,5 @@ class Trials:
         meshes = (
             x.mesh if isinstance(x, jax.NamedSharding) else x for x in jax.tree.leaves(params)
         )
-        named = [x for x in (self.shards.mesh, *meshes) if isinstance(x, jax.sharding.Mesh)]
+        named = [x for x in (self.mesh, *meshes) if isinstance(x, jax.sharding.Mesh)]
         return next((list(mesh.devices.flat) for mesh in named if not mesh.empty), [])

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.graph.nodes import Graph, Node
+from jaxcau.jaxprs import known
 
 VIEWS = frozenset(
-    """broadcast_in_dim copy name optimization_barrier pvary reshape reshard sharding_constraint
-    squeeze stop_gradient once""".split()  # noqa: SIM905
+    """broadcast_in_dim copy layout_constraint name optimization_barrier pvary reshape reshard
+    sharding_constraint squeeze stop_gradient once""".split()  # noqa: SIM905
 )
 """Primitives that cost nothing, since XLA need not move any data for them."""
 
@@ -19,10 +20,12 @@ _PER_ELEMENT = {
     **dict.fromkeys(VIEWS, 0),
     **dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "sin", "cos", "pow", "log1p"), 16),
     **dict.fromkeys(("random_bits", "random_split", "raw_bits", "erf_inv", "fft", "sort"), 128),
+    **dict.fromkeys(known.KERNELS, 128),
 }
 # The cost for each element of any other primitive. Only matrix products run at the peak rate.
 _ORDINARY = 4
 _TRIPS_OF_A_WHILE_LOOP = 10
+_TOKENS_BEFORE_HEADS = 0
 
 
 class Work(NamedTuple):
@@ -56,7 +59,9 @@ def work_of(node: Node) -> Work:
         return add_up(list(map(work_of, node.sample.nodes)), rows_for_each_sampled(node))
     if node.bodies:
         return add_up([work_of(inner) for body in node.bodies for inner in body.nodes], trips(node))
-    if name == "dot_general":
+    if name in known.FUSED_ATTENTION:
+        return _work_of_attention(node)
+    if name in ("dot_general", "scaled_dot"):
         terms = math.prod(node.inputs[0].shape[i] for i in params["dimension_numbers"][0][0])
     elif name == "conv_general_dilated":
         kernel = node.inputs[1]
@@ -76,6 +81,14 @@ def work_of(node: Node) -> Work:
     return Work((2 * terms + _ORDINARY) * size, 2 * terms * size)
 
 
+def _work_of_attention(node: Node) -> Work:
+    """It has two products with the scores, and its gradient has five."""
+    query, key = node.inputs[:2]
+    keys = key.shape[1 if node.params["layout"] == _TOKENS_BEFORE_HEADS else 2]
+    count = 2 * query.size * keys * (5 if len(node.outputs) > 2 else 2)
+    return Work(count, count)
+
+
 def work_of_graph(graph: Graph) -> Work:
     return add_up(list(map(work_of, graph.nodes)))
 
@@ -87,5 +100,5 @@ def is_cheap(node: Node) -> bool:
 
 def is_light(node: Node) -> bool:
     """Whether XLA can fuse it, so that it makes no array of its own."""
-    is_product = node.name in ("dot_general", "conv_general_dilated", "ragged_dot_general")
-    return not (is_product or node.bodies or node.sample or _PER_ELEMENT.get(node.name, 0) > 16)
+    is_heavy = node.name in known.PRODUCTS or _PER_ELEMENT.get(node.name, 0) > 16
+    return not (is_heavy or node.bodies or node.sample)

@@ -22,6 +22,7 @@ from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.control_flow import BODIES
 from jaxcau.jaxprs.lists import select, split_at, substitute
 from jaxcau.jaxprs.other_meshes import bind_on_active_mesh, is_on_another_mesh
+from jaxcau.jaxprs.surroundings import known_platform
 from jaxcau.jaxprs.tracing import FlatFunction, equations_in, pruned, trace
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.rowwise import rowwise_p
@@ -171,7 +172,7 @@ class _GraphBuilder:
             guarded = compat.operands_behind_barrier(eqn)
             behind = self._add_barrier(eqn, select(inputs, guarded), callers)
             return self.add_jaxpr(eqn.params["jaxpr"], substitute(inputs, guarded, behind), inside)
-        if callee := compat.callee_of(eqn):
+        if callee := compat.callee_of(eqn, known_platform()):
             return self.add_jaxpr(callee[0], select(inputs, callee[1]), inside)
         if name == "layer_cau" and not self.is_final:
             eqn = eqn.replace(params=eqn.params | {"met_ambiguous_axis": False})

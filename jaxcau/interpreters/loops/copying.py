@@ -9,13 +9,13 @@ from jax import Array
 
 from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.propagation import Candidates, Seeds
+from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.cuts.ties import Tie, find_ties
 from jaxcau.interpreters.graph.flattening import graph_in_place_of
 from jaxcau.interpreters.graph.nodes import Graph, Node, Reader, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.lists import split_at
-from jaxcau.primitives.shards import Shards
 
 
 class Rewritten(NamedTuple):
@@ -95,7 +95,7 @@ class Ties:
 
     @functools.cached_property
     def all(self) -> list[Tie]:
-        axes = Candidates.merged(Axes(self._graph, Seeds(), Shards()).above(0))
+        axes = Candidates.merged(Axes(self._graph, Seeds(), Spread()).above(0))
         # A loop reads an operand at each step, and each step might get a copy of its own.
         read = [value for node in self._graph.nodes if node.bodies for value in node.inputs]
         return find_ties(self._graph, _Everywhere(axes.cuts), forks=read)

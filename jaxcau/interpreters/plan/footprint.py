@@ -14,10 +14,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
+from jaxcau.interpreters.graph.costs import VIEWS
 from jaxcau.interpreters.graph.memory import Buffer, Operation, Profile, bytes_inside
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
 from jaxcau.interpreters.plan.windows import rows_in
 from jaxcau.interpreters.ways.chunks import OWN, Cut
+from jaxcau.jaxprs import compat
 
 Item = Step | PlannedPass
 
@@ -93,7 +95,7 @@ class Footprint:
             if isinstance(item, Step):
                 yield Operation(item.node, item.inputs, {x: x.local_bytes for x in item.outputs})
                 continue
-            reads: list[Hashable] = [*item.shared, *(var for var, _ in item.sliced)]
+            reads: list[Hashable] = [*_really_shared(item), *(var for var, _ in item.sliced)]
             reads += [stacks[var] for var in (*item.recalled, *reads) if var in stacks]
             stacks |= {var: Stacked(var) for var in item.kept_whole}
             made: dict[Hashable, float] = {
@@ -119,6 +121,16 @@ class Footprint:
             yield Operation(None, reads, made)
 
 
+def _really_shared(pass_: PlannedPass) -> list[Var]:
+    """A scan that goes on from a stored state names its first carries, but does not read them."""
+    reads = collections.Counter(var for step in pass_.steps for var in step.inputs)
+    for step in pass_.steps:
+        if step.node.name == "scan" and step.inputs and step.inputs[0].form is Form.NOTE:
+            constants, carries = compat.scan_counts(step.node.eqn)
+            reads.subtract(step.inputs[1 + constants :][:carries])
+    return [var for var in pass_.shared if reads.get(var, 1)]
+
+
 def bytes_in_step(step: Step) -> float:
     """What a step on whole arrays needs inside."""
     return 0 if step.is_helper else bytes_inside(step.node)
@@ -131,11 +143,29 @@ def chunk_bytes(pass_: PlannedPass) -> ChunkBytes:
     largest_part = max((var.value.nbytes for var in separate), default=0)
     loops = (step for step in pass_.steps if step.node.bodies and not step.inner)
     fixed = largest_part + max(map(bytes_in_step, loops), default=0)
+    fixed += _bytes_prepared(pass_)
     per_row = _bytes_in_pass(pass_, 0)
     if not pass_.is_plain:
         longer = (step.cut.extra / step.cut.inner for step in pass_.goals if step.cut)
         fixed += _bytes_in_pass(pass_, 1) + per_row * max([pass_.least_last - 1, 0, *longer])
     return ChunkBytes(fixed + bytes_of_seams(pass_), per_row)
+
+
+def _bytes_prepared(pass_: PlannedPass) -> float:
+    """Each lives from its first reader to its last, unless it is only a view of its source."""
+    spans: dict[Var, list[int]] = collections.defaultdict(list)
+    for number, step in enumerate(pass_.steps if pass_.prepared else ()):
+        for var in filter(pass_.prepared.get, step.inputs):
+            spans[var].append(number)
+    copies = [x for x in spans if any(s.node.name not in VIEWS for s in pass_.prepared[x])]
+    starts = (spans[var][0] for var in copies)
+    return max(
+        (
+            sum(x.value.nbytes for x in copies if spans[x][0] <= now <= spans[x][-1])
+            for now in starts
+        ),
+        default=0,
+    )
 
 
 def bytes_of_seams(pass_: PlannedPass) -> float:

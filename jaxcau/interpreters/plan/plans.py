@@ -60,15 +60,15 @@ class Plan:
         for plan in self._inner():
             yield from plan.all_plans()
 
-    def thinner(self, above: float) -> "Plan":
+    def thinner(self, above: float, multiple: int) -> "Plan":
         """The same with half the rows in each chunk that takes more than `above` bytes."""
         sizes, footprint = dict(self.sizes), self.footprint
         for rows, passes in self.schedule.by_rows.items():
             is_free = not any(footprint.states[p] or p in self.recuts for p in passes)
             widest = max(footprint.chunks[p].per_row for p in passes) * sizes[rows]
             if is_free and not rows.chunk_size and widest > above:
-                sizes[rows] = dividing(rows.local_length, -(-sizes[rows] // 2))
-        bodies = {body: plan.thinner(above) for body, plan in self.bodies.items()}
+                sizes[rows] = dividing(rows.local_length, -(-sizes[rows] // 2), multiple)
+        bodies = {body: plan.thinner(above, multiple) for body, plan in self.bodies.items()}
         return dataclasses.replace(self, sizes=sizes, bodies=bodies)
 
     @functools.cached_property
@@ -118,14 +118,13 @@ class Plan:
         if isinstance(item, PlannedPass):
             return time_of_pass(item, self.sizes[item.rows], self.recuts.get(item), machine)
         plans = (self.bodies[body] for body in item.bodies if body in self.bodies)
-        besides = sum(trips(item.node) * (plan.time(machine) - plan.work.total) for plan in plans)
-        return self._work_of(item).total + besides
+        besides = sum(plan.time(machine) - machine.time_of(plan.work) for plan in plans)
+        return machine.time_of(self._work_of(item)) + trips(item.node) * besides
 
 
 def time_of_pass(pass_: PlannedPass, size: int, recut: Recut | None, machine: Machine) -> float:
     count = pass_.rows.length / size
-    # The plan of a chunk has its overlaps in it, and so has the overhead.
-    inside = (
-        count * (recut.plan.time(machine) - pass_.overlap_work.total) if recut else pass_.work.total
-    )
+    inside = machine.time_of(pass_.work)
+    if recut:  # The plan of a chunk has its overlaps in it, and so has the overhead.
+        inside = count * (recut.plan.time(machine) - machine.time_of(pass_.overlap_work))
     return inside + count * overhead(pass_, machine)

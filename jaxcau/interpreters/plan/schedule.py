@@ -11,6 +11,7 @@ from collections.abc import Hashable
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Var
 from jaxcau.interpreters.graph.costs import Work, add_up
 from jaxcau.interpreters.plan.condensing import Condensed, buffer_type
+from jaxcau.interpreters.plan.preparing import find_prepared, sources_of
 from jaxcau.interpreters.plan.stages import Order, Pass
 from jaxcau.interpreters.plan.storage import Storage
 from jaxcau.interpreters.plan.windows import Windows, rows_in
@@ -27,6 +28,8 @@ class PlannedPass(Pass):
     """The whole arrays that it takes a chunk of."""
     shared: list[Var]
     """The whole arrays that it reads as they are."""
+    prepared: dict[Var, list[Step]]
+    """The whole arrays that each chunk makes from those: see `preparing`."""
     recalled: list[Var]
     """What it reads back, chunk by chunk, from the passes before."""
     stored: list[Var] = dataclasses.field(default_factory=list)
@@ -172,7 +175,23 @@ def spell_out(
         items.append(pass_)
         passes.append(pass_)
     _hand_over(passes, recalls)
-    return items
+    return _without_unread(items, program)
+
+
+def _without_unread(items: list[Step | PlannedPass], program: Program) -> list[Step | PlannedPass]:
+    """Drops the whole steps that are now run only inside passes."""
+    passes = (item for item in items if isinstance(item, PlannedPass))
+    moved = {step for pass_ in passes for steps in pass_.prepared.values() for step in steps}
+    read, kept = set(program.outputs), list[Step | PlannedPass]()
+    for item in reversed(items) if moved else ():
+        if isinstance(item, PlannedPass):
+            read.update(item.shared, (var for var, _ in item.sliced))
+        elif item in moved and read.isdisjoint(item.outputs):
+            continue
+        else:
+            read.update(item.inputs)
+        kept.append(item)
+    return kept[::-1] or items
 
 
 def _hand_over(
@@ -253,10 +272,15 @@ def _fill_in(
             sliced[var, cut] = None
         else:
             shared[var] = None
+    prepared = find_prepared(ordered, shared)
+    sources = (
+        x for var in shared for x in (sources_of(prepared[var]) if var in prepared else [var])
+    )
     return PlannedPass(
         **vars(goals),
         steps=ordered,
         sliced=list(sliced),
-        shared=list(shared),
+        shared=list(dict.fromkeys(sources)),
+        prepared=prepared,
         recalled=list(recalled),
     )

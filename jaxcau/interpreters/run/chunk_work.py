@@ -23,7 +23,7 @@ from jaxcau.interpreters.run.copies import EqualCopies, first_seams
 from jaxcau.interpreters.run.devices import on_each_device
 from jaxcau.interpreters.run.windowed import run_on_windows
 from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window, largest_position
-from jaxcau.jaxprs.shardings import with_length
+from jaxcau.jaxprs.shardings import in_memory, with_length
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.primitives.shards import Shards
 
@@ -151,7 +151,11 @@ class ChunkWork:
 
     def _run_steps(self, size: int, start: int | Array, inputs: ChunkInputs) -> ChunkOutputs:
         pass_, chunk = self.pass_, Chunk(start, size, self.shards)
-        arrays: dict[Var, Stored] = dict(zip(pass_.recalled, inputs.recalled, strict=True))
+        # What is offloaded to the host is so only within a chunk. The loop's buffers are not.
+        arrays: dict[Var, Stored] = {
+            var: in_memory(x, var.value.aval.memory_space) if var.cut else x
+            for var, x in zip(pass_.recalled, inputs.recalled, strict=True)
+        }
         # What comes from whole arrays. One array may be read with several cuts, or with none.
         sliced = {own: own.form.merge(x) for own, x in zip(self.slices, inputs.sliced, strict=True)}
         outside: dict[tuple[Var, Cut | None], Array] = {own[:2]: x for own, x in sliced.items()}
@@ -162,6 +166,16 @@ class ChunkWork:
         def read_plain(var: Var, cut: Cut | None) -> Array:
             if (var, cut) in outside:
                 return outside[var, cut]
+            if var in pass_.prepared:
+                made = dict[Var, Array]()
+                run_steps(
+                    pass_.prepared[var],
+                    None,
+                    made,
+                    lambda x, _: made[x] if x in made else outside[x, None],
+                    {},
+                )
+                return made[var]
             return arrays.get(var, var.value.constant)
 
         read: Read = read_plain
@@ -181,8 +195,8 @@ class ChunkWork:
                 # Only a sum has several terms.
                 parts[total] = [parts[total][0] + new[0]] if total in parts else new
         return ChunkOutputs(
-            [var.cut.split(read(var, var.cut)) for var in pass_.written if var.cut],
-            [read(var, var.cut) for var in pass_.stored],
+            [var.cut.split(in_memory(read(var, var.cut))) for var in pass_.written if var.cut],
+            [jax.tree.map(in_memory, read(var, var.cut)) for var in pass_.stored],
             list(parts.values()),
             [*states.values(), equal.for_the_next()],
         )

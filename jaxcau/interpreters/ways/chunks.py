@@ -22,14 +22,20 @@ from jax.typing import ArrayLike
 
 from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.way import Near, other_axes, replaced
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, known
 from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
 from jaxcau.primitives.reductions import accumulator_dtype
 from jaxcau.primitives.shards import Shards
 
 # The batching rules of these primitives hide the axis of the devices from XLA's partitioner, which
 # would then gather every chunk onto every device.
-_MIXED_BY_VMAP = "conv_general_dilated", "ragged_dot_general", "top_k", "approx_top_k", "fft"
+_MIXED_BY_VMAP = known.KERNELS | {
+    "conv_general_dilated",
+    "ragged_dot_general",
+    "top_k",
+    "approx_top_k",
+    "fft",
+}
 
 
 def largest_position() -> int:
@@ -83,6 +89,8 @@ class Rows:
     """Whether it is exactly an axis that `in_axes` names."""
     origin: "Rows | None" = None
     """The rows that these were guessed from, as those of `x[1:]` are from those of `x`."""
+    together: Shards = dataclasses.field(default_factory=Shards)
+    """In place of `shards`: devices that each have a block of `length` rows. See `spreading`."""
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
 
     def __lt__(self, other: "Rows") -> bool:
@@ -177,8 +185,7 @@ class Cut(NamedTuple):
         before = [self.outer] if self.outer > 1 else []
         after = [self.inner] if self.inner > 1 else []
         sizes = *before, rows, *after
-        x = shard_axis(x, self.axis, None) if self.outer > 1 else x
-        return x.reshape(*x.shape[: self.axis], *sizes, *x.shape[self.axis + 1 :])
+        return self._reshaped(x, self.axis + 1, sizes)
 
     def merge(self, x: Array) -> Array:
         """The inverse of `split`."""
@@ -188,8 +195,23 @@ class Cut(NamedTuple):
             return x
         end = self.row_axis + 1 + (self.inner > 1)
         length = self.outer * x.shape[self.row_axis] * self.inner
-        x = shard_axis(x, self.row_axis, None) if self.outer > 1 else x
-        return x.reshape(*x.shape[: self.axis], length, *x.shape[end:])
+        return self._reshaped(x, end, [length])
+
+    @property
+    def is_by_device(self) -> bool:
+        """Whether the `outer` blocks are those of devices that work together."""
+        return self.outer == self.rows.together.count > 1
+
+    def _reshaped(self, x: Array, end: int, sizes: Sequence[int]) -> Array:
+        """`x` with `sizes` in place of its axes from the cut one up to `end`."""
+        shape = *x.shape[: self.axis], *sizes, *x.shape[end:]
+        spec = spec_of(jax.typeof(x))
+        if self.is_by_device and spec[self.axis]:
+            spec[self.axis + 1 : end] = [None] * (len(sizes) - 1)
+            return lax.reshape(x, shape, out_sharding=explicit_sharding(x, spec))
+        for axis in range(self.axis, end) if self.outer > 1 else ():
+            x = shard_axis(x, axis, None)
+        return x.reshape(shape)
 
 
 def cut_near(near: Near, operand: Value, rows: Rows, inner: int) -> Cut:
@@ -403,5 +425,5 @@ class Piece:
 
     def bind(self, *operands: Any, **changes: Any) -> list[Array]:
         """Apply the equation's primitive to `operands`, with `changes` to its parameters."""
-        axis = self.cut.axis if self.cut.axis >= 0 else None
+        axis = None if self.cut.axis < 0 or self.cut.is_by_device else self.cut.axis
         return self.chunk.bind(self.node, *operands, axis=axis, **changes)

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable
 
+from jax import Array
+
 from jaxcau.interpreters.graph.nodes import Node
+from jaxcau.interpreters.ways.chunks import Piece
 from jaxcau.interpreters.ways.way import Way, rule_for, same_axis
 from jaxcau.jaxprs import known
+from jaxcau.jaxprs.shardings import in_memory
 
 
 @rule_for(*known.ELEMENTWISE)
@@ -25,9 +29,8 @@ def on_leading_axes(node: Node) -> Iterable[Way]:
 @rule_for("device_put")
 def device_put(node: Node) -> Iterable[Way]:
     """Inside a compiled program it is a hint, unless it moves the array to another memory."""
-    if (
-        len(node.inputs) > 1
-        or node.inputs[0].aval.memory_space != node.outputs[0].aval.memory_space
-    ):
-        return ()
-    return same_axis(node, range(node.inputs[0].ndim), lambda _, piece, x: [x])
+
+    def apply(axis: int, piece: Piece, x: Array) -> list[Array]:
+        return [in_memory(x, node.outputs[0].aval.memory_space)]
+
+    return same_axis(node, range(node.inputs[0].ndim), apply) if len(node.inputs) == 1 else ()

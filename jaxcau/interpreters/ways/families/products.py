@@ -11,27 +11,41 @@ from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Piece
 from jaxcau.interpreters.ways.families.sliding import Sliding, spanned
 from jaxcau.interpreters.ways.way import SUMMED, Along, Way, other_axes, replaced, rule_for
+from jaxcau.jaxprs.surroundings import is_for_a_cpu
 from jaxcau.primitives.reductions import accumulator_dtype
 
 
 def _contract(piece: Piece, *operands: Array, **changes: Any) -> list[Array]:
-    """Contracts one piece. The result is a part of a sum, so it is not yet rounded to 16 bits."""
+    """Contracts one piece. The result is a part of a sum, so it is kept in more than 16 bits."""
     dtype = piece.node.outputs[0].aval.dtype
     if accumulator_dtype(dtype) == dtype:
         return piece.bind(*operands, **changes)
+    # cuDNN would convolve copies in float32. A part in bfloat16 is rounded, but cannot overflow.
+    if piece.node.name == "conv_general_dilated" and dtype == jnp.bfloat16 and not is_for_a_cpu():
+        return [x.astype(accumulator_dtype(dtype)) for x in piece.bind(*operands, **changes)]
     return piece.bind(*operands, preferred_element_type=accumulator_dtype(dtype), **changes)
+
+
+def _sources_of_the_result(node: Node) -> list[tuple[int | None, int | None]]:
+    """The result's axes are the batch axes, the free ones of `lhs`, and the free ones of `rhs`."""
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = node.params["dimension_numbers"]
+    lhs, rhs = node.inputs[:2]
+    sources: list[tuple[int | None, int | None]] = list(zip(lhs_batch, rhs_batch, strict=True))
+    sources += [(axis, None) for axis in other_axes(lhs.ndim, [*lhs_summed, *lhs_batch])]
+    return sources + [(None, axis) for axis in other_axes(rhs.ndim, [*rhs_summed, *rhs_batch])]
 
 
 @rule_for("dot_general")
 def dot_general(node: Node) -> Iterable[Way]:
-    """The result's axes are the batch axes, the free ones of `lhs`, and the free ones of `rhs`."""
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = node.params["dimension_numbers"]
-    lhs, rhs = node.inputs
-    sources: list[tuple[int | None, int | None]] = list(zip(lhs_batch, rhs_batch, strict=True))
-    sources += [(axis, None) for axis in other_axes(lhs.ndim, [*lhs_summed, *lhs_batch])]
-    sources += [(None, axis) for axis in other_axes(rhs.ndim, [*rhs_summed, *rhs_batch])]
-    yield from (Way(operands, [axis]) for axis, operands in enumerate(sources))
-    yield from (Way(pair, [SUMMED], _contract) for pair in zip(lhs_summed, rhs_summed, strict=True))
+    summed = zip(*node.params["dimension_numbers"][0], strict=True)
+    yield from (Way(pair, [axis]) for axis, pair in enumerate(_sources_of_the_result(node)))
+    yield from (Way(pair, [SUMMED], _contract) for pair in summed)
+
+
+@rule_for("scaled_dot")
+def scaled_dot(node: Node) -> Iterable[Way]:
+    """Each operand has scales, which are as long as it is along all but the contracted axes."""
+    return (Way(pair * 2, [axis]) for axis, pair in enumerate(_sources_of_the_result(node)))
 
 
 @rule_for("ragged_dot_general")
