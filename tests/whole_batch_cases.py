@@ -239,7 +239,6 @@ WHOLE = {
         hidden(w, x) * jax.random.normal(jax.random.key(0, impl="rbg"), (len(x), 32))
     ),
     "Fourier transform over the rows": lambda w, x: jnp.fft.fft(hidden(w, x), axis=0).real,
-    "platforms": lambda w, x: lax.platform_dependent(hidden(w, x), cpu=norm, default=jnp.sin),
 }
 """Those that must hold something wide for the whole batch."""
 

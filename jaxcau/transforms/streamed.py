@@ -20,6 +20,7 @@ from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.replaying import with_constants_hoisted
 from jaxcau.jaxprs.settings import for_rewriting
+from jaxcau.jaxprs.surroundings import Surroundings, nearest_of
 from jaxcau.jaxprs.tracing import Aval, is_tracer, types_of
 from jaxcau.primitives.chunked import RowAxes
 from jaxcau.pytrees import AxisSpec, Leaf, PyTree
@@ -76,7 +77,9 @@ def streamed(
 
     @functools.wraps(f, updated=())
     def streamed_f(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        _check_not_traced([*jax.tree.leaves((args, kwargs)), jax.device_put(0)])
+        scalar = jax.device_put(0)
+        _check_not_traced([*jax.tree.leaves((args, kwargs)), scalar])
+        around = Surroundings.of_arguments(nearest_of(scalar.devices()), [])
         with_paths, structure = jax.tree.flatten_with_path(args)
         names = ["args" + jax.tree_util.keystr(path) for path, _ in with_paths]
         leaves = [leaf for _, leaf in with_paths]
@@ -97,12 +100,20 @@ def streamed(
         avals = types_of(arguments.mapped)
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
-        with for_rewriting(body):
+        with for_rewriting(body), around.entered():
             body, hoisted = with_constants_hoisted(body)
             captured = [*hoisted, *captured]
             graph = flatten(body, is_final=True)
             axes: RowAxes = (*[None] * len(captured), *arguments.mapped_axes)
-            key = tracing_context(), graph.fingerprint(), axes, bool(named), chunking, str(spill_to)
+            key = (
+                tracing_context(),
+                graph.fingerprint(),
+                axes,
+                bool(named),
+                chunking,
+                str(spill_to),
+                around,
+            )
             room = _ROOM_IN_MEMORY if spill_to is None else shutil.disk_usage(spill_to).free // 2
 
             def new_plan() -> StreamPlan:

@@ -121,6 +121,17 @@ exact("unvmap_max", 2, eqxi.unvmap_max, integers(0, 99, 6, 4))
 case("dot_general", 4, lambda a, b: jnp.einsum("bik,kjb->bij", a, b), CUBE, floats(3, 5, 4))
 HALF = np.ones((600, 2), jnp.bfloat16)
 exact("dot_general", 3, lambda a: a.T @ a, HALF, title="bfloat16")
+SCALES = 2.0 ** integers(-2, 3, 6, 2)
+
+
+def scaled_product(a, b):
+    a, b = (x.astype(jnp.float8_e4m3fn) for x in (a, b))
+    scales = {"lhs_scale": SCALES, "rhs_scale": SCALES[:4].T}
+    scales = {key: x.astype(jnp.float8_e8m0fnu) for key, x in scales.items()}
+    return lax.scaled_dot(a, b, **scales, preferred_element_type=np.float32)
+
+
+case("scaled_dot", 2, scaled_product, floats(6, 64), floats(64, 4))
 GROUPS = np.int32([3, 0, 7])
 case("ragged_dot_general", 1, lax.ragged_dot, TIES, floats(3, 4, 2), GROUPS)
 ragged_gradient = jax.grad(lambda w, x, n: jnp.sum(jnp.sin(lax.ragged_dot(x, w, n))))

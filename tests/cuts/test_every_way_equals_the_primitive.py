@@ -20,6 +20,7 @@ from jaxcau.interpreters.run.runner import run_plan
 from jaxcau.interpreters.ways.chunks import Rows
 from jaxcau.interpreters.ways.families import ways_of
 from jaxcau.interpreters.ways.way import RULES
+from jaxcau.jaxprs import known
 from jaxcau.primitives.shards import Shards
 
 
@@ -114,5 +115,7 @@ def test_each_primitive_of_jax_has_a_rule_or_a_reason():
 
 def test_each_rule_has_a_case():
     # These two are made by a mesh and by `vmap_chunked`, and are tested with those.
-    tested = {RULES[name] for name in ("all_gather", "rowwise", *(case.name for case in CASES))}
+    # Kernels have test files of their own.
+    elsewhere = "all_gather", "rowwise", *known.KERNELS
+    tested = {RULES[name] for name in (*elsewhere, *(case.name for case in CASES))}
     assert {name for name, rule in RULES.items() if rule not in tested} == set()

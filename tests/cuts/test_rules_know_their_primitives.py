@@ -5,6 +5,7 @@ import itertools
 
 import equinox.internal as eqxi
 import jax
+import jax.experimental.compute_on
 import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 from helpers import assert_close, assert_equal, normal, shaped
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import AxisType
@@ -160,6 +163,17 @@ def leftovers(x):
     )
 
 
+def kernels(x):
+    module = jax.experimental.compute_on
+    wrap = getattr(module, "compute_on2", module.compute_on)
+    return (
+        wrap(lax.sin, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)(x),
+        with_layout_constraint(x, Layout((1, 0))),
+        jax.ffi.ffi_call("own", x)(x),
+        pl.pallas_call(lambda x, out: None, x)(x),
+    )
+
+
 def by_trying_operands(name):
     """Most elementwise primitives are a function of `lax`, of one to three operands."""
     function = getattr(lax, name, None) or getattr(lax, f"bitwise_{name}", None)
@@ -173,7 +187,7 @@ def examples():
     for case in CASES:
         with jax.enable_x64(case.x64):
             yield jax.make_jaxpr(case.function)(*case.args)
-    for function in with_rules, control_flow, on_a_mesh, leftovers:
+    for function in with_rules, control_flow, on_a_mesh, leftovers, kernels:
         yield jax.make_jaxpr(function)(X)
     yield jax.make_jaxpr(linear_algebra)(MATRICES)
     for name in known.ELEMENTWISE:
@@ -200,7 +214,8 @@ def test_the_parameters_of_each_ruled_primitive_are_known():
     new = {name: own - known.PARAMETERS.get(name, own) for name, own in found.items()}
     assert {name: own for name, own in new.items() if own} == {}
     installed = known.PARAMETERS.keys() & known._by_name(0).keys()
-    assert installed - found.keys() - set(NEVER_TRACED) == set()
+    # These need cuDNN. In tests/accelerator, a new parameter of theirs would give a warning.
+    assert installed - found.keys() - {*NEVER_TRACED, *known.FUSED_ATTENTION} == set()
     assert RULES.keys() - known.PARAMETERS.keys() == {"pool", "rowwise"}
 
 

@@ -17,6 +17,7 @@ from whole_batch_cases import FLAT, KEY, hidden, narrow, norm, with_gradient
 
 import jaxcau
 from jaxcau import nn
+from jaxcau.interpreters.plan import speed
 
 W, X = normal(0, 4, 4) / 2, np.array(normal(1, 14, 4))
 STEP = with_gradient(FLAT["norm and dropout"])
@@ -306,3 +307,12 @@ def test_a_loop_that_needs_passes_runs_from_python(f, options):
     source = Watched(x, lambda rows: lengths.append(rows.stop - rows.start))
     assert_close(jaxcau.streamed(f, (None, 0), **options)(w, source), jax.jit(f)(w, x), atol=1e-3)
     assert max(lengths) < 2000 and sum(lengths) > len(x) * (f is not centred_or_not)
+
+
+def test_an_accelerator_recomputes_what_would_cross_pcie(monkeypatch):
+    monkeypatch.setattr(speed, "machine", lambda: speed.ACCELERATOR)
+    rows, step = np.array(normal(2, 1024, 4)), jax.value_and_grad(deep)
+    x = Watched(rows, lambda _: None)
+    assert_close(streamed(step, 64)(W, x), jax.jit(step)(W, rows), rtol=1e-3)
+    # On a CPU only two passes read the source, and the others read what was stored.
+    assert len(x.reads) > 10 * 16

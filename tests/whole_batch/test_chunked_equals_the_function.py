@@ -49,7 +49,7 @@ def test_nothing_wide_grows_with_the_batch(name):
     assert temporary_bytes(step, W, shaped(count, 4)) < count * 4 * (64 if is_quadratic else 8)
 
 
-@pytest.mark.parametrize("name", [name for name in WHOLE if name != "platforms"])
+@pytest.mark.parametrize("name", WHOLE)
 def test_what_is_held_whole_is_named_with_the_users_line(name):
     step, x = chunked(with_gradient(WHOLE[name], 0)), shaped(4096, 4)
     with pytest.warns(jaxcau.WholeBatchWarning, match=r"\[.*4096.*\] \(.*\), for .* at .*\.py:\d+"):

@@ -29,13 +29,8 @@ from jaxcau.primitives.shards import Shards
 
 # The batching rules of these primitives hide the axis of the devices from XLA's partitioner, which
 # would then gather every chunk onto every device.
-_MIXED_BY_VMAP = known.KERNELS | {
-    "conv_general_dilated",
-    "ragged_dot_general",
-    "top_k",
-    "approx_top_k",
-    "fft",
-}
+_MIXED_BY_VMAP = {"conv_general_dilated", "ragged_dot_general", "top_k", "approx_top_k", "fft"}
+_MIXED_BY_VMAP |= {"ffi_call", *known.FUSED_ATTENTION}
 
 
 def largest_position() -> int:

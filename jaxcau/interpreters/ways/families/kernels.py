@@ -46,13 +46,18 @@ def cudnn_attention(node: Node) -> Iterable[Way]:
 def pallas_call(node: Node) -> Iterable[Way]:
     """Along each axis of the grid that `vmap` has added. The kernel itself cannot see those."""
     grid = node.params["grid_mapping"]
+    # Its batching rule would take the traced kernel to a mesh of other types.
+    is_explicit = bool(jax.sharding.get_abstract_mesh().explicit_axes) or any(
+        value.aval.sharding.mesh.explicit_axes for value in node.inputs
+    )
     for dimension in grid.vmapped_dims:
         axes = [_axis_of_block(block, dimension) for block in grid.block_mappings]
         operands, results = axes[: grid.num_inputs], axes[grid.num_inputs :]
         if isinstance(grid.grid[dimension], int) and None not in results:
             scalars = [None] * (len(node.inputs) - grid.num_inputs)
             apply = functools.partial(_on_a_shorter_grid, dimension, axes)
-            yield Way([*scalars, *operands], [axis or 0 for axis in results], apply)
+            own = [axis or 0 for axis in results]
+            yield Way([*scalars, *operands], own, apply, needs_one_device=is_explicit)
 
 
 def _axis_of_block(block: Any, dimension: int) -> int | None:

@@ -1,0 +1,153 @@
+"""Figures from XLA's compiler for H100s that are only described: `scripts/run accelerator`."""
+
+import argparse
+import functools
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+
+import jaxcau
+from benchmarks import models, programs
+from benchmarks.counting import count_products
+from benchmarks.described import GIB, mesh_of_eight, placed, total_bytes
+from benchmarks.measuring import MIB, Compiled
+from jaxcau.interpreters.fit import limit
+from jaxcau.interpreters.graph.costs import VIEWS, work_of_graph
+from jaxcau.interpreters.graph.flattening import flatten
+
+partial = functools.partial
+
+
+def resnet() -> programs.Program:
+    model = jax.eval_shape(models.resnet)
+    return models.training_step(), (model, programs.shape(4096, 32, 32, 3))
+
+
+# Each has a limit in MiB, and says whether it has a version by hand, and products to count.
+PROGRAMS: list[tuple[str, Callable[..., programs.Program], int, bool, bool]] = [
+    ("`two_lengths`", programs.two_lengths, 128, True, True),
+    ("`sampler`", programs.sampler, 32, False, True),
+    ("`pairs`", programs.pairs, 256, True, True),
+    ("`rollout`", programs.rollout, 64, True, False),
+    ("`bodies`", programs.bodies, 24, True, False),
+    ("`gaussian_process`", programs.gaussian_process, 16, True, False),
+    ("`hidden_markov`", programs.hidden_markov, 8, True, True),
+    ("`spectral_chain`", programs.spectral_chain, 1100, True, True),
+    ("`stencil`", programs.stencil, 128, False, False),
+    ("`u_net`", programs.u_net, 1536, True, True),
+    ("`decoder`", programs.decoder, 1536, True, True),
+    (
+        "unrolled",
+        partial(programs.decoder, batch=8, tokens=8192, layers=4, scan=False),
+        928,
+        True,
+        True,
+    ),
+    ("ResNet-18, 4,096 images", resnet, 4096, False, True),
+]
+
+
+def row(*cells: Any) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def table(*columns: str) -> str:
+    return f"{row(*columns)}\n|{'---|' * len(columns)}"
+
+
+def each_program() -> Iterator[str]:
+    yield table("Program", "Whole", "Limit", "Ours", "Work", "Model / count", "By hand", "Its work")
+    for title, build, mib, has_version_by_hand, has_products in PROGRAMS:
+        f, shapes = build()
+        whole, plans = Compiled.of(f, *placed(shapes)), []
+
+        def figures(g: Any, whole: Compiled = whole, is_counted: bool = has_products) -> list[str]:
+            own = Compiled.of(g, *whole.args)
+            work = f"{own.products / whole.products:.2f}" if is_counted else "–"
+            return [f"{own.memory / MIB:,.1f}", work]
+
+        def recording(*args: Any, plans: list[Any] = plans, choose: Any = limit.choose_plan) -> Any:
+            plans.append(choose(*args))
+            return plans[-1]
+
+        with mock.patch.object(limit, "choose_plan", recording):
+            ours = figures(jaxcau.chunked(f, "auto", memory_limit=mib * MIB))
+        plan = plans[-1][1]
+        model = f"{plan.nbytes / MIB / float(ours[0].replace(',', '')):.2f}" if plan else "whole"
+        by_hand = figures(build(by_hand=True)[0]) if has_version_by_hand else ["", ""]
+        yield row(title, f"{whole.memory / MIB:,.0f}", f"{mib:,}", *ours, model, *by_hand)
+        jax.clear_caches()
+
+
+def kernels() -> Iterator[str]:
+    """What the model of speed assumes about fusion, beside what the compiler does."""
+    yield table("Program", "Steps for each kernel", "Bytes moved for each unit of light work")
+    for title, build in (
+        ("`two_lengths`", programs.two_lengths),
+        ("`pairs`", programs.pairs),
+        ("`stencil`", programs.stencil),
+        ("`decoder`, unrolled", partial(programs.decoder, tokens=2048, layers=4, scan=False)),
+        ("ResNet-18", resnet),
+    ):
+        f, shapes = build()
+        graph = flatten(jax.make_jaxpr(f)(*shapes), is_final=True)
+        compiled = Compiled.of(f, *placed(shapes)).executable
+        entry = compiled.as_text().split("\nENTRY")[1]
+        count = len(re.findall(r" (?:fusion|custom-call)\(", entry))
+        steps = sum(node.name not in VIEWS for node in graph.nodes)
+        work, moved = work_of_graph(graph), compiled.cost_analysis()["bytes accessed"]
+        yield row(title, f"{steps / count:.1f}", f"{moved / (work.total - work.products):.2f}")
+
+
+def sharded_over_eight(shapes: Any) -> tuple[Any, dict[str, Any]]:
+    """Each weight along its last axis but one, and its gradient likewise."""
+    mesh, (weights, ids) = mesh_of_eight(), shapes
+    whole = jax.NamedSharding(mesh, jax.P())
+    each = jax.tree.map(
+        lambda x: jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - 2), "data")), weights
+    )
+    return (jax.tree.map(placed, weights, each), placed(ids, whole)), {
+        "out_shardings": (whole, each)
+    }
+
+
+def long_context(tokens: int, devices: int, by_hand: bool = False) -> str:
+    f, shapes = programs.decoder_8b(tokens=tokens)
+    args, options = sharded_over_eight(shapes) if devices > 1 else (placed(shapes), {})
+    least, start = count_products(jax.jit(f).lower(*shapes)), time.perf_counter()
+    if by_hand:
+        step = jax.jit(programs.decoder_8b(True, tokens)[0], **options)
+    else:
+        step = jaxcau.jit(f, memory="76GiB", **options)
+    cells = f"{tokens:,}", devices, "by hand" if by_hand else "`jaxcau.jit`"
+    try:
+        lowered = step.lower(*args)
+    except ValueError as error:
+        return row(*cells, f"refused: needs {error.needed / GIB:.1f}", "", "")
+    total, work = total_bytes(lowered.compile()), count_products(lowered) / least
+    return row(*cells, f"{total / GIB:.1f}", f"{work:.2f}", f"{time.perf_counter() - start:.0f}")
+
+
+def long_contexts() -> Iterator[str]:
+    yield table("Tokens", "Devices", "Version", "GiB", "Work", "Seconds to plan and compile")
+    for tokens in 131_072, 262_144:
+        yield long_context(tokens, 1, by_hand=True)
+        yield long_context(tokens, 1)
+    for tokens, devices in LONGEST:
+        yield long_context(tokens, devices)
+
+
+LONGEST = (393_216, 1), (524_288, 8)
+SUITES = {"programs": each_program, "kernels": kernels, "long_contexts": long_contexts}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/run accelerator benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", choices=SUITES, help="by default all")
+    for name in parser.parse_args().suites or SUITES:
+        print(f"\n### {name}, compiled by JAX {jax.__version__} and not run\n")
+        for line in SUITES[name]():
+            print(line, flush=True)
