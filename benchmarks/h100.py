@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -83,6 +84,22 @@ def each_program() -> Iterator[str]:
         jax.clear_caches()
 
 
+def launches_and_bytes(text: str) -> tuple[int, int]:
+    """The kernels of a program without loops, and the bytes of their operands and results."""
+    sizes, count, moved = {}, 0, 0
+    lines = re.findall(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)", text.split("\nENTRY")[1])
+    for name, types, operation, operands in lines:
+        arrays = re.findall(r"[a-z](\d*)\[([\d,]*)\]", types)
+        sizes[name] = sum(
+            int(bits or 8) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+            for bits, shape in arrays
+        )
+        if operation in ("fusion", "custom-call"):
+            count += 1
+            moved += sizes[name] + sum(sizes.get(x, 0) for x in re.findall(r"%[\w.-]+", operands))
+    return count, moved
+
+
 def kernels() -> Iterator[str]:
     """What the model of speed assumes about fusion, beside what the compiler does."""
     yield table("Program", "Steps for each kernel", "Bytes moved for each unit of light work")
@@ -95,11 +112,8 @@ def kernels() -> Iterator[str]:
     ):
         f, shapes = build()
         graph = flatten(jax.make_jaxpr(f)(*shapes), is_final=True)
-        compiled = Compiled.of(f, *placed(shapes)).executable
-        entry = compiled.as_text().split("\nENTRY")[1]
-        count = len(re.findall(r" (?:fusion|custom-call)\(", entry))
-        steps = sum(node.name not in VIEWS for node in graph.nodes)
-        work, moved = work_of_graph(graph), compiled.cost_analysis()["bytes accessed"]
+        count, moved = launches_and_bytes(Compiled.of(f, *placed(shapes)).executable.as_text())
+        steps, work = sum(node.name not in VIEWS for node in graph.nodes), work_of_graph(graph)
         yield row(title, f"{steps / count:.1f}", f"{moved / (work.total - work.products):.2f}")
 
 

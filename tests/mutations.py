@@ -173,8 +173,8 @@ MUTATIONS = {
     ),
     "its lowering narrows 64-bit types": Mutation(
         "interpreters/fit/lowering.py",
-        'with for_rewriting(params["call_jaxpr"]):\n        return Call(**params, platforms',
-        "if True:\n        return Call(**params, platforms",
+        'function."""\n    with for_rewriting(params["call_jaxpr"]), ',
+        'function."""\n    with ',
         ARGUMENTS,
         "64_bits",
     ),

@@ -117,7 +117,7 @@ def varying_axes(avals: Sequence[Aval]) -> frozenset[Hashable]:
     return frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
 
 
-def in_memory(x: Any, space: jax.memory.Space = jax.memory.Space.Device) -> Any:
+def in_memory(x: Any, space: Any = jax.memory.Space.Device) -> Any:
     """`x`, moved between the device's memory and the host's if need be."""
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 

@@ -52,10 +52,15 @@ class Surroundings:
         )
 
     @classmethod
-    def of_arguments(
-        cls, device: Device, arguments: Sequence[jax.ShapeDtypeStruct]
-    ) -> "Surroundings":
-        """For a program with these arguments, which runs on `device` and perhaps on others."""
+    def of_arguments(cls, arguments: Sequence[Any], device: Device = None) -> "Surroundings":
+        """For a program with these arrays or shapes as its arguments. It runs where they lie."""
+        arguments = [
+            x
+            for x in arguments
+            if not isinstance(x, jax.core.Tracer) and getattr(x, "sharding", None)
+        ]
+        placed = (x.sharding for x in arguments if getattr(x, "committed", True))
+        device = device or device_among(placed) or default_device()
         named = (x for x in arguments if isinstance(x.sharding, jax.NamedSharding))
         specs = ((x.shape, _spec_of(x)) for x in named)
         spread = frozenset((shape, spec) for shape, spec in specs if any(spec))
@@ -78,6 +83,24 @@ class Surroundings:
 def nearest_of(devices: Iterable[Device]) -> Device:
     """The first of them that this process drives, or else the first."""
     return min(devices, key=lambda own: (own.process_index != own.client.process_index(), own.id))
+
+
+def device_among(shardings: Iterable[Any]) -> Device | None:
+    """One of the devices of the first sharding that names any."""
+    for sharding in shardings:
+        is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+        if isinstance(sharding, jax.sharding.Sharding) and not is_abstract:
+            return nearest_of(sharding.device_set)
+    return None
+
+
+def default_device() -> Device:
+    """Where JAX runs a program whose arguments may lie anywhere."""
+    with contextlib.suppress(ValueError):  # Inside a trace JAX does not tell the mesh.
+        if not (mesh := jax.sharding.get_mesh()).empty:
+            return nearest_of(mesh.devices.flat)
+    chosen = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def is_present(device: Device) -> bool:

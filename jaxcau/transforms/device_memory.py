@@ -12,7 +12,7 @@ import numpy as np
 from jaxcau.interpreters.fit.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.wording import show_bytes
 from jaxcau.jaxprs.compat import Jaxpr
-from jaxcau.jaxprs.surroundings import Device, is_present, nearest_of
+from jaxcau.jaxprs.surroundings import Device, default_device, device_among, is_present
 from jaxcau.jaxprs.tracing import Aval, all_equations, inner_jaxprs
 from jaxcau.pytrees import PyTree
 
@@ -63,16 +63,9 @@ def placed_arguments(
 def device_of(placed: Sequence[jax.ShapeDtypeStruct], options: Mapping[str, Any]) -> Device:
     """One of the devices that the call will run on, and a local one if there is any."""
     shardings = [x.sharding for x in placed] + jax.tree.leaves(options.get("out_shardings"))
-    meshes = [getattr(sharding, "mesh", None) for sharding in shardings]
-    concrete = (
-        sharding
-        for sharding, mesh in zip(shardings, meshes, strict=True)
-        if isinstance(sharding, jax.sharding.Sharding)
-        and not isinstance(mesh, jax.sharding.AbstractMesh)
-    )
-    devices = next((sharding.device_set for sharding in concrete), None)
-    devices = devices or jax.local_devices(backend=options.get("backend"))
-    return options.get("device") or nearest_of(devices)
+    backend = options.get("backend")
+    named = jax.local_devices(backend=backend)[0] if backend else None
+    return options.get("device") or device_among(shardings) or named or default_device()
 
 
 def bytes_passed(traced: jax.stages.Traced, placed: Sequence[jax.ShapeDtypeStruct]) -> int:

@@ -22,7 +22,6 @@ from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array
 from jaxcau.rules import missing_batch
-from jaxcau.transforms.device_memory import device_of
 from jaxcau.transforms.jit import Jitted, report_of
 
 
@@ -55,9 +54,7 @@ def explain(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Rep
     with call_path(()):
         jaxpr, _ = trace(flat_function, types_of(select(data, traced)), "explain")
 
-    arrays = (x for x in select(data, traced) if not is_tracer(x))
-    placed = [x for x in arrays if getattr(x, "sharding", None)]
-    around = Surroundings.of_arguments(device_of(placed, {}), placed)
+    around = Surroundings.of_arguments(select(data, traced))
     lines = [describe_chunked(around, **eqn.params) for eqn in _outermost_chunked(pruned(jaxpr))]
     probes: dict[Hashable, dict[str, Any]] = {}
     for eqn in all_equations(jaxpr):

@@ -203,7 +203,7 @@ class Jitted:
                 return jitted, jitted.lower(*args, **kwargs)
 
         in_axes = (None,) * len(body.in_avals)
-        around = Surroundings.of_arguments(device, placed)
+        around = Surroundings.of_arguments(placed, device)
         with around.entered():
             return fit_program(
                 Call(body, in_axes, tuple(out_axes), chunking, around), lower, constants

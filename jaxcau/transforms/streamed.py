@@ -20,7 +20,7 @@ from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.replaying import with_constants_hoisted
 from jaxcau.jaxprs.settings import for_rewriting
-from jaxcau.jaxprs.surroundings import Surroundings, nearest_of
+from jaxcau.jaxprs.surroundings import Surroundings
 from jaxcau.jaxprs.tracing import Aval, is_tracer, types_of
 from jaxcau.primitives.chunked import RowAxes
 from jaxcau.pytrees import AxisSpec, Leaf, PyTree
@@ -77,9 +77,7 @@ def streamed(
 
     @functools.wraps(f, updated=())
     def streamed_f(*args: PyTree, **kwargs: PyTree) -> PyTree:
-        scalar = jax.device_put(0)
-        _check_not_traced([*jax.tree.leaves((args, kwargs)), scalar])
-        around = Surroundings.of_arguments(nearest_of(scalar.devices()), [])
+        _check_not_traced([*jax.tree.leaves((args, kwargs)), jax.device_put(0)])
         with_paths, structure = jax.tree.flatten_with_path(args)
         names = ["args" + jax.tree_util.keystr(path) for path, _ in with_paths]
         leaves = [leaf for _, leaf in with_paths]
@@ -100,6 +98,7 @@ def streamed(
         avals = types_of(arguments.mapped)
         body, captured, _, rebuild = trace_batch(on_rows, avals, chunking)
         _check_not_traced(captured)
+        around = Surroundings.of_arguments(captured)
         with for_rewriting(body), around.entered():
             body, hoisted = with_constants_hoisted(body)
             captured = [*hoisted, *captured]

@@ -1,6 +1,7 @@
 """A limit is checked by the compiler of the devices that the program is for, present or not."""
 
 import re
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -84,9 +85,9 @@ def test_a_limit_below_the_workspace_of_cublas_holds_for_all_else():
     args = on_h100(256, 256, dtype=jnp.complex64), on_h100(2**17, 256, dtype=jnp.complex64)
     f = lambda w, x: jnp.abs(x @ w).sum()
     cut = lambda limit: jaxcau.chunked(f, (None, 0), chunk_size=128, memory_limit=limit * MIB)
-    with pytest.warns(UserWarning, match="exceeds its limit by up to 4.0 MiB, which cuBLAS"):
-        assert temporary(compiled(cut(1), *args)) <= (1 + 4) * MIB
-    assert temporary(compiled(cut(5), *args)) <= 5 * MIB
+    with pytest.warns(UserWarning, match="exceeds its limit by up to 32.0 MiB, which cuBLAS"):
+        assert temporary(compiled(cut(1), *args)) <= (1 + 32) * MIB
+    assert temporary(compiled(cut(34), *args)) <= 34 * MIB
 
 
 def test_by_default_a_step_gets_what_the_cards_allocator_would_give():
@@ -136,3 +137,14 @@ def test_an_8b_decoder_fits_131072_tokens_with_the_experts_work():
 def test_it_fits_twice_as_many_too():
     f, shapes = programs.decoder_8b(tokens=262_144)
     assert total_bytes(jaxcau.jit(f, memory="76GiB").lower(*placed(shapes)).compile()) <= 76 * GIB
+
+
+def test_the_manuals_question_is_answered(capsys, monkeypatch):
+    monkeypatch.chdir(root := Path(__file__).parents[2])
+    (code,) = re.findall(
+        r"```python.*?\n(.*?)```", (root / "docs/accelerators.md").read_text(), re.S
+    )
+    exec(code, {})
+    assert re.search(
+        r"in chunks of \d+.* in all, of memory=18.6 GiB", capsys.readouterr().out, re.S
+    )

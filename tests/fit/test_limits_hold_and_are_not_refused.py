@@ -113,8 +113,12 @@ def test_rows_on_an_auto_mesh_keep_the_limit_or_are_told_how_to(in_axes):
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Auto,))):
         w = jax.device_put(normal(0, 16, 64) / 4, jax.P())
         x = jax.device_put(normal(1, 16_384, 16), jax.P("data"))
-        with pytest.raises(ValueError, match="Pass axis_0_is_sharded=True"):
-            temporary_bytes(jaxcau.chunked(step, in_axes, memory_limit=limit), w, x)
+        unflagged = jaxcau.chunked(step, in_axes, memory_limit=limit)
+        if in_axes == "auto":  # It finds the axis among the arguments of the program.
+            assert temporary_bytes(unflagged, w, x) <= limit
+        else:
+            with pytest.raises(ValueError, match="Pass axis_0_is_sharded=True"):
+                temporary_bytes(unflagged, w, x)
         cut = jaxcau.chunked(step, in_axes, memory_limit=limit, axis_0_is_sharded=True)
         assert temporary_bytes(cut, w, x) <= limit
         assert_close(jax.jit(cut)(w, x), jax.jit(step)(w, x))

@@ -126,12 +126,13 @@ class _Search:
                 if higher < _WORTH_CORRECTING * aim or not self._could_be_better(plan):
                     break
                 aim = higher
-            elif thinner := self._thinned(aim, plan):
+                continue
+            # The error may be this plan's alone, so at first only half of it is made up for.
+            factor = max(ratio, 1 / _MOST_ERROR) ** (1 if number else 0.5)
+            lower = min(aim, plan.nbytes) * factor / MARGIN
+            if thinner := self._thinned(aim, plan, lower):
                 return thinner if not best or self._is_worth_a_trial(thinner[1], best[1]) else best
-            else:
-                # The error may be this plan's alone, so at first only half of it is made up for.
-                factor = max(ratio, 1 / _MOST_ERROR) ** (1 if number else 0.5)
-                too_large = aim = min(aim, plan.nbytes) * factor / MARGIN
+            too_large = aim = lower
         return best
 
     def _ratio(self, plan: Plan) -> float:
@@ -140,13 +141,16 @@ class _Search:
         fixed = self._workspace if self._workspace < min(size, self._room) else 0
         return (self._room - fixed) / max(size - fixed, 1)
 
-    def _thinned(self, aim: float, plan: Plan) -> tuple[Choice, Plan] | None:
-        """A chunk's bytes are the least certain. Thinner ones cost less than storing less does."""
+    def _thinned(self, aim: float, plan: Plan, lower: float) -> tuple[Choice, Plan] | None:
+        """A chunk's bytes are the least certain. Thinner ones mostly cost less than the plan for a
+        `lower` room does.
+        """
         above = (self._bytes(plan) - self._room) / 2
         machine = self._fitter.context.machine
         thinner = plan.thinner(above, machine.multiple)
         is_as_fast = thinner.time(machine) <= _MOST_SLOWDOWN_WHEN_THINNER * plan.time(machine)
-        is_found = is_as_fast and self._fits(thinner)
+        rival = None if is_as_fast else self._fitter.search(lower)
+        is_found = self._fitter.judge.better(rival, thinner) is thinner and self._fits(thinner)
         return (Choice(room=aim, thinned=above), thinner) if is_found else None
 
     def _could_be_better(self, plan: Plan) -> bool:

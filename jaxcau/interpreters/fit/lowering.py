@@ -35,7 +35,7 @@ from jaxcau.jaxprs.settings import for_rewriting
 from jaxcau.jaxprs.shardings import Mesh, as_type
 from jaxcau.jaxprs.surroundings import Shape, Spec, Surroundings
 from jaxcau.jaxprs.tracing import all_equations, pruned, run, trace
-from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p
+from jaxcau.primitives.chunked import Chunking, RowAxes
 from jaxcau.primitives.shards import Shards
 
 # Beyond this, `explain` gives the bytes of the model, unless a limit has needed a trial anyway.
@@ -247,13 +247,12 @@ def run_chunked_eagerly(*operands: Array, **params: Any) -> Sequence[Array]:
 
     Each eager call comes with a new jaxpr, so executables are cached by what the jaxpr computes.
     """
-    with for_rewriting(params["call_jaxpr"]):
+    around = Surroundings.of_arguments(operands)
+    with for_rewriting(params["call_jaxpr"]), around.entered():
         body, hoisted = with_constants_hoisted(params["call_jaxpr"])
-        params |= {"call_jaxpr": body, "in_axes": (*[None] * len(hoisted), *params["in_axes"])}
-        key = Call(**params).key
-    executable = _executables.get_or_make(
-        key, lambda: jax.jit(lambda *xs: chunked_p.bind(*xs, **params))
-    )
+        in_axes = (*[None] * len(hoisted), *params["in_axes"])
+        call = Call(body, in_axes, params["out_axes"], params["chunking"], around)
+        executable = _executables.get_or_make((call.key, around), lambda: jax.jit(call.planned()))
     with jax.debug_key_reuse(False):  # Each chunk draws its own numbers from the same key.
         return executable(*hoisted, *operands)
 

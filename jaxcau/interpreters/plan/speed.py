@@ -50,11 +50,11 @@ CPU = Machine(1e11, 1, 2e4, 8, 48, host_byte=16, cache_bytes=16 * 2**20, multipl
 _PRODUCTS, _MEMORY, _PCIE = 495e12, 3.35e12, 64e9
 # The compiler makes a kernel of about this many steps, and a fused one moves this many bytes for
 # each unit of work. `benchmarks/h100.py` checks both. A kernel is taken to start in 3 µs.
-STEPS_PER_KERNEL, BYTES_PER_LIGHT_WORK = 4, 0.5
+_STEPS_PER_KERNEL, _BYTES_PER_LIGHT_WORK = 3, 0.75
 ACCELERATOR = Machine(
     per_second=_PRODUCTS,
-    light=BYTES_PER_LIGHT_WORK * _PRODUCTS / _MEMORY,
-    launch=3e-6 * _PRODUCTS / STEPS_PER_KERNEL,
+    light=_BYTES_PER_LIGHT_WORK * _PRODUCTS / _MEMORY,
+    launch=3e-6 * _PRODUCTS / _STEPS_PER_KERNEL,
     near_byte=_PRODUCTS / _MEMORY,
     far_byte=_PRODUCTS / _MEMORY,
     host_byte=2 * _PRODUCTS / _PCIE,
@@ -108,7 +108,8 @@ def _pace(
     best = max(min(64 * break_even, machine.cache_bytes / _CAUTION / widest), 8 * break_even)
     half = max(rows.local_length // 2, 1)
     sizes = break_even, best, half if machine.cache_bytes == math.inf else best
-    return Pace(*(min(max(math.ceil(size), 1), half) for size in sizes), machine.multiple)
+    sane, best, most = (min(max(math.ceil(size), 1), half) for size in sizes)
+    return Pace(sane, best, most, machine.multiple)
 
 
 def overhead(pass_: PlannedPass, machine: Machine) -> float:

@@ -238,14 +238,11 @@ def compile_plan(plan: Plan, in_axes: RowAxes, loops: Mapping[Step, PythonLoop])
     read_later, later = set(schedule.program.outputs), []
     for group in reversed(groups):
         later.append(frozenset(read_later))
-        steps = (
-            group.steps
-            if isinstance(group, PlannedPass)
-            else [group]
-            if isinstance(group, Step)
-            else group
-        )
-        read_later.update(var for step in steps for var in step.inputs)
+        if isinstance(group, PlannedPass):
+            read_later.update(group.shared, (var for var, _ in group.sliced))
+        else:
+            steps = [group] if isinstance(group, Step) else group
+            read_later.update(var for step in steps for var in step.inputs)
     on_host = {
         *(
             var
