@@ -29,7 +29,9 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     def is_sampled(item):
-        is_near_jax = item.nodeid.startswith(("tests/core", "tests/cuts"))
+        is_near_jax = item.nodeid.startswith(
+            ("tests/jaxprs", "tests/layers", "tests/interpreters/ways")
+        )
         return is_near_jax or zlib.crc32(item.nodeid.encode()) % config.getoption("sample") == 0
 
     items[:] = filter(is_sampled, items)

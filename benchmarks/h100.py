@@ -17,8 +17,9 @@ from benchmarks.counting import count_products
 from benchmarks.described import GIB, mesh_of_eight, placed, total_bytes
 from benchmarks.measuring import MIB, Compiled
 from jaxcau.interpreters.fit import limit
-from jaxcau.interpreters.graph.costs import VIEWS, work_of_graph
+from jaxcau.interpreters.graph.costs import work_of_graph
 from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.jaxprs import traits
 
 partial = functools.partial
 
@@ -113,7 +114,10 @@ def kernels() -> Iterator[str]:
         f, shapes = build()
         graph = flatten(jax.make_jaxpr(f)(*shapes), is_final=True)
         count, moved = launches_and_bytes(Compiled.of(f, *placed(shapes)).executable.as_text())
-        steps, work = sum(node.name not in VIEWS for node in graph.nodes), work_of_graph(graph)
+        steps, work = (
+            sum(node.name not in traits.VIEWS for node in graph.nodes),
+            work_of_graph(graph),
+        )
         yield row(title, f"{steps / count:.1f}", f"{moved / (work.total - work.products):.2f}")
 
 

@@ -1,6 +1,6 @@
 """Any JAX function in the memory that you name, and stateful layers under any batching."""
 
-from jaxcau.interpreters.fit.whole_arrays import WholeBatchWarning
+from jaxcau.interpreters.fit.reports.whole_arrays import WholeBatchWarning
 from jaxcau.layers.fields import carry, state, static
 from jaxcau.layers.layer import DroppedUpdateWarning, Layer
 from jaxcau.layers.trees import axes, map_carry, merge, set_training, split

@@ -16,6 +16,7 @@ import jax
 from jax import Array
 
 import jaxcau.rules  # noqa: F401  (registers them)
+from jaxcau.aliases import PyTree
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select
@@ -26,7 +27,6 @@ from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.primitives.probe import call_path, with_probe
 from jaxcau.primitives.tags import BRANCH_WITNESS, NEVER_MAPPED, Tags, tag
 from jaxcau.primitives.unchanged_outputs import Origins, origins_of
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.structures import weakly_held
 

@@ -11,7 +11,7 @@ _MOVED: dict[str, tuple[str, dict[str, str]]] = {
     "interpreters.cuts.families": ("interpreters.ways.families", {}),
     "interpreters.cuts.families.foreign": ("interpreters.ways.families.foreign", {}),
     "interpreters.cuts.ways": ("interpreters.ways.way", {}),
-    "interpreters.plan.report": ("interpreters.fit.whole_arrays", {}),
+    "interpreters.plan.report": ("interpreters.fit.reports.whole_arrays", {}),
     "keys": ("pooling.keys", {}),
     "layer": ("layers.layer", {}),
     "layout": ("layers.pytree", {}),

@@ -21,12 +21,12 @@ class Mutation(NamedTuple):
     keywords: str = ""
 
 
-WHOLE_BATCH = "whole_batch/test_chunked_equals_the_function.py"
-ARGUMENTS = "whole_batch/test_arguments_effects_and_extensions.py"
-MORE_POOLING = "core/test_more_ways_to_pool.py"
-FREEING = "whole_batch/test_stored_values_are_freed.py"
-ROWWISE = "chunks/test_opaque_code_is_transformed.py"
-CONTROL_FLOW = "whole_batch/test_chunks_through_control_flow.py"
+WHOLE_BATCH = "transforms/chunked/test_chunked_equals_the_function.py"
+ARGUMENTS = "transforms/chunked/test_arguments_effects_and_extensions.py"
+MORE_POOLING = "layers/test_more_ways_to_pool.py"
+FREEING = "interpreters/plan/test_stored_values_are_freed.py"
+ROWWISE = "transforms/chunked_maps/test_opaque_code_is_transformed.py"
+CONTROL_FLOW = "interpreters/cuts/test_chunks_through_control_flow.py"
 
 MUTATIONS = {
     # Layers and pooling
@@ -35,7 +35,7 @@ MUTATIONS = {
         "return pool_p.bind(*cotangents, reduction=SUM, **params)",
         "return [jax.lax.broadcast_in_dim(cotangents[0], parts[0].aval.shape, "
         "[a for a in range(parts[0].aval.ndim) if a not in params['axes']])]",
-        "core/test_transformations.py",
+        "layers/test_transformations.py",
     ),
     "dead-code elimination drops the tags": Mutation(
         "rules/dce.py",
@@ -43,52 +43,52 @@ MUTATIONS = {
         "    unmapped = core.Literal(False, eqn.invars[0].aval.update(shape=()))\n"
         "    eqn = eqn.replace(invars=[unmapped] * NUM_TAGS + eqn.invars[NUM_TAGS:])\n"
         "    params = eqn.params | {",
-        "core/test_transformations.py",
+        "layers/test_transformations.py",
     ),
     "a linear call loses its tags": Mutation(
         "rules/jvp.py",
         "*as_residuals(Tags(*tags))",
         "*[False] * NUM_TAGS",
-        "core/test_transformations.py",
+        "layers/test_transformations.py",
     ),
     "an ensemble is taken for the batch": Mutation(
         "primitives/axes.py",
         "inputs_mapped and not layer_mapped",
         "inputs_mapped",
-        "core/test_which_axis.py",
+        "layers/test_which_axis.py",
     ),
     "state has a gradient": Mutation(
         "rules/jvp.py",
         "list(map(zero_tangent, primals))",
         "list(tangents)",
-        "core/test_fields_and_modes.py",
+        "layers/test_fields_and_modes.py",
     ),
     "a pool takes any axis for the batch": Mutation(
         "rules/batching.py",
         "pools = pools_over(axis, spans)",
         "pools = True",
-        "core/test_which_axis.py",
+        "layers/test_which_axis.py",
     ),
     "an outer batch axis does not stride the index": Mutation(
-        "rules/batching.py", " * jnp.asarray(count, np.int32)", "", "core/test_example_keys.py"
+        "rules/batching.py", " * jnp.asarray(count, np.int32)", "", "layers/test_example_keys.py"
     ),
     "a tag forgets that it is mapped": Mutation(
         "rules/batching.py",
         "shape=(axis.size, *shape)), 0",
         "shape=shape), None",
-        "core/test_which_axis.py",
+        "layers/test_which_axis.py",
     ),
     "a whole-batch function pools over no axis": Mutation(
         "rules/batching.py",
         "    if is_batch_axis(axis):\n        mapped",
         "    if False:\n        mapped",
-        "core/test_whole_batch_functions.py",
+        "layers/test_whole_batch_functions.py",
     ),
     "shared state may become mapped": Mutation(
         "rules/batching.py",
         "if new and not old:",
         "if False:",
-        "core/test_state_that_is_not_shared.py",
+        "layers/test_state_that_is_not_shared.py",
     ),
     "a running sum puts an outer batch axis last": Mutation(
         "rules/running_sum.py",
@@ -117,13 +117,13 @@ MUTATIONS = {
         "interpreters/kinds/rows.py",
         "np.argsort(np.concatenate(positions))",
         "np.arange(sum(map(len, positions)))",
-        "objects/test_mapping_over_objects.py",
+        "transforms/object_stack/test_mapping_over_objects.py",
     ),
     "an outer batch axis cannot join the kinds' totals": Mutation(
         "interpreters/kinds/runner.py",
         "if node.spans is None:",
         "if True:",
-        "objects/test_pooling_across_kinds.py",
+        "transforms/object_stack/test_pooling_across_kinds.py",
     ),
     # The rules of chunked_p
     "its JVP takes the tangents in reverse": Mutation(
@@ -202,35 +202,38 @@ MUTATIONS = {
     ),
     # Control flow
     "each chunk adds a loop's first carry": Mutation(
-        "interpreters/cuts/control_flow.py",
+        "interpreters/cuts/control/through.py",
         "as_part(x, chunk) if self.layouts.get(slot) is SUMMED else x",
         "x",
         CONTROL_FLOW,
     ),
     "each chunk adds a branch's shared result": Mutation(
-        "interpreters/cuts/control_flow.py",
+        "interpreters/cuts/control/through.py",
         "if isinstance(layout, Cut) else as_part(x, chunk)",
         "if isinstance(layout, Cut) else x",
         CONTROL_FLOW,
     ),
     "a loop stops by one chunk's part of a sum": Mutation(
-        "interpreters/cuts/bodies.py",
+        "interpreters/cuts/control/bodies.py",
         "sums.linear_operands(node, is_part) if any(is_part) else []",
         "[]",
         CONTROL_FLOW,
         "predicate",
     ),
     "a stacked result keeps its axis": Mutation(
-        "interpreters/cuts/control_flow.py",
+        "interpreters/cuts/control/through.py",
         "axis=layout.axis + 1",
         "axis=layout.axis",
         CONTROL_FLOW,
     ),
     "each chunk repeats a body's effects": Mutation(
-        "interpreters/cuts/bodies.py", "if node.has_effects:", "if False:", CONTROL_FLOW
+        "interpreters/cuts/control/bodies.py", "if node.has_effects:", "if False:", CONTROL_FLOW
     ),
     "a body reads a part as if it were the total": Mutation(
-        "interpreters/cuts/bodies.py", "way.carry or reads_a_part or", "way.carry or", CONTROL_FLOW
+        "interpreters/cuts/control/bodies.py",
+        "way.carry or reads_a_part or",
+        "way.carry or",
+        CONTROL_FLOW,
     ),
     "a reversed scan is unrolled forwards": Mutation(
         "interpreters/graph/flattening.py",
@@ -263,7 +266,7 @@ MUTATIONS = {
         "interpreters/plan/storage.py",
         " & problem.in_chunks[p]",
         "",
-        "whole_batch_laws",
+        "random_functions",
         "outlives",
     ),
     "a long sum has one level": Mutation(
@@ -274,7 +277,7 @@ MUTATIONS = {
         "stall",
     ),
     "a compared value is computed again": Mutation(
-        "interpreters/cuts/protections.py",
+        "interpreters/cuts/ties/protections.py",
         "self.exact.update(forks)",
         "pass",
         MORE_POOLING,
@@ -284,35 +287,35 @@ MUTATIONS = {
         "interpreters/cuts/sums.py",
         "linear[0] = _is_exact_cast(node.inputs[0].aval.dtype, node.outputs[0].aval.dtype)",
         "linear[0] = True",
-        "whole_batch/test_work_on_totals.py",
+        "interpreters/cuts/test_work_on_totals.py",
         "waits",
     ),
     "a split scan adds up totals whose factor changes": Mutation(
-        "interpreters/cuts/fission.py",
+        "interpreters/cuts/control/fission.py",
         "if stacked > _SMALL and _only_adds_multiples(scan, late, handed, varying):",
         "if stacked > _SMALL:",
-        "whole_batch/test_work_on_totals.py",
+        "interpreters/cuts/test_work_on_totals.py",
         "many_steps",
     ),
     "a namesake is taken for the primitive": Mutation(
         "jaxprs/known.py",
         'return eqn.primitive.name if is_known(eqn.primitive) else ""',
         "return eqn.primitive.name",
-        "cuts/test_rules_know_their_primitives.py",
+        "interpreters/ways/test_rules_know_their_primitives.py",
         "namesake",
     ),
     "equal equations stay apart": Mutation(
         "interpreters/graph/flattening.py",
         "elif originals is not node.outputs:",
         "elif False:",
-        "whole_batch/test_ties.py",
+        "interpreters/cuts/test_ties.py",
         "twice",
     ),
     "a maximum is not restored": Mutation(
-        "interpreters/cuts/protections.py",
+        "interpreters/cuts/ties/protections.py",
         "self.restored |= dict.fromkeys(readers, extremes)",
         "pass",
-        "whole_batch/test_ties.py",
+        "interpreters/cuts/test_ties.py",
         "survives",
     ),
 }
@@ -348,7 +351,7 @@ FAMILIES = [
 ]
 MUTATIONS |= {
     f"a wrong way to cut {family}": Mutation(
-        f"interpreters/ways/families/{family}.py", old, new, "cuts", keywords
+        f"interpreters/ways/families/{family}.py", old, new, "interpreters", keywords
     )
     for family, old, new, keywords in FAMILIES
 }

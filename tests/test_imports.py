@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "jaxcau").rglob("*.py"))
 
 LAYERS = [
+    "aliases",
     "jaxprs",
     "pytrees",
     "primitives",
@@ -23,6 +24,7 @@ LAYERS = [
     "interpreters.loops",
     "interpreters.run",
     "interpreters.stream",
+    "interpreters.fit.reports",
     "interpreters.fit",
     "interpreters.opaque",
     "rules",
@@ -34,7 +36,7 @@ LAYERS = [
     "top level",
 ]
 MAY_IMPORT = {part: set(LAYERS[:number]) for number, part in enumerate(LAYERS)}
-MAY_IMPORT |= {part: {"public"} for part in ("nn", "testing", "interop")}
+MAY_IMPORT |= {part: {"public", "aliases"} for part in ("nn", "testing", "interop")}
 
 
 def module_name(path):

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.tree_util import KeyPath
 
 import jaxcau
-from jaxcau.interop.packing import Leaf, PyTree
+from jaxcau.aliases import Leaf, PyTree
 
 _TAG = "jaxcau.nnx_chunked"
 

@@ -8,8 +8,9 @@ import equinox as eqx
 import jax
 
 import jaxcau
+from jaxcau.aliases import PyTree
 from jaxcau.interop.modes import hold_in_evaluation, is_partly_training
-from jaxcau.interop.packing import Module, PyTree, pack
+from jaxcau.interop.packing import Module, pack
 from jaxcau.interop.wrapper import Options, Wrapper, takes
 
 

@@ -10,9 +10,10 @@ import jax
 from flax import linen
 
 import jaxcau
+from jaxcau.aliases import Leaf, PyTree
 from jaxcau.interop.linen_streams import find_streams, keys_for
 from jaxcau.interop.modes import MODE_FLAGS, is_partly_training
-from jaxcau.interop.packing import Leaf, Module, PyTree, is_number, numbers_as_arrays
+from jaxcau.interop.packing import Module, is_number, numbers_as_arrays
 from jaxcau.interop.wrapper import Options, Wrapper
 
 

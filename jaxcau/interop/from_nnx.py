@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jaxcau
+from jaxcau.aliases import PyTree
 from jaxcau.interop.modes import MODE_FLAGS, hold_in_evaluation, is_partly_training
 from jaxcau.interop.packing import (
     Blueprint,
     Module,
     Opaque,
-    PyTree,
     is_number,
     numbers_as_arrays,
     pack,

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 import jaxcau
-from jaxcau.interop.packing import Module, PyTree
+from jaxcau.aliases import PyTree
+from jaxcau.interop.packing import Module
 
 MODE_FLAGS = {
     "train": True,

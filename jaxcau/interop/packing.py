@@ -10,14 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-PyTree: TypeAlias = Any
-"""Any nesting of containers that JAX knows."""
-
-Leaf: TypeAlias = Any
-"""A leaf of a pytree: usually an array, but also a number, a string or a function."""
-
-PyTreeDef: TypeAlias = Any
-"""A `jax.tree_util.PyTreeDef`, which mypy does not accept as a type."""
+from jaxcau.aliases import Leaf, PyTree, PyTreeDef
 
 Module: TypeAlias = Any
 """A module of Equinox, Linen or NNX. Its class is the user's, and so are its attributes."""

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 
 from jaxcau import Layer
-from jaxcau.interop.packing import PyTree
+from jaxcau.aliases import PyTree
 
 
 class Shared(Layer):

@@ -6,8 +6,8 @@ import equinox as eqx
 import jax
 
 import jaxcau
+from jaxcau.aliases import PyTree, PyTreeDef
 from jaxcau.interop.modes import has_training_part, in_mode
-from jaxcau.interop.packing import PyTree, PyTreeDef
 
 
 class ToEquinox(eqx.nn.StatefulLayer):

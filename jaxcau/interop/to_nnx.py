@@ -4,8 +4,9 @@ import jax
 from flax import nnx
 
 import jaxcau
+from jaxcau.aliases import PyTree
 from jaxcau.interop.modes import has_training_part, in_mode
-from jaxcau.interop.packing import Opaque, PyTree, leaf_names, pack
+from jaxcau.interop.packing import Opaque, leaf_names, pack
 
 
 class LayerState(nnx.Variable):

@@ -14,9 +14,10 @@ from typing import Any, Literal, Self, TypeAlias
 import jax
 
 from jaxcau import Layer, static, whole_batch
+from jaxcau.aliases import Leaf, PyTree
 from jaxcau.interop import sharing
 from jaxcau.interop.modes import MODE_FLAGS
-from jaxcau.interop.packing import Leaf, Module, Opaque, PyTree, is_array, leaf_names, pack
+from jaxcau.interop.packing import Module, Opaque, is_array, leaf_names, pack
 
 Pools = Literal["always", "training", "never"]
 

@@ -7,5 +7,6 @@ Python functions of flat arrays go in, and jaxprs come out, to be inspected, edi
 
 Read `tracing` first, and then `mapping`, which has the `vmap` that batching rules use. `rewriting`
 edits equations, `replaying` evaluates them one at a time, and `fingerprint` compares two jaxprs.
+`known` says which primitives the rules were written for, and `traits` what they are like.
 `compat` holds what depends on JAX's version or on names that JAX does not export.
 """

@@ -1,7 +1,7 @@
 """Everything that differs between the supported JAX versions, or that JAX does not export.
 
 What JAX does not export is recognised by its name or by an attribute. If JAX renamed it, the match
-would fail in silence, so `tests/core/test_jax_internals.py` checks these against real traces.
+would fail in silence, so `tests/jaxprs/test_jax_internals.py` checks these against real traces.
 """
 
 import functools

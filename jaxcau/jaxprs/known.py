@@ -16,27 +16,10 @@ import sys
 
 from jax.extend import core
 
+from jaxcau.jaxprs.traits import ELEMENTWISE, FUSED_ATTENTION
+
 # Of two primitives with one name, the one in the earlier package is meant.
 _PACKAGES = "jaxcau", "jax.extend", "jax.lax", "jax", "equinox"
-
-ELEMENTWISE = frozenset(
-    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh cospi
-    digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
-    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic
-    lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square optimization_barrier or
-    philox2x32 philox4x32 polygamma polynomial population_count pow random_clone random_gamma_grad
-    real reduce_precision regularized_incomplete_beta rem reshard round rsqrt select_n
-    sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi
-    sqrt square stage stop_gradient sub tan tanh tanpi threefry2x32 threefry4x32 xor zeta
-    layout_constraint once pbroadcast ppermute pvary""".split()  # noqa: SIM905
-)
-"""The primitives that treat each element by itself."""
-
-PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general", "scaled_dot"})
-FUSED_ATTENTION = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
-KERNELS = frozenset({*FUSED_ATTENTION, "ffi_call", "pallas_call"})
-"""The primitives that run code which neither jaxcau nor XLA can see into."""
 
 _WINDOW = "padding window_dimensions window_strides"
 _DILATED = f"{_WINDOW} base_dilation window_dilation"

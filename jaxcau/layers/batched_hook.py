@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from jaxcau.aliases import PyTree
 from jaxcau.jaxprs.lists import select, split_at
 from jaxcau.jaxprs.tracing import Aval, run, types_of
 from jaxcau.layers.leaf_uses import SHARED, Use, paths_of, uses_of
 from jaxcau.layers.updates import Changes
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
 from jaxcau.pooling.early_traces import ClosureError, EarlyTrace, trace_at_size
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 
 HOOK = "_call_and_update"

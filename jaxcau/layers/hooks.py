@@ -7,13 +7,13 @@ from collections.abc import Callable
 import jax
 
 from jaxcau import calls
+from jaxcau.aliases import PyTree
 from jaxcau.layers import pytree, updates
 from jaxcau.layers.batched_hook import BATCHED_HOOK, HOOK, run_batched_hook
 from jaxcau.layers.leaf_uses import SHARED, Use, uses_of
 from jaxcau.layers.updates import Changes
 from jaxcau.pooling.keys import check_key
 from jaxcau.primitives.index import key_for_example
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_key
 
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 
+from jaxcau.aliases import PyTree
 from jaxcau.layers import fields, hooks, pytree, trees, updates
 from jaxcau.layers.fields import FieldKind
 from jaxcau.layers.printing import describe
 from jaxcau.layers.pytree import FieldLayout, Layout
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_number
 
 F = TypeVar("F", bound=Callable[..., PyTree])

@@ -4,9 +4,9 @@ import enum
 
 import jax
 
+from jaxcau.aliases import Leaf, PyTree
 from jaxcau.layers import pytree
 from jaxcau.layers.fields import FieldKind
-from jaxcau.pytrees import Leaf, PyTree
 
 
 class Use(enum.Enum):

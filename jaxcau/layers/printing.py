@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
+from jaxcau.aliases import PyTree
 from jaxcau.layers import pytree
 from jaxcau.layers.fields import FieldKind
 from jaxcau.layers.leaf_uses import Use, uses_of
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array
 
 _WIDTH = 100

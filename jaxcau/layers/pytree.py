@@ -12,9 +12,9 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jaxcau.aliases import Leaf, PyTree, PyTreeDef
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.layers.fields import FieldKind
-from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.statics import Reduced, is_array, is_number, picklable, spelling, static_key
 from jaxcau.pytrees.structures import HashedKey, KeyedAux
 

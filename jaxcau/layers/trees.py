@@ -6,9 +6,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxcau.aliases import AxisSpec, Leaf, PyTree
 from jaxcau.layers import pytree
 from jaxcau.layers.leaf_uses import Use, uses_of
-from jaxcau.pytrees import AxisSpec, Leaf, PyTree
 from jaxcau.pytrees.statics import is_array
 
 T = TypeVar("T")

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxcau.aliases import Leaf, PyTree
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.layers import pytree
 from jaxcau.layers.leaf_uses import Use, paths_of, uses_of
 from jaxcau.primitives.guards import detach, keep_shared
-from jaxcau.pytrees import Leaf, PyTree
 from jaxcau.pytrees.statics import is_data, is_number, static_key
 
 Changes = dict[int, Leaf]

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxcau import calls
+from jaxcau.aliases import PyTree
 from jaxcau.pooling.statistics import batch_index
 from jaxcau.primitives.index import key_for_example
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.statics import is_array, is_key
 
 

@@ -8,7 +8,6 @@ Without a batch, each of these sees a batch of one. All take pytrees, leaf by le
 """
 
 import functools
-import numbers
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from jaxcau import calls
+from jaxcau.aliases import PyTree
 from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.jaxprs.tracing import types_of
 from jaxcau.primitives.index import example_index
@@ -37,8 +37,7 @@ from jaxcau.primitives.reductions import (
 )
 from jaxcau.primitives.running_sum import running_sum_p
 from jaxcau.primitives.segment_sum import segment_sum_p
-from jaxcau.pytrees import PyTree
-from jaxcau.pytrees.statics import is_array, is_number
+from jaxcau.pytrees.statics import check_integer, is_array, is_number
 
 
 def batch_sum(x: PyTree, *, where: ArrayLike | None = None, axis_name: AxisName = None) -> PyTree:
@@ -141,11 +140,8 @@ def batch_index(x: PyTree, *, axis_name: AxisName = None) -> Array:
 
 
 def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
-        raise ValueError(
-            f"{name} sets a shape, so it must be a Python integer of 0 or more, but is {value!r}."
-        )
-    return int(value)
+    requirement = f"{name} sets a shape, so it must be a Python integer of 0 or more"
+    return check_integer(value, requirement, least=0, wrong_type=ValueError)
 
 
 def _unzip(x: PyTree, pairs: PyTree) -> tuple[PyTree, PyTree]:

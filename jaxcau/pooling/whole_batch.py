@@ -10,13 +10,13 @@ import jax
 from jax import Array
 
 from jaxcau import calls
+from jaxcau.aliases import PyTree
 from jaxcau.calls import Tagging
 from jaxcau.jaxprs.lists import select
 from jaxcau.jaxprs.shardings import varying_axes
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.pooling.binding import bind_batch_function, output_type_of_one
 from jaxcau.pooling.early_traces import ClosureError, EarlyTrace
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array, is_data, is_key

@@ -12,8 +12,8 @@ see without chunks, and the forward and backward halves of a gradient are planne
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -25,6 +25,15 @@ from jaxcau.primitives.shards import Shards
 
 RowAxes = tuple[int | None, ...]
 """For each of some arrays, the axis that holds its rows, or None."""
+
+
+class Derivative(NamedTuple):
+    """The linear call that the JVP rule binds after a value's."""
+
+    body: Jaxpr
+    is_tangent: tuple[bool, ...]
+    in_axes: Sequence[int | None]
+    out_axes: Sequence[int | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +56,9 @@ class Chunking:
     of a total the arguments and results."""
     is_total: bool = False
     """Whether the limit is that of `jaxcau.jit`: for all of a program, as it is really compiled."""
-    gradient: Callable[[], dict[str, Any]] | None = dataclasses.field(default=None, compare=False)
-    """For a value that is being differentiated: the parameters of its gradient's call. If no plan
-    fits the limit, the error can then give the least that is enough for both."""
+    derivative: Derivative | None = dataclasses.field(default=None, compare=False)
+    """For a value that is being differentiated. If no plan fits the limit, the error can then give
+    the least that is enough for its gradient too."""
 
     @property
     def is_one_chunk(self) -> bool:

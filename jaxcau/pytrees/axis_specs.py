@@ -6,7 +6,7 @@ import textwrap
 
 import jax
 
-from jaxcau.pytrees import AxisSpec, PyTree
+from jaxcau.aliases import AxisSpec, PyTree
 
 
 def flat_axes(spec: AxisSpec, tree: PyTree, name: str) -> list[int | None]:

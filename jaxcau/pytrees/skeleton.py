@@ -5,8 +5,8 @@ from collections.abc import Hashable, Sequence
 
 import jax
 
+from jaxcau.aliases import Leaf, PyTree, PyTreeDef
 from jaxcau.jaxprs.lists import reject, select, substitute
-from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.statics import is_data, static_key
 from jaxcau.pytrees.structures import structure_key
 

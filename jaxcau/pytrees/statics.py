@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import numbers
 import pkgutil
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +12,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxcau.pytrees import Leaf, PyTree
+from jaxcau.aliases import Leaf, PyTree
 
 CacheKey: TypeAlias = Any
 """A hashable value. It may hold classes, which mypy does not accept as `Hashable`."""
@@ -113,3 +114,18 @@ def picklable(static: PyTree) -> PyTree:
 
     has_functions = any(map(callable, jax.tree.leaves(static)))
     return jax.tree.map(by_name, static) if has_functions else static
+
+
+def check_integer(
+    value: object, requirement: str, *, least: int = 1, wrong_type: type[Exception] = TypeError
+) -> int:
+    """Return `value` as an `int`, or raise an error that begins with `requirement`.
+
+    The error is a `wrong_type` if it is no integer, and a `ValueError` if it is below `least`.
+    """
+    message = f"{requirement}, but is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise wrong_type(message)
+    if int(value) < least:
+        raise ValueError(message)
+    return int(value)

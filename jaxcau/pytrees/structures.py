@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable, Iterator
 
-from jaxcau.pytrees import PyTreeDef
+from jaxcau.aliases import PyTreeDef
 from jaxcau.pytrees.statics import spelling
 
 

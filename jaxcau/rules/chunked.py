@@ -1,11 +1,11 @@
 """The JVP, transpose, batching and dead-code rules of `chunked_p`.
 
 Each transforms the body, which is a jaxpr of the whole batch, and binds `chunked_p` again. No rule
-cuts anything into chunks: that is left to the lowering.
+cuts anything: that is left to the lowering. The JVP rule does ask what a plan would store, since it
+must decide now what its two calls hand on.
 """
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from jax.interpreters import partial_eval as pe
 
 from jaxcau.interpreters.fit.handing_on import Handover, find_handover
 from jaxcau.interpreters.fit.lowering import has_symbolic_shapes, lower_chunked, run_chunked_eagerly
-from jaxcau.interpreters.fit.whole_arrays import WholeBatchWarning
+from jaxcau.interpreters.fit.reports.whole_arrays import WholeBatchWarning
 from jaxcau.interpreters.graph.nodes import size_in_bytes
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.caching import cached_per_jaxpr
@@ -28,13 +28,14 @@ from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
 from jaxcau.jaxprs.mapping import Axis, Dim, dims_of, moved_by_vmap, register_batching, vmap_flat
 from jaxcau.jaxprs.replaying import replay, unrepeatable_results, with_jits_opened
 from jaxcau.jaxprs.tracing import Aval, pruned, run, trace, types_of
-from jaxcau.primitives.chunked import Chunking, RowAxes, chunked_p, effects_of_chunked
+from jaxcau.jaxprs.transposing import transpose_body
+from jaxcau.primitives.chunked import Chunking, Derivative, RowAxes, chunked_p, effects_of_chunked
 from jaxcau.primitives.finding_pools import contents_of
 from jaxcau.rules import closures
 from jaxcau.rules.dce import Pruned, prune_body, prune_equation
 from jaxcau.rules.jvp import Tangents, linearize
 from jaxcau.rules.second_copies import bind_second_copy, read_by_rules, small_results_of_rules
-from jaxcau.rules.transpose import are_linear, transpose_body
+from jaxcau.rules.transpose import are_linear
 from jaxcau.rules.zeros import are_nonzero, with_zeros
 
 Values = Sequence[Array]
@@ -180,18 +181,12 @@ def chunked_jvp(
     forward_chunking = chunking
     if chunking.memory_limit is not None:
         reserved = chunking.reserved + _bytes_between_calls(halves, num_outputs, chunking)
-        chunking = dataclasses.replace(chunking, reserved=reserved, gradient=None)
+        chunking = dataclasses.replace(chunking, reserved=reserved, derivative=None)
         num_tangents = sum(nonzero)
         is_tangent = [False] * (len(axes) - num_tangents) + [True] * num_tangents
-        gradient = functools.partial(
-            _gradient_call,
-            halves.linear,
-            select(is_tangent, halves.used),
-            linear_in_axes,
-            linear_out_axes,
-            chunking,
-        )
-        forward_chunking = dataclasses.replace(chunking, gradient=gradient)
+        linear = tuple(select(is_tangent, halves.used))
+        derivative = Derivative(halves.linear, linear, linear_in_axes, linear_out_axes)
+        forward_chunking = dataclasses.replace(chunking, derivative=derivative)
 
     results = _bind(halves.forward, operands, in_axes, halves.out_axes, forward_chunking)
     outputs, handed_on = split_at(results, num_outputs)
@@ -212,30 +207,6 @@ def _bytes_between_calls(halves: _Halves, num_outputs: int, chunking: Chunking) 
     ]
     outputs, handed_on = split_at(sizes, num_outputs)
     return sum(handed_on) + _AROUND_THE_CALLS + 2 * sum(outputs)
-
-
-def _gradient_call(
-    linear: Jaxpr,
-    is_tangent: list[bool],
-    in_axes: Sequence[Dim],
-    out_axes: Sequence[Dim],
-    chunking: Chunking,
-) -> dict[str, Any]:
-    """The parameters that `chunked_transpose` would bind for the call of `linear`.
-
-    They are needed only if no plan fits the memory limit. See `Chunking.gradient`.
-    """
-    avals = (*reject(linear.in_avals, is_tangent), *linear.out_avals)
-    nonzero = (True,) * len(out_axes)
-    body, constants = transpose_body(
-        linear, chunking.name, avals, tuple(is_tangent), nonzero, _evaluate
-    )
-    return {
-        "call_jaxpr": body,
-        "in_axes": (*[None] * len(constants), *reject(in_axes, is_tangent), *out_axes),
-        "out_axes": tuple(select(in_axes, is_tangent)),
-        "chunking": chunking,
-    }
 
 
 def _jvp_without_chunks(
@@ -299,7 +270,7 @@ def batch_chunked(
         outputs, mapped[:] = vmap_flat(lambda *xs: run(body, *xs), axis, operands, dims)
         return outputs
 
-    chunking = dataclasses.replace(chunking, gradient=None)
+    chunking = dataclasses.replace(chunking, derivative=None)
     new_body, constants = trace(mapped_body, types_of(values), chunking.name)
     out_dims = dims_of(mapped)
     new_in_axes = list(map(moved_by_vmap, in_axes, dims))

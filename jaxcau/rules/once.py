@@ -6,7 +6,6 @@ from jax.interpreters import ad, batching
 
 from jaxcau.jaxprs import compat
 from jaxcau.primitives.once import once_p
-from jaxcau.rules.lowering import implement
 
 
 def run_once(x: Array) -> Array:
@@ -21,9 +20,9 @@ def run_once_on_cpu(x: Array) -> Array:
     return run_once(x / jnp.where(jnp.isnan(x), 2, 1).astype(x.dtype))
 
 
-implement(once_p, run_once)
-compat.register_lowering(once_p, run_once_on_cpu, "cpu")
 once_p.def_impl(lambda x: x)
+compat.register_lowering(once_p, run_once)
+compat.register_lowering(once_p, run_once_on_cpu, "cpu")
 batching.defvectorized(once_p)
-ad.deflinear2(once_p, lambda cotangent, _: [cotangent])
 ad.defjvp(once_p, lambda tangent, _: tangent)
+ad.primitive_transposes[once_p] = lambda cotangent, _: [cotangent]

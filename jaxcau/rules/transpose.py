@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-from jax import Array
 from jax.interpreters import ad
 
-from jaxcau.jaxprs.caching import cached_per_jaxpr
 from jaxcau.jaxprs.compat import Effects, Jaxpr
 from jaxcau.jaxprs.effects import is_axis_effect
 from jaxcau.jaxprs.lists import reject, scatter, select, split_at, substitute
-from jaxcau.jaxprs.tracing import Aval, Evaluate, trace, types_of
+from jaxcau.jaxprs.tracing import Aval, types_of
+from jaxcau.jaxprs.transposing import transpose_body
 from jaxcau.primitives.call import layer_cau_p, run_body
 from jaxcau.primitives.operators import PullBack, PushForward
 from jaxcau.primitives.pool import pool_p
@@ -27,29 +25,6 @@ Values = Sequence[Any]
 
 def are_linear(operands: Values) -> tuple[bool, ...]:
     return tuple(map(ad.is_undefined_primal, operands))
-
-
-@cached_per_jaxpr
-def transpose_body(
-    body: Jaxpr,
-    name: str,
-    avals: Sequence[Aval],
-    linear: Sequence[bool],
-    nonzero: Sequence[bool],
-    evaluate: Evaluate,
-) -> tuple[Jaxpr, list[Array]]:
-    """`(*other operands, *nonzero cotangents) -> cotangents of the linear operands`."""
-
-    def transposed(*args: Array) -> Values:
-        known, cotangents = split_at(args, len(linear) - sum(linear))
-        operands = scatter([not flag for flag in linear], known)
-
-        def linear_function(*xs: Array) -> list[Array]:
-            return select(evaluate(body, substitute(operands, linear, xs)), nonzero)
-
-        return jax.linear_transpose(linear_function, *select(body.in_avals, linear))(cotangents)
-
-    return trace(transposed, avals, name)
 
 
 def call_transpose(cotangents: Values, *values: Any, body: Jaxpr, **params: Any) -> Values:

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 import jaxcau
+from jaxcau.aliases import PyTree
 from jaxcau.testing import laws
 from jaxcau.testing.child_updates import check_child_updates
 from jaxcau.testing.comparing import NotApplicable, Violation, to_numpy
 from jaxcau.testing.differences import check_finite_differences
 from jaxcau.testing.samples import AnyArray
-from jaxcau.testing.subject import PyTree, Subject
+from jaxcau.testing.subject import Subject
 
 _CHECKS: dict[str, Callable[[Subject], None]] = {
     "hooks": laws.check_hooks,

@@ -17,9 +17,10 @@ from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
 from jaxcau import Layer
+from jaxcau.aliases import PyTree, PyTreeDef
 from jaxcau.testing.comparing import NotApplicable, Violation
 from jaxcau.testing.samples import is_array
-from jaxcau.testing.subject import PyTree, PyTreeDef, Subject, carry_names, named_leaves, over_batch
+from jaxcau.testing.subject import Subject, carry_names, named_leaves, over_batch
 
 _HOOKS = "_call_and_update", "_call_and_update_batched"
 

@@ -2,21 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxcau
+from jaxcau.aliases import PyTree
 from jaxcau.testing import samples
 from jaxcau.testing.samples import AnyArray, is_array, is_inexact
-
-PyTree: TypeAlias = Any
-"""Any nesting of containers that JAX knows."""
-
-PyTreeDef: TypeAlias = Any
-"""A `jax.tree_util.PyTreeDef`, which mypy does not accept as a type."""
 
 Arrays = dict[str, AnyArray]
 """Arrays by the names that a report gives them."""

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import Array
 
+from jaxcau.aliases import AxisSpec, PyTree, PyTreeDef
 from jaxcau.interpreters.opaque.retracing import as_rowwise, row_axis, with_opaque_parts_rowwise
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.tracing import trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.rowwise import resized
-from jaxcau.pytrees import AxisSpec, PyTree, PyTreeDef
 from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
 from jaxcau.transforms.chunked import bind_chunked, for_rows
 from jaxcau.transforms.in_place import call_warning_of_changes

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,31 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
+from jaxcau.aliases import AxisSpec, Leaf, PyTree, PyTreeDef
 from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.mapping import Size
 from jaxcau.jaxprs.tracing import Aval
-from jaxcau.pytrees import AxisSpec, Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.pytrees.skeleton import Skeleton
-from jaxcau.pytrees.statics import is_array, is_number
+from jaxcau.pytrees.statics import check_integer, is_array, is_number
 from jaxcau.rules import closures, missing_batch
-
-
-def check_integer(
-    value: object, requirement: str, *, least: int = 1, wrong_type: type[Exception] = TypeError
-) -> int:
-    """Return `value` as an `int`, or raise an error that begins with `requirement`.
-
-    The error is a `wrong_type` if it is no integer, and a `ValueError` if it is below `least`.
-    """
-    message = f"{requirement}, but is {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise wrong_type(message)
-    if int(value) < least:
-        raise ValueError(message)
-    return int(value)
 
 
 def check_size(name: str, value: object, *, least: int = 1) -> int | None:

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcau.aliases import Leaf, PyTree, PyTreeDef
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.shardings import MeshAxes, shard_axis
 from jaxcau.jaxprs.tracing import is_tracer, run, trace, types_of
 from jaxcau.layers.leaf_uses import paths_of
 from jaxcau.primitives.shards import Shards, shards_in_types
-from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.skeleton import Skeleton
-from jaxcau.pytrees.statics import is_array, is_data
-from jaxcau.transforms.arguments import check_callable, check_integer
+from jaxcau.pytrees.statics import check_integer, is_array, is_data
+from jaxcau.transforms.arguments import check_callable
 
 Step = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 """`(micro-batch, state) -> (out, state)`."""

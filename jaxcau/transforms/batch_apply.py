@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import jax
 
+from jaxcau.aliases import AxisSpec, PyTree
 from jaxcau.layers.leaf_uses import paths_of
-from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
-from jaxcau.pytrees.statics import is_array
-from jaxcau.transforms.arguments import check_callable, check_integer
+from jaxcau.pytrees.statics import check_integer, is_array
+from jaxcau.transforms.arguments import check_callable
 
 
 class BatchApply:

@@ -3,26 +3,23 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxcau.aliases import AxisSpec, PyTree
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.tracing import Aval, is_tracer, run, trace, types_of
 from jaxcau.primitives.chunked import Chunking, chunked_p
 from jaxcau.primitives.shards import Shards, find_shards, unseen_shards
-from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.rules import closures
 from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
 from jaxcau.transforms.in_place import call_watching_arguments
 from jaxcau.transforms.options import ShardedFlag, check_options
-
-Constant: TypeAlias = Any
-"""A value that a traced function has captured: a JAX array, a tracer or a NumPy array."""
 
 _USE_AUTO = 'To have the axes found, pass in_axes="auto" and a memory_limit.'
 
@@ -213,16 +210,14 @@ def bind_chunked(
     return rebuild(chunked_p.bind(*captured, *rows, **params))
 
 
-def _with_iotas(
-    body: Jaxpr, captured: list[Constant], chunking: Chunking
-) -> tuple[Jaxpr, list[Constant]]:
+def _with_iotas(body: Jaxpr, captured: list[Any], chunking: Chunking) -> tuple[Jaxpr, list[Any]]:
     """Replace each captured `np.arange(rows)` by an iota in the jaxpr.
 
     `x[np.arange(len(x)), labels]` treats each row by itself, but that can be seen only if the
     indices are an iota, and not an arbitrary constant.
     """
 
-    def source_of(x: Constant) -> Callable[[], Array] | None:
+    def source_of(x: Any) -> Callable[[], Array] | None:
         if isinstance(x, jax.Array) or np.ndim(x) != 1:
             return None
         rows = len(x)

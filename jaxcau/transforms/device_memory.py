@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.wording import show_bytes
+from jaxcau.aliases import PyTree
+from jaxcau.interpreters.fit.reports.refusing import NoPlanFitsError
+from jaxcau.interpreters.fit.reports.wording import show_bytes
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.surroundings import Device, default_device, device_among, is_present
 from jaxcau.jaxprs.tracing import Aval, all_equations, inner_jaxprs
-from jaxcau.pytrees import PyTree
 
 _ARRAYS = jax.Array, jax.Ref, jax.ShapeDtypeStruct, np.ndarray
 _SHARE_OF_AN_ACCELERATOR, _SHARE_OF_THE_HOST = 0.9, 0.5

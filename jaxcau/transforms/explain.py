@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.extend import core
 
+from jaxcau.aliases import PyTree
 from jaxcau.interpreters.fit.lowering import describe_chunked
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.lists import select, substitute
@@ -18,7 +19,6 @@ from jaxcau.primitives.axes import BATCH, Label
 from jaxcau.primitives.call import layer_cau_p
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.probe import call_path, probe_p
-from jaxcau.pytrees import PyTree
 from jaxcau.pytrees.skeleton import Skeleton
 from jaxcau.pytrees.statics import is_array
 from jaxcau.rules import missing_batch

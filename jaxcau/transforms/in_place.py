@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 from jax.tree_util import KeyPath
 
+from jaxcau.aliases import Leaf, PyTree, PyTreeDef
 from jaxcau.jaxprs.tracing import is_tracer
 from jaxcau.layers.layer import DroppedUpdateWarning
-from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.transforms.tied_weights import check_tied_weights
 
 

@@ -16,12 +16,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcau.aliases import PyTree
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs.shardings import weakened, zeros_of
 from jaxcau.jaxprs.tracing import Aval, run, trace, types_of
 from jaxcau.primitives.axes import INDEPENDENT
 from jaxcau.primitives.chunked import Chunking
-from jaxcau.pytrees import PyTree
 from jaxcau.transforms.arguments import Arguments, check_callable, example_type
 from jaxcau.transforms.chunked import bind_chunked, for_rows, trace_batch
 from jaxcau.transforms.options import check_options

@@ -18,6 +18,7 @@ import jax
 from jax import Array
 from jax.extend import core
 
+from jaxcau.aliases import PyTree
 from jaxcau.interpreters.fit.lowering import Call, has_symbolic_shapes
 from jaxcau.interpreters.fit.real_program import fit_program
 from jaxcau.jaxprs.caching import LruCache, tracing_context
@@ -25,7 +26,6 @@ from jaxcau.jaxprs.lists import substitute
 from jaxcau.jaxprs.surroundings import Surroundings
 from jaxcau.jaxprs.tracing import FlatFunction, is_tracer, types_of
 from jaxcau.primitives.chunked import chunked_p
-from jaxcau.pytrees import PyTree
 from jaxcau.transforms import device_memory
 from jaxcau.transforms.arguments import also_a_decorator, check_callable
 from jaxcau.transforms.chunked import for_any_axes, trace_batch

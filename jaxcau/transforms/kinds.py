@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxcau.aliases import Leaf, PyTree, PyTreeDef
 from jaxcau.interpreters.kinds.rows import join_rows, take_rows
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.lists import reject, select, substitute
 from jaxcau.jaxprs.shardings import weakened
 from jaxcau.jaxprs.tracing import is_tracer
-from jaxcau.pytrees import Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.statics import Reduced, is_data, is_key, picklable, static_key
 from jaxcau.pytrees.structures import structure_key
 

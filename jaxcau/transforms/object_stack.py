@@ -10,8 +10,8 @@ from typing import Generic, TypeVar, overload
 import jax
 import numpy as np
 
+from jaxcau.aliases import AxisSpec, PyTree
 from jaxcau.jaxprs.tracing import is_tracer, types_of
-from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, check_callable, check_size
 from jaxcau.transforms.kinds import Kind, Stacked, Statics, join_equal_kinds, stack_by_kind

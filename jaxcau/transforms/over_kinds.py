@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcau.interpreters.kinds.graph import Arrays, Batch, Group, Program, Value
+from jaxcau.aliases import AxisSpec, Leaf, PyTree, PyTreeDef
+from jaxcau.interpreters.kinds.graph import Arrays, Batch, Group, JointProgram, Symbol
 from jaxcau.interpreters.kinds.opening import open_program
 from jaxcau.interpreters.kinds.reports import report_kinds
 from jaxcau.interpreters.kinds.rows import as_rows, join_rows, take_rows
@@ -19,7 +20,6 @@ from jaxcau.jaxprs.lists import scatter, split_at
 from jaxcau.jaxprs.mapping import dims_of
 from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
-from jaxcau.pytrees import AxisSpec, Leaf, PyTree, PyTreeDef
 from jaxcau.pytrees.statics import is_array, spelling, static_key
 from jaxcau.transforms.arguments import Arguments, Example, example_type, trace_example
 from jaxcau.transforms.chunked import bind_chunked
@@ -65,11 +65,11 @@ def map_over_kinds(
     groups = [Group(len(stacked.positions), stacked.positions) for stacked in kinds]
     batch, rows = Batch(tuple(groups), axis_name), arguments.rows()
     inputs: Arrays = {}
-    shared: dict[Hashable, Value] = {}
+    shared: dict[Hashable, Symbol] = {}
 
-    def share(x: Array) -> Value:
+    def share(x: Array) -> Symbol:
         key = fingerprint.Identity(x) if isinstance(x, jax.Array) else fingerprint.of_array(x)
-        value = shared.setdefault(key, Value(jax.typeof(x)))
+        value = shared.setdefault(key, Symbol(jax.typeof(x)))
         inputs[value] = x
         return value
 
@@ -82,7 +82,7 @@ def map_over_kinds(
             return func(stacked.kind.build(data), *args, **kwargs)
 
         arrays = [*stacked.data, *(take_rows(x, stacked.positions) for x in rows)]
-        mapped = {Value(example_type(x), group, mapped=True): x for x in arrays}
+        mapped = {Symbol(example_type(x), group, mapped=True): x for x in arrays}
         avals = [value.aval for value in mapped]
         example = trace_example(
             on_example, avals, out_axes, axis_name, batch.size, keeps_statics=keeps_statics
@@ -99,7 +99,7 @@ def map_over_kinds(
         _run_in_chunks(program, inputs, chunk_size) if is_chunked else run_program(program, inputs)
     )
 
-    def outcome(example: Example, group: Group, outputs: list[Value]) -> Outcome:
+    def outcome(example: Example, group: Group, outputs: list[Symbol]) -> Outcome:
         leaves, identities = [], []
         for leaf, value, axis in zip(
             example.result.leaves,
@@ -123,7 +123,7 @@ def map_over_kinds(
     return list(map(outcome, examples, groups, by_group))
 
 
-def _run_in_chunks(program: Program, inputs: Arrays, chunk_size: int | None) -> Arrays:
+def _run_in_chunks(program: JointProgram, inputs: Arrays, chunk_size: int | None) -> Arrays:
     """Run the program under `chunked`, which cuts the objects of each kind separately."""
     mapped, outputs = (
         [value for value in inputs if value.mapped],

@@ -10,6 +10,7 @@ from typing import Literal
 import jax
 from jax import Array
 
+from jaxcau.aliases import AxisSpec, Leaf, PyTree
 from jaxcau.interpreters.fit.streaming import find_stream_axes, plan_stream
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.stream.compiling import StreamPlan
@@ -23,7 +24,6 @@ from jaxcau.jaxprs.settings import for_rewriting
 from jaxcau.jaxprs.surroundings import Surroundings
 from jaxcau.jaxprs.tracing import Aval, is_tracer, types_of
 from jaxcau.primitives.chunked import RowAxes
-from jaxcau.pytrees import AxisSpec, Leaf, PyTree
 from jaxcau.pytrees.axis_specs import flat_axes
 from jaxcau.transforms.arguments import Arguments, also_a_decorator, check_callable
 from jaxcau.transforms.chunked import check_auto, named_arguments, trace_batch

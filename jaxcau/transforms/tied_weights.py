@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 
 import jax
 
+from jaxcau.aliases import Leaf, PyTree
 from jaxcau.jaxprs import fingerprint
 from jaxcau.jaxprs.tracing import is_tracer, trace
-from jaxcau.pytrees import Leaf, PyTree
 
 
 def check_tied_weights(f: Callable[..., PyTree], given: PyTree, copy: PyTree) -> None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcau.aliases import AxisSpec, PyTree
 from jaxcau.interpreters.opaque.marking import mark_opaque, without_marks
 from jaxcau.jaxprs import known
 from jaxcau.jaxprs.lists import select
@@ -18,7 +19,6 @@ from jaxcau.layers.leaf_uses import advice_on_state, paths_of
 from jaxcau.primitives.chunked import Chunking
 from jaxcau.primitives.probe import call_path
 from jaxcau.primitives.shards import Shards, shards_in_types
-from jaxcau.pytrees import AxisSpec, PyTree
 from jaxcau.transforms.arguments import (
     Arguments,
     Example,

@@ -14,10 +14,10 @@ import jaxcau
 from benchmarks import programs
 from benchmarks.counting import count_products
 from benchmarks.described import GIB, placed, total_bytes
-from jaxcau.jaxprs import known
+from jaxcau.jaxprs import known, traits
 from jaxcau.jaxprs.tracing import all_equations
 
-FORWARD, BACKWARD = map(known.primitive_named, known.FUSED_ATTENTION)
+FORWARD, BACKWARD = map(known.primitive_named, traits.FUSED_ATTENTION)
 BF16 = jnp.bfloat16
 
 

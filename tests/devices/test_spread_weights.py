@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from function_cases import FLAT, with_gradient
 from helpers import assert_close, normal
 from jax import lax
 from meshes import AXIS_TYPES, collectives, is_sharded_like, make_mesh, place
-from whole_batch_cases import FLAT, with_gradient
 
 import jaxcau
-from jaxcau.interpreters.cuts import spreading
+from jaxcau.interpreters.cuts.options import spreading
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)

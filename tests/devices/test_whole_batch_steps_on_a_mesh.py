@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from function_cases import FLAT, KEY, with_gradient
 from helpers import assert_close, assert_equal, normal, temporary_bytes
 from jax import lax
 from meshes import AXIS_TYPES, collectives, is_sharded_like, make_mesh, place
-from whole_batch_cases import FLAT, KEY, with_gradient
 
 import jaxcau
 

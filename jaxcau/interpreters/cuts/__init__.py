@@ -8,23 +8,13 @@ Out comes a list of steps, each of which works either on one chunk of rows or on
         return h - h.mean(0)      m = s / N       whole, and small
                                   y = h - m       cut along its rows
 
-Nothing is computed here. `plan` groups the steps into passes over the batch, and `run` runs them.
+Nothing is computed here. `plan` groups the steps into passes over the rows, and `run` runs them.
 
-Four words recur. A *way* is an axis along which a primitive can be computed piece by piece. A *cut*
-says where the rows lie in one array. An *option* is a way of one equation that lines up with the
-rows. A *step* is an equation under the option that was chosen for it.
+Read `program` first, which is that list, and then `cutting`, which calls the others in this order:
 
-Read `cutting` first, which calls the others. In the order of the work:
-
-    axes            finds the axes that the user has not named
-    propagation     follows one axis, and finds the cuts and options that it gives
-    control_flow    adds the options of `scan`, `while` and `cond`, with `bodies` and `fission`
-    choosing        picks one option for each equation
-    demands         makes the exceptions: what runs whole after all, or under two options
-    edges           serves that with the few rows that a `roll` takes from the far end
-    overlaps        decides which neighbouring rows a chunk computes, and which it reads back
-    ties            finds what recomputation would break, such as `v == max(v)`
-    protections     decides what to store or correct for those
-    seams           finds the choices on which overlapping chunks must agree
-    building        emits the steps of a `program.Program`, which `evaluating` can run
+    axes        finds the axes that the user has not named
+    options/    follows an axis through the graph, and picks a way for each equation
+    control/    does the same for `scan`, `while` and `cond`, whose ways depend on their bodies
+    ties/       finds what computing a value twice would break, such as `v == max(v)`
+    building    emits the steps, with `builder` and `sums`. `evaluating` runs them on one chunk.
 """

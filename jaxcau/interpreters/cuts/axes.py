@@ -9,9 +9,9 @@ import functools
 import heapq
 from collections.abc import Iterator
 
-from jaxcau.interpreters.cuts import control_flow
-from jaxcau.interpreters.cuts.propagation import Candidates, Propagation, Seeds
-from jaxcau.interpreters.cuts.spreading import Spread
+from jaxcau.interpreters.cuts.control import through
+from jaxcau.interpreters.cuts.options.propagation import Candidates, Propagation, Seeds
+from jaxcau.interpreters.cuts.options.spreading import Spread
 from jaxcau.interpreters.graph.costs import NARROW
 from jaxcau.interpreters.graph.flattening import Rewrites
 from jaxcau.interpreters.graph.memory import profile_of, widest
@@ -28,7 +28,7 @@ class Axes:
         self._propagation = Propagation(graph)
         self.seeds, self.first = self._followed(seeds)
         self.rewrites: dict[Candidates, Rewrites] = {
-            self.first: control_flow.find_options(graph, self.first)
+            self.first: through.find_options(graph, self.first)
         }
         """For each axis that has been followed, the control flow that stands in its way."""
         self._widest_values: dict[Node, list[Value]] = {}
@@ -87,7 +87,7 @@ class Axes:
         def is_worth_it(node: Node) -> bool:
             return any(map(found.of, self._widest_in(node)))
 
-        self.rewrites[found] = control_flow.find_options(self.graph, found, is_worth_it)
+        self.rewrites[found] = through.find_options(self.graph, found, is_worth_it)
 
     def _followed(self, seeds: Seeds) -> tuple[Seeds, Candidates]:
         """The devices work together where that is called for, unless it would cut less."""

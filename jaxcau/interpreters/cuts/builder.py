@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcau.interpreters.cuts.options.propagation import Candidates, Option
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Var, needed_steps
-from jaxcau.interpreters.cuts.propagation import Candidates, Option
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Chunk, Cut, Piece, cut_near
 from jaxcau.interpreters.ways.way import Near

@@ -19,18 +19,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcau.interpreters.cuts import demands, extremes, overlaps, sums
+from jaxcau.interpreters.cuts import sums
 from jaxcau.interpreters.cuts.builder import Builder, apply_option, result_vars
-from jaxcau.interpreters.cuts.choosing import Choices
+from jaxcau.interpreters.cuts.options import demands, overlaps
+from jaxcau.interpreters.cuts.options.choosing import Choices
+from jaxcau.interpreters.cuts.options.propagation import Candidates, Option
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
-from jaxcau.interpreters.cuts.propagation import Candidates, Option
-from jaxcau.interpreters.cuts.protections import Protections
-from jaxcau.interpreters.cuts.seams import find_seams
-from jaxcau.interpreters.cuts.ties import find_ties
+from jaxcau.interpreters.cuts.ties import extremes
+from jaxcau.interpreters.cuts.ties.finding import find_ties
+from jaxcau.interpreters.cuts.ties.protections import Protections
+from jaxcau.interpreters.cuts.ties.seams import find_seams
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Chunk, Cut
-from jaxcau.interpreters.ways.way import SUMMED, Carried, Combined
-from jaxcau.jaxprs.lists import scatter, select
+from jaxcau.interpreters.ways.way import SUMMED, Combined
+from jaxcau.jaxprs.lists import scatter, select, split_at
 from jaxcau.jaxprs.shardings import vary, varying_axes
 from jaxcau.primitives.once import once_p
 from jaxcau.primitives.reductions import accumulator_dtype
@@ -56,10 +58,10 @@ def build_program(
     # A value that is computed only once has one cut, which may change how others are read.
     exact: set[Value] = set()
     while True:
-        runs = demands.decide_runs(graph, candidates, chosen, exact, light, is_on_device, small)
-        runs, overlapped = overlaps.with_reads_apart(graph, runs, exact, stretches)
-        protections = Protections(graph, ties, runs, overlapped)
-        seams = find_seams(graph, runs, overlapped, protections.forks)
+        taken = demands.options_taken(graph, candidates, chosen, exact, light, is_on_device, small)
+        taken, overlapped = overlaps.with_reads_apart(graph, taken, exact, stretches)
+        protections = Protections(graph, ties, taken, overlapped)
+        seams = find_seams(graph, taken, overlapped, protections.forks)
         if protections.exact | seams.stored <= exact:
             break
         exact |= protections.exact | seams.stored
@@ -74,7 +76,7 @@ def build_program(
     for node in dict.fromkeys(own for last in graph.nodes for own in (*early[last], last)):
         if builder.reuses_total(node) or builder.joins_sum(node):
             continue
-        for option in runs[node]:
+        for option in taken[node]:
             if option:
                 builder.add_cut(node, option)
             else:
@@ -113,7 +115,7 @@ class _ProgramBuilder(Builder):
             node=node,
             inputs=[],
             reads=[],
-            apply=lambda totals: totals[: len(values)],
+            apply=lambda _, *totals: totals[: len(values)],
             terms=terms,
             combined=combined,
             is_helper=True,
@@ -212,7 +214,8 @@ class _ProgramBuilder(Builder):
             if way.identity is not None:
                 # The running total takes the place of the first operand.
                 step.inputs, step.reads = step.inputs[1:], step.reads[1:]
-                step.folds_into, step.apply = total, functools.partial(_in_place, node, option)
+                step.folds_into = total
+                step.apply = functools.partial(_in_place, node, option, total)
                 total.start = functools.partial(_filled, node.outputs[0], way.identity)
 
     def _add_with_carry(self, sweep: Step, option: Option, rows: list[Var]) -> None:
@@ -237,11 +240,10 @@ class _ProgramBuilder(Builder):
         is_smaller = num_chunks * state.nbytes < sum(var.value.nbytes for var in rows)
         replays = is_smaller and self._protections.exact.isdisjoint(node.outputs)
 
-        def run_sweep(
-            chunk: Chunk, state: Sequence[Array], *operands: Array
-        ) -> tuple[Sequence[Array], Sequence[Any]]:
-            new, chunk.swept[sweep] = apply(chunk, state, *operands)
-            return new, [list(state)] if replays else chunk.swept[sweep]
+        def run_sweep(chunk: Chunk, *operands: Array) -> list[Any]:
+            before = chunk.states[total]
+            chunk.states[total], chunk.swept[sweep] = apply(chunk, before, *operands)
+            return [chunk.states[total], *([list(before)] if replays else chunk.swept[sweep])]
 
         def run_replay(chunk: Chunk, state: Sequence[Array], *operands: Array) -> Sequence[Array]:
             return chunk.swept[sweep] if sweep in chunk.swept else apply(chunk, state, *operands)[1]
@@ -316,17 +318,19 @@ def _finish(
     node: Node,
     finish: Callable[..., Sequence[Array]],
     is_whole: list[bool],
-    totals: Sequence[Array],
-    *operands: Array,
+    _: None,
+    *arrays: Array,
 ) -> Sequence[Array]:
+    totals, operands = split_at(arrays, len(arrays) - sum(is_whole))
     with node.eqn.ctx.manager:
         return finish(totals, *scatter(is_whole, operands))
 
 
 def _in_place(
-    node: Node, option: Option, chunk: Chunk, state: Sequence[Array], *operands: Array
-) -> Carried:
-    return apply_option(node, option, chunk, *state, *operands), []
+    node: Node, option: Option, total: Total, chunk: Chunk, *operands: Array
+) -> list[Array]:
+    chunk.states[total] = new = apply_option(node, option, chunk, *chunk.states[total], *operands)
+    return new
 
 
 def _filled(like: Value, number: ArrayLike, *_: Array | None) -> list[Array]:

@@ -12,10 +12,10 @@ from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.building import build_program
-from jaxcau.interpreters.cuts.choosing import Choices, choose, choose_more
+from jaxcau.interpreters.cuts.options.choosing import Choices, choose, choose_more
+from jaxcau.interpreters.cuts.options.propagation import Candidates, Seeds
+from jaxcau.interpreters.cuts.options.spreading import Spread
 from jaxcau.interpreters.cuts.program import Program
-from jaxcau.interpreters.cuts.propagation import Candidates, Seeds
-from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.graph.flattening import inline
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows

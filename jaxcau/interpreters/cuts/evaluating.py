@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var, needed_steps
+from jaxcau.interpreters.cuts.program import Form, Program, Step, Var, needed_steps
 from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.chunks import Chunk, Cut
 from jaxcau.jaxprs.tracing import trace, types_of
@@ -22,17 +22,12 @@ def run_steps(
     chunk: Chunk | None,
     arrays: dict[Var, Any],
     read: Read,
-    states: dict[Total, Sequence[Array]],
 ) -> None:
-    """Evaluates `steps`, and adds their outputs to `arrays`.
-
-    `read(var, cut)` gives an operand. `states` holds the state of each total that a step folds
-    into, and is updated too.
-    """
+    """Evaluates `steps`, and adds their outputs to `arrays`. `read(var, cut)` gives an operand."""
     for call, group in itertools.groupby(steps, _inner_call):
         own = list(group)
         if not (call and _run_in_inner_call(call, own, chunk, arrays, read)):
-            _run_each(own, chunk, arrays, read, states)
+            _run_each(own, chunk, arrays, read)
 
 
 def _inner_call(step: Step) -> Node | None:
@@ -76,7 +71,7 @@ def _run_in_inner_call(
                 chunk.take(new[var], cut) if chunk and cut and var.form is Form.WHOLE else new[var]
             )
 
-        _run_each(steps, chunk, new, read_inside, {})
+        _run_each(steps, chunk, new, read_inside)
         return [new[var] for var in made]
 
     body, captured = trace(function, types_of(operands), chunking.name)
@@ -87,7 +82,7 @@ def _run_in_inner_call(
     is_spread = rows == chunking.rows and not (chunk and chunk.shards.names)
     shards = chunking.shards if is_spread else Shards()
     chunking = dataclasses.replace(
-        chunking, rows=rows, shards=shards, progress=False, gradient=None
+        chunking, rows=rows, shards=shards, progress=False, derivative=None
     )
     params = {"call_jaxpr": body, "in_axes": in_axes, "out_axes": out_axes, "chunking": chunking}
     arrays.update(zip(made, chunked_p.bind(*captured, *operands, **params), strict=True))
@@ -99,7 +94,6 @@ def _run_each(
     chunk: Chunk | None,
     arrays: dict[Var, Any],
     read: Read,
-    states: dict[Total, Sequence[Array]],
 ) -> None:
     for position, step in enumerate(steps):
         if step.node.barrier is not None and not step.is_helper:
@@ -110,13 +104,8 @@ def _run_each(
                 passed = lax.optimization_barrier(operands)
                 arrays.update(zip((other.outputs[0] for other in group), passed, strict=True))
             continue
-        operands = list(map(read, step.inputs, step.reads))
-        if total := step.folds_into:
-            states[total], results = step.apply(chunk, states[total], *operands)
-            outputs = [var for var in step.outputs if var.form is not Form.PART]
-        else:
-            results, outputs = step.apply(chunk, *operands), step.outputs
-        arrays.update(zip(outputs, results, strict=True))
+        results = step.apply(chunk, *map(read, step.inputs, step.reads))
+        arrays.update(zip(step.outputs, results, strict=True))
 
 
 def _same_barrier(steps: Sequence[Step], first: int) -> Iterator[Step]:
@@ -137,5 +126,5 @@ def run_on_chunk(
         x = arrays.get(var, var.value.constant)
         return chunk.take(x, cut) if chunk and cut and var.form is Form.WHOLE else x
 
-    run_steps(needed_steps(program.steps, outputs), chunk, arrays, read, {})
+    run_steps(needed_steps(program.steps, outputs), chunk, arrays, read)
     return [read(var, None) for var in outputs]

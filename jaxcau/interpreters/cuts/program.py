@@ -69,7 +69,7 @@ class Step:
     reads: Sequence[Cut | None]
     """For each input, the cut of which the step takes a chunk. None takes the input as it is."""
     apply: Callable[..., Any]
-    """`apply(chunk, *operands)`. Outside a pass, `chunk` is None."""
+    """`apply(chunk, *operands)` gives an array for each output. Outside a pass `chunk` is None."""
     outputs: list[Var] = dataclasses.field(default_factory=list)
     rows: Rows | None = None
     """The rows that it goes through. None for a step on whole arrays."""
@@ -80,8 +80,7 @@ class Step:
     runs_once: bool = False
     """A later pass must read its outputs back, and not compute them again."""
     folds_into: "Total | None" = None
-    """The total that the step updates itself, as with a carry. It is then called as
-    `apply(chunk, state, *operands)`, and returns `(new_state, results)`."""
+    """The total that the step updates itself, as with a carry. It is in `chunk.states`."""
     inner: Sequence["Program"] = ()
     """For control flow that is cut through: what its bodies do to a chunk."""
     is_helper: bool = False
@@ -120,7 +119,7 @@ class Step:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Total(Step):
-    """Combines what the chunks computed. `apply(totals, *operands)` then gives its outputs."""
+    """Combines what the chunks computed. The combined parts are its first operands."""
 
     terms: list[list[Var]]
     """The parts from each step that contributes. Only a sum has several such steps."""

@@ -21,14 +21,11 @@ from jax.typing import DTypeLike
 
 from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Chunk, as_part
+from jaxcau.jaxprs import traits
 from jaxcau.jaxprs.lists import select
 from jaxcau.primitives.reductions import SUM, accumulator_dtype
 
-_MOVES = frozenset(
-    """broadcast_in_dim concatenate copy name optimization_barrier pad pvary reshape reshard rev
-    sharding_constraint slice split squeeze stack stop_gradient tile transpose
-    unstack""".split()  # noqa: SIM905
-)
+_MOVES = traits.VIEWS - {"once"} | traits.REARRANGING
 _SUMS = frozenset({"add", "add_any", "neg", "reduce_sum", "sub"})
 
 

@@ -10,6 +10,5 @@ Read `fitting` and `one_cutting` first, which are that recursion, and trust the 
 `context`, `comparing`, `sizing` and `variants` serve them. `limit` checks their proposals with the
 compiler, through `trials` and `donation`. `lowering` is where `chunked_p` enters, `streaming` where
 `streamed` does, and `real_program` where `jit` does. `handing_on` serves the JVP rule.
-`explaining`, `whole_arrays` and `refusing` write the text of `explain`, of the warnings, and of the
-error when nothing fits.
+`reports` writes the text of `explain`, of the warnings, and of the error when nothing fits.
 """

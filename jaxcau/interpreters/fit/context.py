@@ -6,7 +6,7 @@ import sys
 from collections.abc import Hashable
 from typing import Protocol
 
-from jaxcau.interpreters.cuts.propagation import Seeds
+from jaxcau.interpreters.cuts.options.propagation import Seeds
 from jaxcau.interpreters.fit.comparing import Judge
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan.plans import Plan

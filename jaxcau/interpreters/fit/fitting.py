@@ -24,12 +24,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
-from jaxcau.interpreters.cuts.propagation import Seeds
+from jaxcau.interpreters.cuts.options.propagation import Seeds
 from jaxcau.interpreters.fit.comparing import Judge
 from jaxcau.interpreters.fit.context import Context, Level
 from jaxcau.interpreters.fit.one_cutting import CuttingFitter
+from jaxcau.interpreters.fit.reports.whole_arrays import SMALL, holds_something_wide
 from jaxcau.interpreters.fit.variants import seeds_in, with_loops_rewritten
-from jaxcau.interpreters.fit.whole_arrays import SMALL, holds_something_wide
 from jaxcau.interpreters.graph.costs import Work, work_of_graph
 from jaxcau.interpreters.graph.memory import profile_of
 from jaxcau.interpreters.graph.nodes import Graph

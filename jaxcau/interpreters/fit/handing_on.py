@@ -13,10 +13,10 @@ from typing import NamedTuple
 from jax.extend import core
 
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
+from jaxcau.interpreters.cuts.options.propagation import named_seeds
 from jaxcau.interpreters.cuts.program import Form, Program, Var, dependencies
-from jaxcau.interpreters.cuts.propagation import named_seeds
-from jaxcau.interpreters.cuts.ties import find_ties
-from jaxcau.interpreters.fit.whole_arrays import SMALL, widest_value
+from jaxcau.interpreters.cuts.ties.finding import find_ties
+from jaxcau.interpreters.fit.reports.whole_arrays import SMALL, widest_value
 from jaxcau.interpreters.graph.costs import NARROW
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.graph.nodes import Graph, Value

@@ -16,9 +16,14 @@ from typing import NamedTuple
 from jaxcau.interpreters.fit.comparing import has_more_products
 from jaxcau.interpreters.fit.fitting import Fitter
 from jaxcau.interpreters.fit.one_cutting import CuttingFitter
-from jaxcau.interpreters.fit.refusing import MARGIN, margin_of, refusal, warn_of_the_workspace
+from jaxcau.interpreters.fit.reports.refusing import (
+    MARGIN,
+    margin_of,
+    refusal,
+    warn_of_the_workspace,
+)
+from jaxcau.interpreters.fit.reports.wording import show_chunks
 from jaxcau.interpreters.fit.trials import Count
-from jaxcau.interpreters.fit.wording import show_chunks
 from jaxcau.interpreters.graph.memory import least_bytes
 from jaxcau.interpreters.plan import speed
 from jaxcau.interpreters.plan.plans import Plan

@@ -15,13 +15,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcau.interpreters.cuts.cutting import Cutter
-from jaxcau.interpreters.cuts.propagation import named_seeds
-from jaxcau.interpreters.cuts.spreading import Spread
-from jaxcau.interpreters.fit import explaining, limit, whole_arrays
+from jaxcau.interpreters.cuts.options.propagation import named_seeds
+from jaxcau.interpreters.cuts.options.spreading import Spread
+from jaxcau.interpreters.fit import limit
 from jaxcau.interpreters.fit.context import Context
 from jaxcau.interpreters.fit.donation import replaced_operands
 from jaxcau.interpreters.fit.fitting import Fitter
-from jaxcau.interpreters.fit.refusing import NoPlanFitsError
+from jaxcau.interpreters.fit.reports import explaining, whole_arrays
+from jaxcau.interpreters.fit.reports.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.trials import Count, Trials, count_bytes
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.plan import speed
@@ -30,11 +31,13 @@ from jaxcau.interpreters.run.convolutions import with_fast_convolutions
 from jaxcau.interpreters.run.runner import run_plan
 from jaxcau.jaxprs.caching import LruCache, tracing_context
 from jaxcau.jaxprs.compat import Jaxpr
+from jaxcau.jaxprs.lists import reject, select
 from jaxcau.jaxprs.replaying import with_constants_hoisted
 from jaxcau.jaxprs.settings import for_rewriting
 from jaxcau.jaxprs.shardings import Mesh, as_type
 from jaxcau.jaxprs.surroundings import Shape, Spec, Surroundings
 from jaxcau.jaxprs.tracing import all_equations, pruned, run, trace
+from jaxcau.jaxprs.transposing import transpose_body
 from jaxcau.primitives.chunked import Chunking, RowAxes
 from jaxcau.primitives.shards import Shards
 
@@ -89,7 +92,7 @@ class Call:
     @functools.cached_property
     def key(self) -> Hashable:
         """Equal for two calls that compute the same thing, even if they were traced apart."""
-        options = dataclasses.replace(self.chunking, gradient=None)
+        options = dataclasses.replace(self.chunking, derivative=None)
         return tracing_context(), self.graph.fingerprint(), self.in_axes, self.out_axes, options
 
     @functools.cached_property
@@ -142,13 +145,32 @@ class Call:
     def _errors_of_the_gradient(self) -> list[NoPlanFitsError]:
         """The error of this call's gradient, if it has one and no plan fits that either."""
         try:
-            if self.chunking.gradient:
-                Call(**self.chunking.gradient(), around=self.around).plan()
+            if self.chunking.derivative:
+                self._gradient_call(*self.chunking.derivative).plan()
         except NoPlanFitsError as error:
             return [error]
         except (ValueError, TypeError, NotImplementedError):  # It has only a forward derivative.
             pass
         return []
+
+    def _gradient_call(
+        self,
+        linear: Jaxpr,
+        is_tangent: tuple[bool, ...],
+        in_axes: Sequence[int | None],
+        out_axes: Sequence[int | None],
+    ) -> "Call":
+        """What the transpose rule will bind."""
+        avals = *reject(linear.in_avals, is_tangent), *linear.out_avals
+        options, nonzero = (
+            dataclasses.replace(self.chunking, derivative=None),
+            (True,) * len(out_axes),
+        )
+        body, constants = transpose_body(
+            linear, options.name, avals, is_tangent, nonzero, lambda own, xs: run(own, *xs)
+        )
+        axes = *[None] * len(constants), *reject(in_axes, is_tangent), *out_axes
+        return Call(body, axes, tuple(select(in_axes, is_tangent)), options, self.around)
 
     def trace(self, plan: Plan | None) -> tuple[Jaxpr, list[Array]]:
         """The plan in plain JAX, and the constants that are its leading inputs."""

@@ -12,7 +12,7 @@ from jaxcau.interpreters.cuts.cutting import Cutting
 from jaxcau.interpreters.cuts.program import Step
 from jaxcau.interpreters.fit import sizing
 from jaxcau.interpreters.fit.context import Level
-from jaxcau.interpreters.fit.wording import show_bytes
+from jaxcau.interpreters.fit.reports.wording import show_bytes
 from jaxcau.interpreters.graph.memory import bytes_of_a_step
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.plan import speed

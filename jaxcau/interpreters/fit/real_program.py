@@ -12,10 +12,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 
-from jaxcau.interpreters.fit import explaining, limit, whole_arrays
+from jaxcau.interpreters.fit import limit
 from jaxcau.interpreters.fit.lowering import Call
+from jaxcau.interpreters.fit.reports import explaining, whole_arrays
+from jaxcau.interpreters.fit.reports.wording import show_bytes, show_chunks
 from jaxcau.interpreters.fit.trials import Count, count_bytes
-from jaxcau.interpreters.fit.wording import show_bytes, show_chunks
 from jaxcau.interpreters.plan.plans import Plan
 from jaxcau.jaxprs.settings import Settings, for_rewriting
 from jaxcau.jaxprs.tracing import FlatFunction, run
@@ -25,7 +26,7 @@ T = TypeVar("T")
 _LOGGER = logging.getLogger("jaxcau")
 
 
-class Outcome(NamedTuple, Generic[T]):
+class Fitted(NamedTuple, Generic[T]):
     program: T
     report: str
     """For `explain`."""
@@ -35,7 +36,7 @@ def fit_program(
     call: Call,
     lower: Callable[[FlatFunction | None], tuple[T, jax.stages.Lowered]],
     uncounted: int,
-) -> Outcome[T]:
+) -> Fitted[T]:
     """The program that fits `call.chunking.memory_limit`, of which some is `reserved`.
 
     `lower(function)` makes a program that runs a function of the call's operands, or for None the
@@ -77,7 +78,7 @@ def fit_program(
     temporary = count and count._replace(by_xla=max(count.by_xla, 0))
     report = explaining.describe(call.graph, plan, chunking, temporary)
     budget = f"{total}, of memory={show_bytes(chunking.memory_limit or 0)}"
-    return Outcome(programs[plan and plan.key], f"{report}\n  {budget}")
+    return Fitted(programs[plan and plan.key], f"{report}\n  {budget}")
 
 
 def _function_of(call: Call, plan: Plan) -> FlatFunction:

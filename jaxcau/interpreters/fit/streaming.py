@@ -13,22 +13,21 @@ import jax
 
 from jaxcau.interpreters.cuts.axes import Axes
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
+from jaxcau.interpreters.cuts.options.propagation import Seeds, named_seeds
+from jaxcau.interpreters.cuts.options.spreading import Spread
 from jaxcau.interpreters.cuts.program import Form, Step, Var
-from jaxcau.interpreters.cuts.propagation import Seeds, named_seeds
-from jaxcau.interpreters.cuts.spreading import Spread
 from jaxcau.interpreters.fit.context import Context
 from jaxcau.interpreters.fit.fitting import Fitter
-from jaxcau.interpreters.fit.refusing import NoPlanFitsError
-from jaxcau.interpreters.fit.trials import Count, count_bytes
-from jaxcau.interpreters.fit.whole_arrays import (
+from jaxcau.interpreters.fit.reports.refusing import NoPlanFitsError
+from jaxcau.interpreters.fit.reports.whole_arrays import (
     WholeArray,
     in_plan,
-    largest_first,
+    on_the_device,
     warn_of_unknown_parameters,
     warn_of_whole_arrays,
-    whole_arrays,
 )
-from jaxcau.interpreters.fit.wording import show_sizes
+from jaxcau.interpreters.fit.reports.wording import show_sizes
+from jaxcau.interpreters.fit.trials import Count, count_bytes
 from jaxcau.interpreters.graph.costs import Work
 from jaxcau.interpreters.graph.nodes import Graph, Value
 from jaxcau.interpreters.loops.sinking import compute_inside
@@ -117,7 +116,7 @@ class _Sizing:
         sources = {var for var, axis in inputs if axis is not None}
         loops = [step for step in schedule.whole_steps if self._runs_from_python(step, sources)]
         on_host = {var for step in loops for var in step.outputs if cutting.leading.of(var.value)}
-        self._held = _on_the_device(schedule, sources | on_host, loops)
+        self._held = on_the_device(schedule, sources | on_host, loops)
         listed = on_host.union(array.var for array in self._held)
 
         def is_on_the_device(buffer: Hashable) -> bool:
@@ -263,21 +262,6 @@ def _fastest_schedule(
             if cost < least_cost:
                 best, least_cost = schedule, cost
     return best or planner.footprint(storage).schedule
-
-
-def _on_the_device(schedule: Schedule, sources: set[Var], loops: list[Step]) -> list[WholeArray]:
-    """All that grows with the rows and must be whole there, sources and results included."""
-    nodes = {step.node for step in loops}
-    found = {array.var: array for array in whole_arrays(schedule) if array.node not in nodes}
-    for step in (step for step in schedule.program.steps if step not in loops):
-        for var, read in zip(step.inputs, step.reads, strict=True):
-            if read is None and (var in sources or var.cut):
-                found.setdefault(var, WholeArray(var, step.node))
-        for var in step.outputs:
-            if not step.rows and var.value in schedule.program.from_batch:
-                found.setdefault(var, WholeArray(var, step.node))
-    stored = {var for p in schedule.passes for var in p.stored if var not in p.written}
-    return largest_first(array for array in found.values() if array.var not in stored)
 
 
 def _most_at_once(schedule: Schedule, held: list[WholeArray], loops: list[Step]) -> int:

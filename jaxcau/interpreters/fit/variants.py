@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jaxcau.interpreters.cuts.propagation import Seeds
+from jaxcau.interpreters.cuts.options.propagation import Seeds
 from jaxcau.interpreters.graph.nodes import Graph
 from jaxcau.interpreters.loops.copying import Rewritten
 from jaxcau.interpreters.loops.lookups import scan_over_tables

@@ -5,22 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.graph.nodes import Graph, Node
-from jaxcau.jaxprs import known
-
-VIEWS = frozenset(
-    """broadcast_in_dim copy layout_constraint name optimization_barrier pvary reshape reshard
-    sharding_constraint squeeze stop_gradient once""".split()  # noqa: SIM905
-)
-"""Primitives that cost nothing, since XLA need not move any data for them."""
+from jaxcau.jaxprs import traits
 
 NARROW = 8
 """A value is narrow beside one that is this many times its size."""
 
 _PER_ELEMENT = {
-    **dict.fromkeys(VIEWS, 0),
+    **dict.fromkeys(traits.VIEWS, 0),
     **dict.fromkeys(("exp", "log", "tanh", "logistic", "erf", "sin", "cos", "pow", "log1p"), 16),
     **dict.fromkeys(("random_bits", "random_split", "raw_bits", "erf_inv", "fft", "sort"), 128),
-    **dict.fromkeys(known.KERNELS, 128),
+    **dict.fromkeys(traits.KERNELS, 128),
 }
 # The cost for each element of any other primitive. Only matrix products run at the peak rate.
 _ORDINARY = 4
@@ -59,7 +53,7 @@ def work_of(node: Node) -> Work:
         return add_up(list(map(work_of, node.sample.nodes)), rows_for_each_sampled(node))
     if node.bodies:
         return add_up([work_of(inner) for body in node.bodies for inner in body.nodes], trips(node))
-    if name in known.FUSED_ATTENTION:
+    if name in traits.FUSED_ATTENTION:
         return _work_of_attention(node)
     if name in ("dot_general", "scaled_dot"):
         terms = math.prod(node.inputs[0].shape[i] for i in params["dimension_numbers"][0][0])
@@ -100,5 +94,5 @@ def is_cheap(node: Node) -> bool:
 
 def is_light(node: Node) -> bool:
     """Whether XLA can fuse it, so that it makes no array of its own."""
-    is_heavy = node.name in known.PRODUCTS or _PER_ELEMENT.get(node.name, 0) > 16
+    is_heavy = node.name in traits.PRODUCTS or _PER_ELEMENT.get(node.name, 0) > 16
     return not (is_heavy or node.bodies or node.sample)

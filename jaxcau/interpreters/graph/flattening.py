@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from jaxcau.aliases import PyTree, PyTreeDef
 from jaxcau.interpreters.graph import shortcuts
 from jaxcau.interpreters.graph.nodes import Copies, Graph, Node, Value
-from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs import compat, known, traits
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.control_flow import BODIES
 from jaxcau.jaxprs.lists import select, split_at, substitute
@@ -26,25 +27,12 @@ from jaxcau.jaxprs.surroundings import known_platform
 from jaxcau.jaxprs.tracing import FlatFunction, equations_in, pruned, trace
 from jaxcau.primitives.chunked import chunked_p
 from jaxcau.primitives.rowwise import rowwise_p
-from jaxcau.pytrees import PyTree, PyTreeDef
 
 Callers = tuple[core.JaxprEqn, ...]
 
 Rewrites = Mapping[Node, FlatFunction | Graph | None]
 """Nodes to replace by a function of their operands, or by a graph. None unrolls a scan."""
 
-# These primitives of jaxcau need no ways: they are replaced by a trace of their implementation.
-_IMPLEMENTED = (
-    "layer_cau",
-    "tag",
-    "detach",
-    "keep_shared",
-    "index",
-    "whole_batch",
-    "probe",
-    "running_sum",
-    "segment_sum",
-)
 _BODIES = BODIES | {chunked_p.name: lambda params: [params["call_jaxpr"]]}
 
 
@@ -164,7 +152,7 @@ class _GraphBuilder:
             place = next(filter(compat.is_library_call, callers), eqn).source_info
             eqn = eqn.replace(source_info=place.replace(name_stack=names))
         name, inside = known.rule_name(eqn), (*callers, eqn)
-        if name not in _IMPLEMENTED and is_on_another_mesh(eqn):
+        if name not in traits.IMPLEMENTED and is_on_another_mesh(eqn):
             return self.add_function(functools.partial(bind_on_active_mesh, eqn), inputs, inside)
         if name == "optimization_barrier":
             return self._add_barrier(eqn, inputs, callers)
@@ -176,7 +164,7 @@ class _GraphBuilder:
             return self.add_jaxpr(callee[0], select(inputs, callee[1]), inside)
         if name == "layer_cau" and not self.is_final:
             eqn = eqn.replace(params=eqn.params | {"met_ambiguous_axis": False})
-        if name in _IMPLEMENTED or name.startswith(compat.HIJAX):
+        if name in traits.IMPLEMENTED or name.startswith(compat.HIJAX):
             return self.add_function(functools.partial(_implementation, eqn), inputs, inside)
         node = Node(eqn, [], [Value(var.aval) for var in eqn.outvars], callers)
         if name in _BODIES and not _has_fixed_chunk_size(eqn):

@@ -1,6 +1,6 @@
 """The model of temporary bytes. XLA's count has the last word: see `fit/limit`.
 
-Whatever runs in order is a list of `Operation`s: the nodes of a graph, the steps of one chunk, or
+Whatever runs in order is a list of `Activity`s: the nodes of a graph, the steps of one chunk, or
 the passes of a plan with the steps between them. A buffer is alive from the operation that makes it
 to the last that reads it. XLA *fuses* a light operation into its readers, which then read what it
 was computed from:
@@ -17,21 +17,21 @@ import statistics
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxcau.interpreters.graph.costs import VIEWS, is_cheap, is_light, rows_for_each_sampled
+from jaxcau.interpreters.graph.costs import is_cheap, is_light, rows_for_each_sampled
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
-from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs import compat, known, traits
 from jaxcau.primitives.chunked import chunked_p
 
-_ALIASES = VIEWS - {"broadcast_in_dim", "once"}
+_ALIASES = traits.VIEWS - {"broadcast_in_dim", "once"}
 # These read their operands from memory. On a CPU a reduction does.
 _UNFUSED_READERS = "reduce", "arg", "cum", "scatter", "select_and", "top_k", "pool", "once"
 # These can write over an operand that nothing else needs.
-_IN_PLACE = known.ELEMENTWISE | {"dynamic_update_slice", "scatter", "scatter-add", "scan", "while"}
+_IN_PLACE = traits.ELEMENTWISE | {"dynamic_update_slice", "scatter", "scatter-add", "scan", "while"}
 _MOST_FUSED_BUFFERS = 16
 _LEAST_SHARE_PACKED, _MOST_PACKED = 1 / 32, 500
 
 
-class Operation(NamedTuple):
+class Activity(NamedTuple):
     node: Node | None
     """None for what is no equation, such as a pass. That reads and writes buffers."""
     inputs: Collection[Hashable]
@@ -66,7 +66,7 @@ class Profile:
 
     def __init__(
         self,
-        operations: Sequence[Operation],
+        operations: Sequence[Activity],
         results: Collection[Hashable] = (),
         *,
         is_hopeful: bool = False,
@@ -119,7 +119,7 @@ def _span(buffers: Sequence[Buffer]) -> float:
 
 
 def _buffers(
-    operations: Sequence[Operation], results: Collection[Hashable], is_hopeful: bool
+    operations: Sequence[Activity], results: Collection[Hashable], is_hopeful: bool
 ) -> list[Buffer]:
     def fuses(node: Node | None) -> bool:
         return bool(node and is_light(node) and (is_hopeful or _is_sure_to_fuse(node)))
@@ -164,7 +164,7 @@ def _is_sure_to_fuse(node: Node) -> bool:
 def profile_of(graph: Graph) -> Profile:
     """The memory of `graph` without chunks."""
     operations = [
-        Operation(node, node.inputs, {x: x.nbytes for x in node.outputs}, bytes_inside(node))
+        Activity(node, node.inputs, {x: x.nbytes for x in node.outputs}, bytes_inside(node))
         for node in graph.nodes
     ]
     return Profile(operations, set(graph.outputs))
@@ -173,7 +173,7 @@ def profile_of(graph: Graph) -> Profile:
 def least_bytes(graph: Graph) -> float:
     """Roughly the least that XLA could need for `graph`, if it fused all but the heavy nodes."""
     operations = [
-        Operation(
+        Activity(
             node,
             node.inputs,
             {x: x.nbytes for x in node.outputs},

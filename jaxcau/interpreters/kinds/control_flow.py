@@ -11,9 +11,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
-from jaxcau.interpreters.kinds.graph import Arrays, Batch, Program, RunProgram, Value
-from jaxcau.interpreters.kinds.joint_nodes import GroupEntry, JointNode, add_to_joint_node
+from jaxcau.interpreters.kinds.builder import JointBuilder, UnlikeKindsError
+from jaxcau.interpreters.kinds.graph import Arrays, Batch, JointProgram, RunProgram, Symbol
+from jaxcau.interpreters.kinds.joint_tasks import GroupEntry, JointTask, add_to_joint_task
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.rows import as_rows
 from jaxcau.jaxprs import compat, known
@@ -22,7 +22,7 @@ from jaxcau.jaxprs.compiling import run_compiled
 from jaxcau.jaxprs.lists import split_at
 from jaxcau.jaxprs.tracing import Aval
 
-OpenProgram = Callable[..., Program]
+OpenProgram = Callable[..., JointProgram]
 Apply = Callable[[Arrays, RunProgram], Arrays]
 
 
@@ -36,14 +36,14 @@ def has_shared_predicate(op: Operation, open_program: OpenProgram) -> bool:
     flags = [*op.mapped[: params["cond_nconsts"]], *op.mapped_outputs(on_part=False)]
     test = params["cond_jaxpr"]
     arguments = [
-        Value(aval, op.group if flag else None, flag)
+        Symbol(aval, op.group if flag else None, flag)
         for aval, flag in zip(test.in_avals, flags, strict=True)
     ]
     alone = Batch((op.group,), op.label.user_name)
     return not open_program(alone, [test], [arguments], op.label).outputs[0].mapped
 
 
-def add(builder: Builder, op: Operation, open_program: OpenProgram) -> list[Value]:
+def add(builder: JointBuilder, op: Operation, open_program: OpenProgram) -> list[Symbol]:
     """Add a group's control flow. Once the last group has come, build the joint bodies."""
     name, params = op.eqn.primitive.name, op.eqn.params
     details = (
@@ -53,25 +53,25 @@ def add(builder: Builder, op: Operation, open_program: OpenProgram) -> list[Valu
         op.label,
     )
     steps = f" of {params['length']} steps" if name == "scan" else ""
-    node = add_to_joint_node(
+    task = add_to_joint_task(
         builder, op, f"a {name}{steps}", op.mapped_outputs(on_part=False), details
     )
-    if len(node.entries) == len(builder.batch.groups):
-        bodies = _Bodies(node, builder.batch, open_program)
-        node.apply = _compiled(node, {"scan": _scan, "cond": _cond, "while": _while}[name](bodies))
-    return node.entries[-1].outputs
+    if len(task.entries) == len(builder.batch.groups):
+        bodies = _Bodies(task, builder.batch, open_program)
+        task.apply = _compiled(task, {"scan": _scan, "cond": _cond, "while": _while}[name](bodies))
+    return task.entries[-1].outputs
 
 
-def _compiled(node: JointNode, apply: Apply) -> Apply:
+def _compiled(task: JointTask, apply: Apply) -> Apply:
     """Eager control flow is traced at every call, and would otherwise be compiled each time."""
 
     def apply_compiled(arrays: Arrays, run: RunProgram) -> Arrays:
         def flat(*xs: Array) -> list[Array]:
             results = apply(dict(zip(arrays, xs, strict=True)), run)
-            return [results[value] for value in node.outputs]
+            return [results[value] for value in task.outputs]
 
-        outputs = run_compiled(flat, list(arrays.values()), node.name)
-        return dict(zip(node.outputs, outputs, strict=True))
+        outputs = run_compiled(flat, list(arrays.values()), task.name)
+        return dict(zip(task.outputs, outputs, strict=True))
 
     return apply_compiled
 
@@ -79,57 +79,57 @@ def _compiled(node: JointNode, apply: Apply) -> Apply:
 class _Bodies:
     """Opens the groups' bodies together, and relates their values to those outside."""
 
-    def __init__(self, node: JointNode, batch: Batch, open_program: OpenProgram) -> None:
-        self.node, self.batch, self._open_program = node, batch, open_program
-        self.params = node.entries[0].op.eqn.params
-        self._inner: dict[Hashable, Value] = {}
-        self.passed: dict[Value, Value] = {}
+    def __init__(self, task: JointTask, batch: Batch, open_program: OpenProgram) -> None:
+        self.task, self.batch, self._open_program = task, batch, open_program
+        self.params = task.entries[0].op.eqn.params
+        self._inner: dict[Hashable, Symbol] = {}
+        self.passed: dict[Symbol, Symbol] = {}
         """From the body's constants to their values outside."""
-        self.sliced: dict[Value, Value] = {}
-        self.carried: dict[Value, tuple[Value, Value]] = {}
+        self.sliced: dict[Symbol, Symbol] = {}
+        self.carried: dict[Symbol, tuple[Symbol, Symbol]] = {}
         """From the body's carries to their first and last values."""
 
     def argument(
-        self, links: dict[Value, Any], key: Hashable, aval: Aval, like: Value, link: Any
-    ) -> Value:
+        self, links: dict[Symbol, Any], key: Hashable, aval: Aval, like: Symbol, link: Any
+    ) -> Symbol:
         """Return the body's input for `key`, and record in `links` what feeds it from outside.
 
         Groups that pass the same `key` get the same input, so shared values stay shared.
         """
         inner = self._inner.setdefault(
-            (id(links), key), Value(aval, like.group if like.mapped else None, like.mapped)
+            (id(links), key), Symbol(aval, like.group if like.mapped else None, like.mapped)
         )
         if links.setdefault(inner, link) != link:
-            raise UnlikeKindsError(f"a shared carry of {self.node.name} starts differently in each")
+            raise UnlikeKindsError(f"a shared carry of {self.task.name} starts differently in each")
         return inner
 
-    def constants(self, values: Sequence[Value]) -> list[Value]:
+    def constants(self, values: Sequence[Symbol]) -> list[Symbol]:
         return [self.argument(self.passed, v, v.aval, v, v) for v in values]
 
-    def carries(self, firsts: Sequence[Value], lasts: Sequence[Value]) -> list[Value]:
+    def carries(self, firsts: Sequence[Symbol], lasts: Sequence[Symbol]) -> list[Symbol]:
         return [
             self.argument(self.carried, last, last.aval, last, (first, last))
             for first, last in zip(firsts, lasts, strict=True)
         ]
 
     def open(
-        self, jaxpr_of: Callable[[Operation], Jaxpr], arguments: Sequence[Sequence[Value]]
-    ) -> Program:
-        ops = [entry.op for entry in self.node.entries]
+        self, jaxpr_of: Callable[[Operation], Jaxpr], arguments: Sequence[Sequence[Symbol]]
+    ) -> JointProgram:
+        ops = [entry.op for entry in self.task.entries]
         program = self._open_program(self.batch, list(map(jaxpr_of, ops)), arguments, ops[0].label)
-        self.node.programs.append(program)
+        self.task.programs.append(program)
         return program
 
-    def sources(self, program: Program) -> dict[Value, Value]:
-        """From each output of the node to the output of the body that gives it."""
-        outer = [value for entry in self.node.entries for value in entry.outputs]
-        sources: dict[Value, Value] = {}
+    def sources(self, program: JointProgram) -> dict[Symbol, Symbol]:
+        """From each output of the task to the output of the body that gives it."""
+        outer = [value for entry in self.task.entries for value in entry.outputs]
+        sources: dict[Symbol, Symbol] = {}
         for value, inner in zip(outer, program.outputs, strict=True):
             if sources.setdefault(value, inner) is not inner:
-                raise UnlikeKindsError(f"a shared result of {self.node.name} differs between them")
+                raise UnlikeKindsError(f"a shared result of {self.task.name} differs between them")
         return sources
 
-    def conform(self, x: Array, source: Value, target: Value) -> Array:
+    def conform(self, x: Array, source: Symbol, target: Symbol) -> Array:
         """The array of `source`, with rows if `target` has them."""
         return as_rows(x, source, target.group) if target.group else x
 
@@ -142,18 +142,18 @@ class _Bodies:
         return constants | dict(zip(self.carried, carry, strict=True))
 
     def read(
-        self, results: Arrays, sources: dict[Value, Value], values: Sequence[Value]
+        self, results: Arrays, sources: dict[Symbol, Symbol], values: Sequence[Symbol]
     ) -> list[Array]:
-        """Return the arrays for the node's outputs `values`, from the body's `results`."""
+        """Return the arrays for the task's outputs `values`, from the body's `results`."""
         return [self.conform(results[sources[value]], sources[value], value) for value in values]
 
     @property
-    def last_values(self) -> list[Value]:
+    def last_values(self) -> list[Symbol]:
         return [last for _, last in self.carried.values()]
 
 
 def _scan(bodies: _Bodies) -> Apply:
-    def arguments(entry: GroupEntry) -> list[Value]:
+    def arguments(entry: GroupEntry) -> list[Symbol]:
         op, counts = entry.op, compat.scan_counts(entry.op.eqn)
         constants, firsts, xs = split_at(op.inputs, *counts)
         slices = zip(xs, op.eqn.params["jaxpr"].in_avals[sum(counts) :], strict=True)
@@ -163,11 +163,11 @@ def _scan(bodies: _Bodies) -> Apply:
             *(bodies.argument(bodies.sliced, x, aval, x, x) for x, aval in slices),
         ]
 
-    body = bodies.open(lambda op: op.eqn.params["jaxpr"], list(map(arguments, bodies.node.entries)))
+    body = bodies.open(lambda op: op.eqn.params["jaxpr"], list(map(arguments, bodies.task.entries)))
     sources, lasts = bodies.sources(body), bodies.last_values
-    stacked = [value for value in bodies.node.outputs if value not in lasts]
+    stacked = [value for value in bodies.task.outputs if value not in lasts]
 
-    def swap_rows_and_steps(x: Array, value: Value) -> Array:
+    def swap_rows_and_steps(x: Array, value: Symbol) -> Array:
         return jnp.swapaxes(x, 0, 1) if value.mapped else x
 
     def apply(arrays: Arrays, run: RunProgram) -> Arrays:
@@ -190,9 +190,9 @@ def _scan(bodies: _Bodies) -> Apply:
 
 
 def _cond(bodies: _Bodies) -> Apply:
-    node = bodies.node
-    index = _only_one([entry.op.inputs[0] for entry in node.entries], node)
-    arguments = [bodies.constants(entry.op.inputs[1:]) for entry in node.entries]
+    task = bodies.task
+    index = _only_one([entry.op.inputs[0] for entry in task.entries], task)
+    arguments = [bodies.constants(entry.op.inputs[1:]) for entry in task.entries]
     branches = [
         bodies.open(lambda op, i=i: op.eqn.params["branches"][i], arguments)  # type: ignore[misc]
         for i in range(len(bodies.params["branches"]))
@@ -200,18 +200,18 @@ def _cond(bodies: _Bodies) -> Apply:
     sources = {branch: bodies.sources(branch) for branch in branches}
 
     def apply(arrays: Arrays, run: RunProgram) -> Arrays:
-        def take(branch: Program) -> list[Array]:
-            return bodies.read(run(branch, bodies.feed(arrays)), sources[branch], node.outputs)
+        def take(branch: JointProgram) -> list[Array]:
+            return bodies.read(run(branch, bodies.feed(arrays)), sources[branch], task.outputs)
 
         outputs = lax.switch(arrays[index], [functools.partial(take, b) for b in branches])
-        return dict(zip(node.outputs, outputs, strict=True))
+        return dict(zip(task.outputs, outputs, strict=True))
 
     return apply
 
 
 def _while(bodies: _Bodies) -> Apply:
     test_arguments, body_arguments = [], []
-    for op, outputs in bodies.node.entries:
+    for op, outputs in bodies.task.entries:
         counts = op.eqn.params["cond_nconsts"], op.eqn.params["body_nconsts"]
         for_test, for_body, firsts = split_at(op.inputs, *counts)
         carries = bodies.carries(firsts, outputs)
@@ -219,7 +219,7 @@ def _while(bodies: _Bodies) -> Apply:
         body_arguments.append([*bodies.constants(for_body), *carries])
     test = bodies.open(lambda op: op.eqn.params["cond_jaxpr"], test_arguments)
     body = bodies.open(lambda op: op.eqn.params["body_jaxpr"], body_arguments)
-    predicate = _only_one(test.outputs, bodies.node)
+    predicate = _only_one(test.outputs, bodies.task)
     sources, lasts = bodies.sources(body), bodies.last_values
 
     def apply(arrays: Arrays, run: RunProgram) -> Arrays:
@@ -233,7 +233,7 @@ def _while(bodies: _Bodies) -> Apply:
     return apply
 
 
-def _only_one(predicates: Sequence[Value], node: JointNode) -> Value:
+def _only_one(predicates: Sequence[Symbol], task: JointTask) -> Symbol:
     if len(set(predicates)) > 1:
-        raise UnlikeKindsError(f"the predicate of {node.name} differs between them")
+        raise UnlikeKindsError(f"the predicate of {task.name} differs between them")
     return predicates[0]

@@ -1,4 +1,4 @@
-"""A function of one example as a flat graph, in which the pooling points are nodes.
+"""A function of one example as a flat graph, in which the pooling points are tasks.
 
 The batch is one or more *groups*: examples of one kind, which run the same code. A value is either
 shared by the whole batch, or belongs to a group.
@@ -35,7 +35,7 @@ class Batch:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Value:
+class Symbol:
     """A variable of the program. With no `group`, all the groups share it."""
 
     aval: Aval
@@ -43,21 +43,21 @@ class Value:
     group: Group | None = None
     mapped: bool = False
     """Whether vmap would map it. A group's value is not if, say, it is a shared `scan` carry."""
-    producer: "Node | None" = None
+    producer: "Task | None" = None
 
 
-Arrays = dict[Value, Array]
+Arrays = dict[Symbol, Array]
 """For each value its array, with a row for each example of its group if it is mapped."""
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Node:
+class Task:
     name: str
-    inputs: list[Value]
-    outputs: list[Value] = dataclasses.field(default_factory=list)
+    inputs: list[Symbol]
+    outputs: list[Symbol] = dataclasses.field(default_factory=list)
     has_effects: bool = False
 
-    def produce(self, outputs: list[Value]) -> list[Value]:
+    def produce(self, outputs: list[Symbol]) -> list[Symbol]:
         self.outputs = outputs
         for value in outputs:
             value.producer = self
@@ -65,7 +65,7 @@ class Node:
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Step(Node):
+class GroupStep(Task):
     """Code that each example runs by itself, or that runs once if it has no group."""
 
     group: Group | None
@@ -79,12 +79,12 @@ class Contribution:
     """What one group puts into a `Pool`."""
 
     group: Group
-    parts: list[Value]
+    parts: list[Symbol]
     axes: Axes
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Pool(Node):
+class Pool(Task):
     """A reduction over all the examples, to which each group contributes."""
 
     reduction: Reduction
@@ -94,23 +94,23 @@ class Pool(Node):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Whole(Node):
+class Whole(Task):
     """Code that takes and returns arrays for the whole batch, with a leading axis where mapped."""
 
     apply: Callable[[Arrays, "RunProgram"], Arrays]
-    programs: list["Program"] = dataclasses.field(default_factory=list)
+    programs: list["JointProgram"] = dataclasses.field(default_factory=list)
     """The bodies, if it is control flow."""
 
 
 @dataclasses.dataclass(eq=False)
-class Program:
-    """The code of all the groups, as one list of nodes."""
+class JointProgram:
+    """The code of all the groups, as one list of tasks."""
 
     batch: Batch
-    inputs: list[Value]
-    nodes: list[Node]
+    inputs: list[Symbol]
+    tasks: list[Task]
     """Each after those that it depends on."""
-    outputs: list[Value]
+    outputs: list[Symbol]
 
 
-RunProgram = Callable[[Program, Arrays], Arrays]
+RunProgram = Callable[[JointProgram, Arrays], Arrays]

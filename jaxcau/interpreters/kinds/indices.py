@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcau.interpreters.kinds.builder import Builder, UnlikeKindsError
-from jaxcau.interpreters.kinds.graph import Arrays, Group, Value, Whole
+from jaxcau.interpreters.kinds.builder import JointBuilder, UnlikeKindsError
+from jaxcau.interpreters.kinds.graph import Arrays, Group, Symbol, Whole
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.primitives.index import index_p
 
@@ -31,16 +31,15 @@ class Indices:
     after the last group has been added.
     """
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: JointBuilder) -> None:
         self._builder = builder
         self._requests: dict[Group, list[_Request]] = {group: [] for group in builder.batch.groups}
-        builder.finishers.append(self._fill_in_offsets)
 
-    def position(self) -> Value:
+    def position(self) -> Symbol:
         group = self._builder.group
         return self._per_example(lambda: _positions(group))
 
-    def index(self, op: Operation) -> list[Value]:
+    def index(self, op: Operation) -> list[Symbol]:
         """`index_p` on its batch axis. It is bound again, so that an outer one counts too."""
         builder, group = self._builder, op.group
         request = _Request(op.eqn.params["count"])
@@ -58,17 +57,17 @@ class Indices:
         (first,) = builder.step("add", lambda a, b: [a + b], terms, avals, identity=object)
         return [first, builder.constant(np.True_)]
 
-    def _per_example(self, make: Callable[[], Any]) -> Value:
-        value = Value(jax.core.ShapedArray((), np.dtype(np.int32)), self._builder.group, True)
+    def _per_example(self, make: Callable[[], Any]) -> Symbol:
+        value = Symbol(jax.core.ShapedArray((), np.dtype(np.int32)), self._builder.group, True)
 
         def apply(*_: Any) -> Arrays:
             return {value: jnp.asarray(make())}
 
-        node = Whole(name="position", inputs=[], apply=apply)
-        self._builder.add(node)
-        return node.produce([value])[0]
+        task = Whole(name="position", inputs=[], apply=apply)
+        self._builder.add(task)
+        return task.produce([value])[0]
 
-    def _fill_in_offsets(self) -> None:
+    def fill_in_offsets(self) -> None:
         batch = self._builder.batch
         all_requests = [request for of_group in self._requests.values() for request in of_group]
         for request in all_requests:

@@ -1,8 +1,8 @@
 """Turning the groups' jaxprs into one program.
 
 To *open* a call is to inline its body. An equation that treats each example by itself becomes a
-`Step`. A reduction over the batch becomes a `Pool`. Anything else that reads other examples becomes
-a `Whole` node, which gets the arrays of the whole batch.
+`GroupStep`. A reduction over the batch becomes a `Pool`. Anything else that reads other examples
+becomes a `Whole` task, which gets the arrays of the whole batch.
 """
 
 import dataclasses
@@ -14,14 +14,14 @@ import jax
 from jax.extend import core, source_info_util
 
 from jaxcau.interpreters.kinds import control_flow, unmapped_work, whole_points
-from jaxcau.interpreters.kinds.builder import Builder
+from jaxcau.interpreters.kinds.builder import JointBuilder
 from jaxcau.interpreters.kinds.equivalence import meaning_of
-from jaxcau.interpreters.kinds.graph import Batch, Program, Value
+from jaxcau.interpreters.kinds.graph import Batch, JointProgram, Symbol
 from jaxcau.interpreters.kinds.indices import Indices
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.interpreters.kinds.reducing_points import Reductions
 from jaxcau.interpreters.opaque import trust
-from jaxcau.jaxprs import compat, fingerprint, known
+from jaxcau.jaxprs import compat, fingerprint, known, traits
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names, has_side_effects
 from jaxcau.jaxprs.lists import split_at
@@ -37,8 +37,6 @@ from jaxcau.primitives.whole import whole_p
 from jaxcau.rules import missing_batch
 from jaxcau.rules.batching import answer_for_axis, check_shared
 
-_TRANSPARENT_CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr"})
-
 
 @dataclasses.dataclass(frozen=True)
 class _Scope:
@@ -53,35 +51,39 @@ class _Scope:
 def open_program(
     batch: Batch,
     jaxprs: Sequence[Jaxpr],
-    arguments: Sequence[Sequence[Value]],
+    arguments: Sequence[Sequence[Symbol]],
     label: Label | None = None,
-) -> Program:
+) -> JointProgram:
     """The program that runs each group's jaxpr on its arguments, and returns all their outputs."""
-    opener = _Opener(Builder(batch), len(batch.groups) > 1 and any(map(_sees_all_rows, jaxprs)))
+    opener = _Opener(
+        JointBuilder(batch), len(batch.groups) > 1 and any(map(_sees_all_rows, jaxprs))
+    )
     scope = _Scope(label or dataclasses.replace(label_of(batch.axis_name), whole_size=batch.size))
     outputs = []
     for group, jaxpr, values in zip(batch.groups, jaxprs, arguments, strict=True):
         opener.builder.group = group
         outputs += opener.jaxpr(jaxpr, values, scope)
     inputs = list(dict.fromkeys(value for values in arguments for value in values))
-    return opener.builder.finish(inputs, outputs)
+    program = opener.builder.finish(inputs, outputs)
+    opener.indices.fill_in_offsets()
+    return program
 
 
 class _Opener:
-    """An interpreter that evaluates jaxprs on `Value`s, and adds nodes to the builder."""
+    """An interpreter that evaluates jaxprs on `Symbol`s, and adds tasks to the builder."""
 
-    def __init__(self, builder: Builder, joins_reducing_rules: bool) -> None:
+    def __init__(self, builder: JointBuilder, joins_reducing_rules: bool) -> None:
         self.builder, self.joins_reducing_rules = builder, joins_reducing_rules
         self.indices = Indices(builder)
         self.reductions = Reductions(builder)
         self._mapped_outputs_cache: dict[Hashable, list[bool] | None] = {}
 
-    def jaxpr(self, jaxpr: Jaxpr, arguments: Sequence[Value], scope: _Scope) -> list[Value]:
+    def jaxpr(self, jaxpr: Jaxpr, arguments: Sequence[Symbol], scope: _Scope) -> list[Symbol]:
         bare = compat.bare(jaxpr)
         constants = map(self.builder.constant, getattr(jaxpr, "consts", ()))
         values = dict(zip([*bare.constvars, *bare.invars], [*constants, *arguments], strict=True))
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> Symbol:
             is_literal = isinstance(atom, core.Literal)
             return self.builder.constant(atom.val, atom.aval) if is_literal else values[atom]
 
@@ -90,8 +92,8 @@ class _Opener:
             values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, bare.outvars))
 
-    def equation(self, eqn: core.JaxprEqn, inputs: list[Value], scope: _Scope) -> list[Value]:
-        """Add the nodes for one equation, and return the values of its results."""
+    def equation(self, eqn: core.JaxprEqn, inputs: list[Symbol], scope: _Scope) -> list[Symbol]:
+        """Add the tasks for one equation, and return the values of its results."""
         avals = [value.aval for value in inputs] + [var.aval for var in eqn.outvars]
         if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
             raise NotImplementedError(
@@ -105,7 +107,7 @@ class _Opener:
         op = Operation(named, inputs, label, self.builder.group, scope.owner)
         inside = dataclasses.replace(scope, names=names)
 
-        if known.rule_name(eqn) in _TRANSPARENT_CALLS:
+        if known.rule_name(eqn) in traits.PLAIN_CALLS:
             return self.jaxpr(next(inner_jaxprs(eqn)), inputs, inside)
         if primitive is layer_cau_p and (opened := self._call(op, inside)) is not None:
             return opened
@@ -123,7 +125,7 @@ class _Opener:
 
     def _plain_equation(
         self, op: Operation, mapped: list[bool] | None, inside: _Scope
-    ) -> list[Value]:
+    ) -> list[Symbol]:
         """Add a step, unless a jaxpr inside the equation needs the whole batch.
 
         `mapped` says which outputs are mapped, and is None if the equation pools.
@@ -143,7 +145,7 @@ class _Opener:
             raise ValueError(missing_batch.per_example_branch("The mapped function"))
         return whole_points.add(self.builder, op)
 
-    def _call(self, op: Operation, inside: _Scope) -> list[Value] | None:
+    def _call(self, op: Operation, inside: _Scope) -> list[Symbol] | None:
         """Open a call whose batch this is. Any other stays a call, for an outer vmap to find."""
         params, (tags, operands) = op.eqn.params, split_at(op.inputs, NUM_TAGS)
         body = params["body"]
@@ -158,7 +160,7 @@ class _Opener:
         owner = leaves if is_shared_layer else inside.owner
         return self.jaxpr(body, operands, _Scope(label, owner, inside.names))
 
-    def _on_batch_axis(self, op: Operation) -> list[Value] | None:
+    def _on_batch_axis(self, op: Operation) -> list[Symbol] | None:
         """What jaxcau's own primitives do on their batch axis."""
         primitive, params = op.eqn.primitive, op.eqn.params
         if primitive is pool_p and op.label.user_name not in params["spans"]:
@@ -186,7 +188,7 @@ class _Opener:
                 self._mapped_outputs_cache[key] = None
         return self._mapped_outputs_cache[key]
 
-    def _step(self, op: Operation, mapped: list[bool]) -> list[Value]:
+    def _step(self, op: Operation, mapped: list[bool]) -> list[Symbol]:
         eqn = op.eqn
         outputs = self.builder.step(
             eqn.primitive.name,
@@ -203,7 +205,7 @@ class _Opener:
             return unmapped_work.with_common_outputs(self.builder, op, outputs)
         return outputs
 
-    def _detach(self, value: Value) -> Value:
+    def _detach(self, value: Symbol) -> Symbol:
         identity = functools.partial(str, detach_p)
         outputs = self.builder.step(
             "detach", detach_p.bind, [value], [value.aval], identity=identity
@@ -217,7 +219,7 @@ def _sees_all_rows(code: Any) -> bool:
     return any(map(trust.has_reducing_rule, eqns)) and not trust.only_steers_masked_loops(code)
 
 
-def _tagged(value: Value) -> tuple[Value, ...]:
+def _tagged(value: Symbol) -> tuple[Symbol, ...]:
     """The values that a tag was made from, through any copies of it."""
     if value.producer is None or value.producer.name != tag_p.name:
         return ()

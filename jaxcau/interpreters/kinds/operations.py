@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from jax.extend import core
 
-from jaxcau.interpreters.kinds.graph import Group, Value
+from jaxcau.interpreters.kinds.graph import Group, Symbol
 from jaxcau.jaxprs.mapping import Axis, mapped_outputs
 from jaxcau.jaxprs.rewriting import rename_axis
 from jaxcau.jaxprs.tracing import Aval, FlatFunction, bind_equation
@@ -22,7 +22,7 @@ class Operation:
     """
 
     eqn: core.JaxprEqn
-    inputs: list[Value]
+    inputs: list[Symbol]
     label: Label
     group: Group
     owner: Hashable

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from jax import Array, lax
 
-from jaxcau.interpreters.kinds.builder import Builder, Signature, describe_types
-from jaxcau.interpreters.kinds.graph import Contribution, Pool, Value
+from jaxcau.interpreters.kinds.builder import JointBuilder, Signature, describe_types
+from jaxcau.interpreters.kinds.graph import Contribution, Pool, Symbol
 from jaxcau.interpreters.kinds.indices import Indices
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.jaxprs import fingerprint, known
@@ -21,37 +21,37 @@ _REDUCING_COLLECTIVES = {"psum": SUM, "psum_invariant": SUM, "pmax": MAX, "pmin"
 
 
 class Reductions:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: JointBuilder) -> None:
         self._builder = builder
 
     def pool(
         self, op: Operation, *, reduction: Reduction, axes: Axes, spans: tuple[Hashable, ...]
-    ) -> list[Value]:
+    ) -> list[Symbol]:
         return self._reduce(op, reduction, op.inputs, axes, op.out_avals, spans)
 
     def _reduce(
         self,
         op: Operation,
         reduction: Reduction,
-        parts: list[Value],
+        parts: list[Symbol],
         axes: Axes,
         avals: Sequence[Aval],
         spans: tuple[Hashable, ...] | None = None,
-    ) -> list[Value]:
+    ) -> list[Symbol]:
         name = type(reduction).__name__.lower()
 
         def make() -> Pool:
-            node = Pool(name=name, inputs=[], reduction=reduction, contributions=[], spans=spans)
-            node.produce(list(map(Value, avals)))
-            return node
+            task = Pool(name=name, inputs=[], reduction=reduction, contributions=[], spans=spans)
+            task.produce(list(map(Symbol, avals)))
+            return task
 
         description = f"a pooled {name} of {describe_types(avals)}"
-        node = self._builder.point(Signature(description, (reduction, spans, op.owner)), make)
-        node.inputs += parts
-        node.contributions.append(Contribution(op.group, parts, axes))
-        return node.outputs
+        task = self._builder.point(Signature(description, (reduction, spans, op.owner)), make)
+        task.inputs += parts
+        task.contributions.append(Contribution(op.group, parts, axes))
+        return task.outputs
 
-    def collective(self, op: Operation, indices: Indices) -> list[Value] | None:
+    def collective(self, op: Operation, indices: Indices) -> list[Symbol] | None:
         """A collective over the user's axis name, which is how Flax and Equinox models pool.
 
         None for one that needs the whole batch.
@@ -67,7 +67,7 @@ class Reductions:
                 return self._reduce_scatter(op, indices.position())
         return None
 
-    def _all_reduce(self, op: Operation, reduction: Reduction) -> list[Value]:
+    def _all_reduce(self, op: Operation, reduction: Reduction) -> list[Symbol]:
         eqn, (value,) = op.eqn, op.inputs
         parts, avals = [value], [value.aval]
         if reduction != SUM:
@@ -86,7 +86,7 @@ class Reductions:
             identity=lambda: fingerprint.of_operation(rest),
         )
 
-    def _reduce_scatter(self, op: Operation, position: Value) -> list[Value]:
+    def _reduce_scatter(self, op: Operation, position: Symbol) -> list[Symbol]:
         """A sum, of which each example keeps a slice. It is the transpose of `all_gather`."""
         dimension, (aval,) = op.eqn.params["scatter_dimension"], op.out_avals
         width = aval.shape[dimension] if op.eqn.params["tiled"] else 1

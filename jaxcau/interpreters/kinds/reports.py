@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from jaxcau.interpreters.kinds.graph import Pool, Program, Whole
+from jaxcau.interpreters.kinds.graph import JointProgram, Pool, Whole
 from jaxcau.primitives.probe import call_path, probe_p
 
 
-def report_kinds(program: Program) -> None:
+def report_kinds(program: JointProgram) -> None:
     """Under `explain`, leave the description in the jaxpr."""
     if call_path.value is not None:
         count = len(program.batch.groups)
@@ -15,10 +15,10 @@ def report_kinds(program: Program) -> None:
         probe_p.bind(path=(*call_path.value, text), pools=None, serial=object(), axes=())
 
 
-def _describe(program: Program) -> Iterator[str]:
-    for node in program.nodes:
-        if isinstance(node, Pool):
-            yield f"pools {node.name}"
-        elif isinstance(node, Whole) and node.inputs:
-            yield f"on the whole batch: {node.name}"
-            yield from (f"  {line}" for inner in node.programs for line in _describe(inner))
+def _describe(program: JointProgram) -> Iterator[str]:
+    for task in program.tasks:
+        if isinstance(task, Pool):
+            yield f"pools {task.name}"
+        elif isinstance(task, Whole) and task.inputs:
+            yield f"on the whole batch: {task.name}"
+            yield from (f"  {line}" for inner in task.programs for line in _describe(inner))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcau.interpreters.kinds.graph import Group, Value
+from jaxcau.interpreters.kinds.graph import Group, Symbol
 from jaxcau.jaxprs.mapping import Axis
 
 
@@ -28,6 +28,6 @@ def join_rows(pieces: Sequence[Array], positions: Sequence[np.ndarray | None]) -
     return take_rows(jnp.concatenate(pieces), order)
 
 
-def as_rows(x: Any, value: Value, group: Group) -> Any:
+def as_rows(x: Any, value: Symbol, group: Group) -> Any:
     """The array `x` of `value` with a row for each example of `group`, even if they are alike."""
     return x if value.mapped else Axis(None, group.size).broadcast(x)

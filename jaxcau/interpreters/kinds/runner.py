@@ -1,11 +1,18 @@
-"""Running a program: each segment under a vmap, and the nodes between them once."""
+"""Running a program: each segment under a vmap, and the tasks between them once."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Pool, Program, Step, Whole
+from jaxcau.interpreters.kinds.graph import (
+    Arrays,
+    Contribution,
+    GroupStep,
+    JointProgram,
+    Pool,
+    Whole,
+)
 from jaxcau.interpreters.kinds.segments import reduce_here, run_segment
 from jaxcau.interpreters.kinds.stages import Segment, schedule
 from jaxcau.jaxprs.mapping import Axis, vmap_flat
@@ -13,7 +20,7 @@ from jaxcau.primitives.axes import Label
 from jaxcau.primitives.pool import pool
 
 
-def run_program(program: Program, inputs: Arrays) -> Arrays:
+def run_program(program: JointProgram, inputs: Arrays) -> Arrays:
     """The arrays of the program's outputs, from those of its inputs."""
     arrays = dict(inputs)
     partials: dict[Contribution, list[Array]] = {}
@@ -27,13 +34,13 @@ def run_program(program: Program, inputs: Arrays) -> Arrays:
             arrays |= item.apply({value: arrays[value] for value in item.inputs}, run_program)
         elif isinstance(item, Pool):
             arrays.update(zip(item.outputs, _finish_pool(item, partials, arrays), strict=True))
-        elif isinstance(item, Step):
+        elif isinstance(item, GroupStep):
             results = _run_once(item, program, [arrays[value] for value in item.inputs])
             arrays.update(zip(item.outputs, results, strict=True))
     return {value: arrays[value] for value in program.outputs}
 
 
-def _run_once(step: Step, program: Program, operands: list[Array]) -> Sequence[Array]:
+def _run_once(step: GroupStep, program: JointProgram, operands: list[Array]) -> Sequence[Array]:
     if step.label is None:
         return step.apply(*operands)
     # Nothing is mapped, but a derivative rule that pools must still meet the axis, and raise.
@@ -42,7 +49,7 @@ def _run_once(step: Step, program: Program, operands: list[Array]) -> Sequence[A
 
 
 def _finish_pool(
-    node: Pool, partials: dict[Contribution, list[Array]], arrays: Arrays
+    task: Pool, partials: dict[Contribution, list[Array]], arrays: Arrays
 ) -> list[Array]:
     """Combine the groups' partial results into the total over the whole batch."""
 
@@ -55,10 +62,10 @@ def _finish_pool(
             for part in contribution.parts
         ]
 
-    by_group = list(map(partial, node.contributions))
+    by_group = list(map(partial, task.contributions))
     axes = (0,) if len(by_group) > 1 else ()
     parts = list(map(jnp.stack, zip(*by_group, strict=True))) if axes else by_group[0]
-    if node.spans is None:
-        return reduce_here(node.reduction, parts, axes)
+    if task.spans is None:
+        return reduce_here(task.reduction, parts, axes)
     # The totals pass through the primitive again, so that an outer batch axis can still join.
-    return pool(node.reduction, parts, axes, node.spans)
+    return pool(task.reduction, parts, axes, task.spans)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jax import Array
 
-from jaxcau.interpreters.kinds.graph import Arrays, Contribution, Step, Value
+from jaxcau.interpreters.kinds.graph import Arrays, Contribution, GroupStep, Symbol
 from jaxcau.interpreters.kinds.stages import Segment
 from jaxcau.jaxprs.mapping import Axis, dims_of, vmap_flat
 from jaxcau.primitives.axes import Label
@@ -60,7 +60,7 @@ def run_segment(
     return {v: axis.to_front(*known[v]) if v.mapped else known[v][0] for v in segment.kept}, totals
 
 
-def _by_label(steps: Sequence[Step]) -> Iterator[tuple[Label | None, list[Step]]]:
+def _by_label(steps: Sequence[GroupStep]) -> Iterator[tuple[Label | None, list[GroupStep]]]:
     """The longest runs of steps that can share a vmap."""
     label, run = None, []
     for step in steps:
@@ -74,7 +74,7 @@ def _by_label(steps: Sequence[Step]) -> Iterator[tuple[Label | None, list[Step]]
 
 
 def _run_steps(
-    steps: list[Step], inputs: list[Value], outputs: list[Value], *xs: Array
+    steps: list[GroupStep], inputs: list[Symbol], outputs: list[Symbol], *xs: Array
 ) -> list[Array]:
     known = dict(zip(inputs, xs, strict=True))
     for step in steps:

@@ -12,9 +12,9 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
-from jaxcau.interpreters.kinds.builder import Builder
+from jaxcau.interpreters.kinds.builder import JointBuilder
 from jaxcau.interpreters.kinds.equivalence import meaning_of
-from jaxcau.interpreters.kinds.graph import Value
+from jaxcau.interpreters.kinds.graph import Symbol
 from jaxcau.interpreters.kinds.operations import Operation
 from jaxcau.jaxprs import compat, fingerprint, known
 from jaxcau.jaxprs.compat import Jaxpr
@@ -36,7 +36,9 @@ def must_not_repeat(op: Operation) -> bool:
     return any(_is_shared(inner) for eqn in jaxpr.eqns for inner in _once_only(eqn))
 
 
-def with_common_outputs(builder: Builder, op: Operation, outputs: list[Value]) -> list[Value]:
+def with_common_outputs(
+    builder: JointBuilder, op: Operation, outputs: list[Symbol]
+) -> list[Symbol]:
     """`outputs`, with those that only shared values reach computed apart, once for all kinds."""
     if op.eqn.effects or contents_of_equation(op.eqn).pools:
         return outputs

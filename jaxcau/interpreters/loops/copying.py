@@ -8,9 +8,9 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxcau.interpreters.cuts.axes import Axes
-from jaxcau.interpreters.cuts.propagation import Candidates, Seeds
-from jaxcau.interpreters.cuts.spreading import Spread
-from jaxcau.interpreters.cuts.ties import Tie, find_ties
+from jaxcau.interpreters.cuts.options.propagation import Candidates, Seeds
+from jaxcau.interpreters.cuts.options.spreading import Spread
+from jaxcau.interpreters.cuts.ties.finding import Tie, find_ties
 from jaxcau.interpreters.graph.flattening import graph_in_place_of
 from jaxcau.interpreters.graph.nodes import Graph, Node, Reader, Value
 from jaxcau.interpreters.ways.chunks import Cut, Rows
@@ -88,7 +88,7 @@ class _Everywhere(Candidates):
 
 
 class Ties:
-    """The ties of a graph, found when they are first needed. See `cuts/ties`."""
+    """The ties of a graph, found when they are first needed. See `cuts/ties/finding`."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph

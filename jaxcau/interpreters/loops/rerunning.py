@@ -15,7 +15,7 @@ from typing import Any
 
 from jax import Array, lax
 
-from jaxcau.interpreters.cuts.ties import Tie
+from jaxcau.interpreters.cuts.ties.finding import Tie
 from jaxcau.interpreters.graph.nodes import Graph, Node, Reader, Value
 from jaxcau.interpreters.loops.copying import Rewritten, Scan, Ties, bytes_of, can_repeat, rewritten
 from jaxcau.jaxprs.lists import split_at

@@ -13,10 +13,10 @@ from typing import Any
 
 from jax import Array
 
-from jaxcau.interpreters.cuts.ties import Tie
+from jaxcau.interpreters.cuts.ties.finding import Tie
 from jaxcau.interpreters.graph.nodes import Graph, Node, Reader, Value
+from jaxcau.interpreters.graph.slots import invariant_operands, slots_of
 from jaxcau.interpreters.loops.copying import Rewritten, Ties, bytes_of, can_repeat, rewritten
-from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.control_flow import BODIES, with_other_bodies
 
 
@@ -32,18 +32,11 @@ def compute_inside(graph: Graph, small: float) -> Rewritten | None:
     return rewritten(graph, instead, notes)
 
 
-def _invariant(node: Node) -> range:
-    """The positions of the operands that are the same whenever a body runs."""
-    if node.name == "scan":
-        return range(compat.scan_counts(node.eqn)[0])
-    if node.name == "while":
-        return range(len(node.inputs) - len(node.outputs))
-    return range(1, len(node.inputs))
-
-
 def _what_to_sink(loop: Node, small: float, ties: Ties, order: dict[Node, int]) -> Graph:
     """The graph that is to move into `loop`. Its outputs are operands of the loop."""
-    large = [x for i in _invariant(loop) if (x := loop.inputs[i]).nbytes > small and x.producer]
+    large = [
+        x for i in invariant_operands(loop) if (x := loop.inputs[i]).nbytes > small and x.producer
+    ]
     pinned: set[Value] = set()
     while True:
         own = (_behind([value], small, pinned, order) for value in dict.fromkeys(large))
@@ -89,8 +82,9 @@ def _is_safe(loop: Node, sunk: Graph, copied: set[Value], tie: Tie) -> bool:
     if loop not in readers:
         return True
     leaving = {node.inputs[position] for node, position in tie.reads if node is loop} - copied
-    carries = loop.bodies[-1].inputs[len(_invariant(loop)) - loop.params.get("cond_nconsts", 0) :]
-    goes_round = loop.name != "cond" and not tie.values.isdisjoint(carries)
+    slots = slots_of(loop)
+    pairs = zip(loop.bodies[-1].inputs, slots.bodies[-1].inputs, strict=True)
+    goes_round = any(x in tie.values for x, slot in pairs if slot not in invariant_operands(loop))
     inner = {own for node in sunk.nodes for body in node.bodies for own in body.all_nodes()}
     has_both_copies = readers - {loop, *sunk.nodes} - inner or tie.values.intersection(sunk.inputs)
     return not (leaving or goes_round or has_both_copies or tie.is_open)
@@ -98,7 +92,9 @@ def _is_safe(loop: Node, sunk: Graph, copied: set[Value], tie: Tie) -> bool:
 
 def _run(loop: Node, sunk: Graph, read: Reader) -> list[Array]:
     places = {
-        i: sunk.outputs.index(x) for i in _invariant(loop) if (x := loop.inputs[i]) in sunk.outputs
+        i: sunk.outputs.index(x)
+        for i in invariant_operands(loop)
+        if (x := loop.inputs[i]) in sunk.outputs
     }
     # In place of each such operand goes its number. What is invariant is only closed over.
     operands = [_Sunk(places[i]) if i in places else x for i, x in enumerate(read(loop.inputs))]

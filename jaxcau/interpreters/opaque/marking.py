@@ -6,14 +6,14 @@ To *mark* an equation is to wrap it in `unmapped_p`, whose batching rule binds `
 from jax.extend import core
 
 from jaxcau.interpreters.opaque import trust
-from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs import compat, known, traits
 from jaxcau.jaxprs.compat import AnyJaxpr, Jaxpr
 from jaxcau.jaxprs.fingerprint import Identity
 from jaxcau.jaxprs.rewriting import rewrite
 from jaxcau.jaxprs.tracing import equations_in, inner_jaxprs, pruned
 from jaxcau.primitives.rowwise import unmapped_p
 
-_CALLS = frozenset({"jit", "call", "closed_call", "eval_jaxpr", "remat2", "layer_cau"})
+_CALLS = traits.PLAIN_CALLS | {"remat2", "layer_cau"}
 _CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 
 

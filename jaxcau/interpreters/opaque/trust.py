@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator
 import jax
 from jax.extend import core
 
-from jaxcau.interpreters.cuts.propagation import links_of
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
+from jaxcau.interpreters.graph.slots import links_of
 from jaxcau.interpreters.ways.families import foreign, random_bits
 from jaxcau.interpreters.ways.way import RULES
-from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs import compat, known, traits
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.effects import axis_names
 from jaxcau.jaxprs.mapping import Axis, mapped_outputs
@@ -26,12 +26,14 @@ from jaxcau.primitives.axes import INDEPENDENT
 from jaxcau.primitives.finding_pools import contents_of_equation
 
 # These need no entry in the table of rules: the cutter inlines them, or treats them specially.
-_SEEN_THROUGH = frozenset(
-    """call closed_call composite cond custom_jvp_call custom_linear_solve
-    custom_vjp_call eval_jaxpr jit linear_call remat2 remat_opt while custom_lin
-    platform_index axis_index check empty2 rng_bit_generator rng_uniform chunked
-    layer_cau tag detach keep_shared index whole_batch probe
-    running_sum segment_sum""".split()  # noqa: SIM905
+_SEEN_THROUGH = (
+    traits.PLAIN_CALLS
+    | traits.IMPLEMENTED
+    | traits.names(
+        """axis_index check chunked composite cond custom_jvp_call custom_lin custom_linear_solve
+    custom_vjp_call empty2 linear_call platform_index remat2 remat_opt rng_bit_generator rng_uniform
+    while"""
+    )
 )
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 _EQUINOX_MASK = "select_if_vmap"
@@ -42,7 +44,7 @@ _EQUINOX_GATES = ("unvmap_any", "unvmap_all", "nonbatchable")
 def is_opaque(eqn: core.JaxprEqn) -> bool:
     """Whether the cutter knows nothing of how this equation's primitive treats its rows."""
     name = known.rule_name(eqn)
-    if name in ("rowwise", *foreign.EQUINOX_REDUCTIONS):
+    if name in ("rowwise", *foreign.EQUINOX_REDUCTIONS) or _is_kernel(eqn):
         return True
     is_known = (
         name in _SEEN_THROUGH
@@ -51,6 +53,11 @@ def is_opaque(eqn: core.JaxprEqn) -> bool:
         or name in RULES
     )
     return not (is_known or axis_names(eqn))
+
+
+def _is_kernel(eqn: core.JaxprEqn) -> bool:
+    """Its own ways cover less than a chunked map's promise does."""
+    return known.name_of(eqn) in traits.KERNELS and eqn.primitive not in foreign.RULES
 
 
 def has_opaque_code(eqn: core.JaxprEqn) -> bool:

@@ -14,17 +14,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.program import Form, Program, Step, Total, Var
-from jaxcau.interpreters.graph.costs import VIEWS
-from jaxcau.interpreters.graph.memory import Buffer, Operation, Profile, bytes_inside
+from jaxcau.interpreters.graph.memory import Activity, Buffer, Profile, bytes_inside
 from jaxcau.interpreters.plan.schedule import PlannedPass, Schedule
 from jaxcau.interpreters.plan.windows import rows_in
 from jaxcau.interpreters.ways.chunks import OWN, Cut
-from jaxcau.jaxprs import compat
+from jaxcau.jaxprs import compat, traits
 
 Item = Step | PlannedPass
 
 
-class Stacked(NamedTuple):
+class StoredRows(NamedTuple):
     """Stands for the buffer in which passes store the chunks of `var`."""
 
     var: Var
@@ -78,26 +77,26 @@ class Footprint:
         return self.around[pass_] + self.states[pass_] * pass_.rows.num_chunks(size)
 
     def alive_during(self, item: Item) -> list[Buffer]:
-        """The largest first. A key is a `Var`, a `Stacked` one, or a `Total`."""
+        """The largest first. A key is a `Var`, a `StoredRows` one, or a `Total`."""
         number = self.schedule.items.index(item)
         alive = (b for b in self._profile.buffers if b.first <= number <= b.last)
         return sorted(alive, key=lambda buffer: -buffer.size)
 
-    def _operations(self) -> Iterator[Operation]:
+    def _operations(self) -> Iterator[Activity]:
         results = set(self.schedule.program.outputs)
         started: set[Total] = set()
         stacks: dict[Hashable, Hashable] = {}
         notes: collections.Counter[Hashable] = collections.Counter()
         for item in self.schedule.items:
             if isinstance(item, Total):  # Its outputs take the place of what was added up.
-                yield Operation(None, item.inputs, {}, continues=dict.fromkeys(item.outputs, item))
+                yield Activity(None, item.inputs, {}, continues=dict.fromkeys(item.outputs, item))
                 continue
             if isinstance(item, Step):
-                yield Operation(item.node, item.inputs, {x: x.local_bytes for x in item.outputs})
+                yield Activity(item.node, item.inputs, {x: x.local_bytes for x in item.outputs})
                 continue
             reads: list[Hashable] = [*_really_shared(item), *(var for var, _ in item.sliced)]
             reads += [stacks[var] for var in (*item.recalled, *reads) if var in stacks]
-            stacks |= {var: Stacked(var) for var in item.kept_whole}
+            stacks |= {var: StoredRows(var) for var in item.kept_whole}
             made: dict[Hashable, float] = {
                 stacks[var] if var in item.kept_whole else var: var.local_bytes
                 for var in item.written
@@ -114,11 +113,11 @@ class Footprint:
                 elif var in taken_over:
                     stacks[var] = taken_over[var]
                 else:
-                    stacks[var] = Stacked(var)
+                    stacks[var] = StoredRows(var)
                     made[stacks[var]] = var.local_bytes
             self.states[item] = notes[item.rows]
             notes[item.rows] -= sum(var.value.nbytes for var in item.freed if not var.cut)
-            yield Operation(None, reads, made)
+            yield Activity(None, reads, made)
 
 
 def _really_shared(pass_: PlannedPass) -> list[Var]:
@@ -157,7 +156,7 @@ def _bytes_prepared(pass_: PlannedPass) -> float:
     for number, step in enumerate(pass_.steps if pass_.prepared else ()):
         for var in filter(pass_.prepared.get, step.inputs):
             spans[var].append(number)
-    copies = [x for x in spans if any(s.node.name not in VIEWS for s in pass_.prepared[x])]
+    copies = [x for x in spans if any(s.node.name not in traits.VIEWS for s in pass_.prepared[x])]
     starts = (spans[var][0] for var in copies)
     return max(
         (
@@ -206,7 +205,7 @@ def _peak(
     def sizes(variables: Iterable[Var], share: float) -> dict[Hashable, float]:
         return {x: x.value.nbytes * share if x.cut and x in used else 0 for x in variables}
 
-    def operation(step: Step) -> Operation:
+    def operation(step: Step) -> Activity:
         share, node = share_of(step), step.node
         if step.rows and not step.is_helper and (not node.bodies or node.name == "chunked"):
             inside = [bytes_inside(node) * share]
@@ -214,9 +213,9 @@ def _peak(
             inside = [_peak_of_body(body, share) for body in step.inner]
         # XLA does not fuse through the masks and the shifts that neighbouring rows need.
         fusible = None if step.nears else node
-        return Operation(fusible, step.inputs, sizes(step.outputs, share), max(inside, default=0))
+        return Activity(fusible, step.inputs, sizes(step.outputs, share), max(inside, default=0))
 
-    return Profile([Operation(None, (), first), *map(operation, steps)]).peak
+    return Profile([Activity(None, (), first), *map(operation, steps)]).peak
 
 
 def _peak_of_body(body: Program, share: float) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.plan.condensing import condense
-from jaxcau.interpreters.plan.footprint import Footprint, Stacked
+from jaxcau.interpreters.plan.footprint import Footprint, StoredRows
 from jaxcau.interpreters.plan.schedule import Schedule, spell_out
 from jaxcau.interpreters.plan.stages import find_order
 from jaxcau.interpreters.plan.storage import Search, Storage
@@ -71,6 +71,6 @@ class Planner:
 
 
 def _is_unavoidable(buffer: Hashable) -> bool:
-    return not isinstance(buffer, Stacked) or bool(
+    return not isinstance(buffer, StoredRows) or bool(
         buffer.var.producer and buffer.var.producer.runs_once
     )

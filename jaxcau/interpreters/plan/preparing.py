@@ -13,12 +13,10 @@ for products, whose results `ties` takes to differ anyway, and by steps that can
 from collections.abc import Iterable, Sequence
 
 from jaxcau.interpreters.cuts.program import Form, Step, Total, Var
-from jaxcau.interpreters.cuts.ties import is_inexact
-from jaxcau.interpreters.graph.costs import VIEWS
-from jaxcau.jaxprs import known
+from jaxcau.interpreters.cuts.ties.finding import is_inexact
+from jaxcau.jaxprs import traits
 
-_MOVES = VIEWS - {"once", "optimization_barrier"}
-_MOVES |= {"concatenate", "rev", "slice", "split", "stack", "transpose", "unstack"}
+_MOVES = traits.VIEWS - {"once", "optimization_barrier"} | traits.REARRANGING
 _SMOOTH = frozenset({"add", "convert_element_type", "div", "mul", "neg", "sub"})
 _BITWISE = frozenset({"and", "or", "shift_left", "shift_right_arithmetic", "shift_right_logical"})
 # Narrower floats are so coarse that another rounding would be another number.
@@ -28,7 +26,7 @@ _MOST_STEPS = 16
 
 def find_prepared(steps: Sequence[Step], shared: Iterable[Var]) -> dict[Var, list[Step]]:
     """For those of `shared` that a pass with these `steps` makes itself, the steps in order."""
-    others = {x for step in steps if step.node.name not in known.PRODUCTS for x in step.inputs}
+    others = {x for step in steps if step.node.name not in traits.PRODUCTS for x in step.inputs}
     found = {var: _steps_behind(var) for var in shared if var not in others}
     return {var: own for var, own in found.items() if own}
 

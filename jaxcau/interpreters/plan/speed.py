@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.program import Form, Step
-from jaxcau.interpreters.graph.costs import VIEWS, Work, trips
+from jaxcau.interpreters.graph.costs import Work, trips
 from jaxcau.interpreters.plan.footprint import Footprint
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.ways.chunks import Rows
+from jaxcau.jaxprs import traits
 from jaxcau.jaxprs.surroundings import is_for_a_cpu
 
 
@@ -122,7 +123,7 @@ def _overhead_of(step: Step, machine: Machine) -> float:
     if step.inner:
         inner_steps = (inner for body in step.inner for inner in body.steps)
         return trips(step.node) * sum(_overhead_of(inner, machine) for inner in inner_steps)
-    if step.is_helper or step.node.name in VIEWS:
+    if step.is_helper or step.node.name in traits.VIEWS:
         return 0
     # Indexing touches only a few elements of a large operand.
     if step.node.name.startswith(("gather", "scatter")) or step.node.name.endswith("slice"):

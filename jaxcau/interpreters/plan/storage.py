@@ -65,6 +65,20 @@ class _Span(NamedTuple):
     last: int
 
 
+def _passes(start: int, end: int) -> int:
+    """The set of the passes from `start` up to `end`, as bits."""
+    return (1 << end) - (1 << start)
+
+
+def _first_of(members: int) -> int:
+    return _last_of(members & -members)
+
+
+def _last_of(members: int) -> int:
+    """-1 for the empty set."""
+    return members.bit_length() - 1
+
+
 class Search:
     """A plan that is changed one span at a time.
 
@@ -78,7 +92,7 @@ class Search:
         """`fixed` has, for each pass, the bytes that are in use whatever is stored."""
         self._problem, self._fixed, self._count = problem, list(fixed), len(problem.goals)
         self._sizes = [var.local_bytes if var else 0 for var in problem.vars]
-        self._alike = [(mask, self._sizes[mask.bit_length() - 1]) for mask in problem.alike]
+        self._alike = [(mask, self._sizes[_last_of(mask)]) for mask in problem.alike]
         self._alike_to = {bit: mask for mask in problem.alike for bit in bits_of(mask)}
         self._kept = [0] * (self._count + 1)
         self._runs = [_Run(0, 0, 0, 0)] * self._count
@@ -158,7 +172,7 @@ class Search:
         units, work, products, computed = self._problem.units, 0.0, 0.0, 0
         missing = needed & ~available
         while missing:
-            own_work, own_products, inputs, outputs = units[missing.bit_length() - 1]
+            own_work, own_products, inputs, outputs = units[_last_of(missing)]
             work += own_work
             products += own_products
             computed |= outputs
@@ -205,7 +219,7 @@ class Search:
         bit, first, last = span
         for p in range(first + 1, last + 1):
             self._kept[p] = self._kept[p] | 1 << bit if is_kept else self._kept[p] & ~(1 << bit)
-        starts = (1 << last + 1) - (1 << first + 1)
+        starts = _passes(first + 1, last + 1)
         self._kept_at[bit] = (
             self._kept_at[bit] | starts if is_kept else self._kept_at[bit] & ~starts
         )
@@ -216,14 +230,16 @@ class Search:
             self._refresh(p)
         for p in touched:
             while unread := self._kept[p] & ~self._kept[p + 1] & ~self._runs[p].read:
-                self._set(self._span_at(unread.bit_length() - 1, p), False)
+                self._set(self._span_at(_last_of(unread), p), False)
 
     def _span_at(self, bit: int, p: int) -> _Span:
         """The stretch around the start of pass `p` in which a kept value is not used."""
-        below = (1 << p) - 1
-        first = ((self._read_in[bit] | ~self._kept_at[bit]) & below).bit_length() - 1
-        later = (self._read_in[bit] | ~self._kept_at[bit] >> 1) >> p
-        return _Span(bit, first, p + (later & -later).bit_length() - 1)
+        read, kept = self._read_in[bit], self._kept_at[bit]
+        # It begins in the last pass before `p` that reads the value, or starts without it.
+        before = (read | ~kept) & _passes(0, p)
+        # It ends in the first pass from `p` on that reads the value, or does not hand it on.
+        after = (read | ~kept >> 1) & _passes(p, self._count + 1)
+        return _Span(bit, _last_of(before), _first_of(after))
 
     def _cost(self, span: _Span) -> float:
         """The work that is added if a value is not kept over `span`."""
@@ -303,9 +319,7 @@ class Search:
         problem, found = self._problem, []
         for p, run in enumerate(self._runs):
             for bit in bits_of(run.computed & problem.storable & ~self._kept[p]):
-                first = (
-                    (self._computed_in[bit] | self._kept_at[bit]) & (1 << p) - 1
-                ).bit_length() - 1
+                first = _last_of((self._computed_in[bit] | self._kept_at[bit]) & _passes(0, p))
                 span = _Span(bit, first, p)
                 if first >= 0 and (budget is None or self._fits(span, budget)):
                     saving = self._saving(bit, p) - _WORK_PER_STORED_BYTE * problem.sizes[bit]
@@ -326,8 +340,8 @@ class Search:
     def _is_open(self, span: _Span) -> bool:
         """Whether the value is still at hand in the first pass, and not kept in between."""
         bit, first, last = span
-        at_hand = (self._computed_in[bit] | self._kept_at[bit]) >> first & 1
-        return bool(at_hand) and not self._kept_at[bit] >> first + 1 & (1 << last - first) - 1
+        at_hand = (self._computed_in[bit] | self._kept_at[bit]) & _passes(first, first + 1)
+        return bool(at_hand) and not self._kept_at[bit] & _passes(first + 1, last + 1)
 
     def _fill(self, budget: float) -> None:
         """Use the room that is left."""

@@ -6,7 +6,7 @@ It knows nothing of the loop around it, so the compiled loop in `loops` and the 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -17,6 +17,7 @@ from jaxcau.interpreters.cuts.evaluating import Read, run_steps
 from jaxcau.interpreters.cuts.program import Step, Total, Var
 from jaxcau.interpreters.graph.flattening import graph_of_function
 from jaxcau.interpreters.graph.nodes import Graph
+from jaxcau.interpreters.plan.preparing import sources_of
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.windows import Windows
 from jaxcau.interpreters.run.copies import EqualCopies, first_seams
@@ -160,34 +161,24 @@ class ChunkWork:
         sliced = {own: own.form.merge(x) for own, x in zip(self.slices, inputs.sliced, strict=True)}
         outside: dict[tuple[Var, Cut | None], Array] = {own[:2]: x for own, x in sliced.items()}
         outside |= {(var, None): x for var, x in zip(pass_.shared, inputs.shared, strict=True)}
-        states = dict(zip(self.folded, inputs.states[:-1], strict=True))
+        chunk.states.update(zip(self.folded, inputs.states[:-1], strict=True))
         equal = EqualCopies(pass_, chunk, inputs.states[-1])
 
         def read_plain(var: Var, cut: Cut | None) -> Array:
             if (var, cut) in outside:
                 return outside[var, cut]
             if var in pass_.prepared:
-                made = dict[Var, Array]()
-                run_steps(
-                    pass_.prepared[var],
-                    None,
-                    made,
-                    lambda x, _: made[x] if x in made else outside[x, None],
-                    {},
-                )
-                return made[var]
+                return _prepared(var, pass_.prepared[var], outside)
             return arrays.get(var, var.value.constant)
 
         read: Read = read_plain
         if pass_.is_plain:
-            run_steps(pass_.steps, chunk, arrays, read, states)
+            run_steps(pass_.steps, chunk, arrays, read)
         else:
             sources = {(var, var.cut): {OWN: x} for var, x in arrays.items() if var.cut}
             for (var, cut, window), x in sliced.items():
                 sources.setdefault((var, cut), {})[window] = x
-            read = run_on_windows(
-                pass_.steps, self._windows, chunk, sources, read, arrays, states, equal
-            )
+            read = run_on_windows(pass_.steps, self._windows, chunk, sources, read, arrays, equal)
         parts: dict[Total, Sequence[Array]] = {}
         for total, term in pass_.terms:
             if not total.start:
@@ -198,8 +189,17 @@ class ChunkWork:
             [var.cut.split(in_memory(read(var, var.cut))) for var in pass_.written if var.cut],
             [jax.tree.map(in_memory, read(var, var.cut)) for var in pass_.stored],
             list(parts.values()),
-            [*states.values(), equal.for_the_next()],
+            [*chunk.states.values(), equal.for_the_next()],
         )
+
+
+def _prepared(
+    var: Var, steps: list[Step], outside: Mapping[tuple[Var, Cut | None], Array]
+) -> Array:
+    """It is made anew for each reader, where that needs it. XLA merges the copies."""
+    made = {source: outside[source, None] for source in sources_of(steps)}
+    run_steps(steps, None, made, lambda own, _: made[own])
+    return made[var]
 
 
 def graph_of_chunk(pass_: PlannedPass, size: int) -> Graph:

@@ -1,7 +1,7 @@
 """Gives the same bits to all the copies of a row, which XLA may have rounded apart.
 
 The first copy counts. Others may be in a second window of the same chunk, or in the next chunk:
-see `cuts/seams`. What one chunk hands to the next is a flat list, with two arrays for each of
+see `cuts/ties/seams`. What one chunk hands to the next is a flat list, with two arrays for each of
 `PlannedPass.seams`: the rows, and for each of them whether it has been computed.
 """
 

@@ -13,7 +13,7 @@ that have run, and their parts have been added to the totals.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,8 +55,9 @@ class _Carry(NamedTuple):
     """A buffer with room for all the rows, for each of `PlannedPass.written`."""
     stored: list[Stored]
     """A stack with room for all the full chunks, for each of `PlannedPass.stored`."""
-    totals: list[list[Parts]]
-    """The state of an `Accumulator`, for each of `ChunkWork.combined`."""
+    totals: list[Any]
+    """For each of `ChunkWork.combined`: its `Parts` so far, or None before the first. Inside the
+    loop it is the state of its `Accumulator`."""
     states: list[Parts]
     """The state of each of `ChunkWork.folded`, and then the seams."""
     fetched: Fetched
@@ -105,11 +106,8 @@ class _Loop:
             for aval, cut in zip(types.written, self._written_cuts, strict=True)
         ]
         # A sum may have terms from earlier passes. On one device the loop goes on from them, and
-        # on a mesh `_finish` adds them. An empty list stands for a total with nothing in it yet.
-        totals: list[list[Parts]] = []
-        for total in work.combined:
-            so_far = None if self.shards.names else arrays.totals.pop(total, None)
-            totals.append([so_far] if so_far else [])
+        # on a mesh `_finish` adds them.
+        totals = [None if self.shards.names else arrays.totals.pop(x, None) for x in work.combined]
         carry = _Carry(written=written, stored=[], totals=totals, states=states, fetched={})
 
         is_ordered = pass_.reverse is False or any(step.node.has_effects for step in pass_.steps)
@@ -193,8 +191,8 @@ class _Loop:
             outputs = self.on_chunk(self.remainder, self._start(self.count), inputs)
             if self.pass_.least_last:
                 outputs = self._with_last_device(outputs, inputs)
-        totals: list[list[Parts]] = [
-            [merge(total.combined or SUMMED, self.shards, old[0], new) if old else new]
+        totals = [
+            merge(total.combined or SUMMED, self.shards, old, new) if old else new
             for total, old, new in zip(self.work.combined, carry.totals, outputs.parts, strict=True)
         ]
         self._report(done)
@@ -232,7 +230,7 @@ class _Loop:
             for total, old in zip(self.work.combined, carry.totals, strict=True)
         ]
         totals = [
-            accumulator.first_state(avals, old[0] if old else None)
+            accumulator.first_state(avals, old)
             for accumulator, avals, old in zip(accumulators, types.parts, carry.totals, strict=True)
         ]
         old_buffers = {new: self.recalled[old].full for old, new in self.reused.items()}
@@ -262,7 +260,8 @@ class _Loop:
             return jax.tree.map(lambda x, y: cast_like(x, jax.typeof(y)), new, old)
 
         first = carry._replace(stored=stored, totals=totals, fetched=fetch(stored, 0))
-        return lax.fori_loop(0, self.count, iterate, first)
+        last = lax.fori_loop(0, self.count, iterate, first)
+        return last._replace(totals=[state[0] for state in last.totals])
 
     def _report(self, done: Index) -> None:
         if self.bar:
@@ -304,7 +303,7 @@ class _Loop:
         for var in pass_.freed:
             del arrays.stored[var]
         arrays.stored.update(zip(pass_.stored, map(Stack, carry.stored, remainders), strict=True))
-        totals = [*(state[0] for state in carry.totals), *carry.states[:-1]]
+        totals = [*carry.totals, *carry.states[:-1]]
         for total, parts in zip([*self.work.combined, *self.work.folded], totals, strict=True):
             arrays.totals[total] = _across_devices(total, parts, shards, arrays.totals.get(total))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import Array
 
+from jaxcau.aliases import PyTree
 from jaxcau.interpreters.cuts.program import Step
 from jaxcau.interpreters.graph.flattening import graph_of_function
 from jaxcau.interpreters.graph.nodes import Graph
@@ -18,7 +19,6 @@ from jaxcau.interpreters.run.loops import run_pass
 from jaxcau.interpreters.run.whole_steps import Arrays, run_whole_steps
 from jaxcau.jaxprs.shardings import as_type
 from jaxcau.jaxprs.tracing import FlatFunction
-from jaxcau.pytrees import PyTree
 
 
 def run_plan(plan: Plan, arguments: Sequence[Array], progress: bool = False) -> list[Array]:

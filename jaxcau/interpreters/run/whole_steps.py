@@ -45,12 +45,12 @@ def run_whole_steps(
 
     for are_plain, group in itertools.groupby(steps, is_plain):
         if are_plain:
-            run_steps(list(group), None, arrays.whole, lambda var, _: arrays.whole_of(var), {})
+            run_steps(list(group), None, arrays.whole, lambda var, _: arrays.whole_of(var))
             continue
         for step in group:
             operands = list(map(arrays.whole_of, step.inputs))
             if isinstance(step, Total):
-                results = step.apply(arrays.totals.pop(step), *operands)
+                results = step.apply(None, *arrays.totals.pop(step), *operands)
             else:
                 results = _with_planned_bodies(step.node, bodies, operands)
             for var, x in zip(step.outputs, results, strict=True):

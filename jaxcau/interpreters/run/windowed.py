@@ -13,7 +13,7 @@ from typing import Any
 from jax import Array
 
 from jaxcau.interpreters.cuts.evaluating import Read, run_steps
-from jaxcau.interpreters.cuts.program import Step, Total, Var
+from jaxcau.interpreters.cuts.program import Step, Var
 from jaxcau.interpreters.plan.windows import Windows, rows_needed, wanted
 from jaxcau.interpreters.run.copies import EqualCopies, computed_once
 from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window
@@ -30,7 +30,6 @@ def run_on_windows(
     sources: Sources,
     read_plain: Read,
     arrays: dict[Var, Any],
-    states: dict[Total, Sequence[Array]],
     equal: EqualCopies,
 ) -> Read:
     """As `run_steps`. Returns a function that reads the chunk's own rows of a value."""
@@ -75,7 +74,7 @@ def run_on_windows(
                 copies.setdefault(var, {})[window] = copy
             own = functools.partial(apply, step, window)
             spread.append(dataclasses.replace(step, inputs=inputs, outputs=outputs, apply=own))
-    run_steps(spread, chunk, arrays, read, states)
+    run_steps(spread, chunk, arrays, read)
     return lambda var, cut: read(operand(var, cut, windows.own(cut)), cut)
 
 

@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 
 from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.way import Near, other_axes, replaced
-from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs import compat, traits
 from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
 from jaxcau.primitives.reductions import accumulator_dtype
 from jaxcau.primitives.shards import Shards
@@ -30,7 +30,7 @@ from jaxcau.primitives.shards import Shards
 # The batching rules of these primitives hide the axis of the devices from XLA's partitioner, which
 # would then gather every chunk onto every device.
 _MIXED_BY_VMAP = {"conv_general_dilated", "ragged_dot_general", "top_k", "approx_top_k", "fft"}
-_MIXED_BY_VMAP |= {"ffi_call", *known.FUSED_ATTENTION}
+_MIXED_BY_VMAP |= {"ffi_call", *traits.FUSED_ATTENTION}
 
 
 def largest_position() -> int:
@@ -126,7 +126,7 @@ class Cut(NamedTuple):
 
     @classmethod
     def all_in(cls, rows: Rows) -> "Cut":
-        """For a small value, of which each chunk along `rows` has all. See `cuts/edges`."""
+        """For a small value, of which each chunk along `rows` has all. See `cuts/options/edges`."""
         return cls(0, rows, extra=-rows.length)
 
     @property
@@ -262,6 +262,8 @@ class Chunk:
     swept: dict[Hashable, Sequence[Array]] = dataclasses.field(default_factory=dict, compare=False)
     """The results of each step with a carry that has run on this chunk, so that a replay of the
     step in the same pass need not compute them again."""
+    states: dict[Hashable, Sequence[Array]] = dataclasses.field(default_factory=dict, compare=False)
+    """Of each total that a step updates itself: as the chunk before left it, and then this one."""
     window: Window = OWN
 
     def at(self, window: Window) -> "Chunk":

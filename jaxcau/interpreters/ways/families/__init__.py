@@ -7,7 +7,7 @@ A rule takes a `Node` and returns its `Way`s. This is all that `transpose` needs
         return (Way([source], [axis]) for axis, source in enumerate(node.params["permutation"]))
 
 Start with `elementwise` and `products`. Control flow is not here, since its ways depend on its
-body: see `cuts/control_flow`.
+body: see `cuts/control/through`.
 """
 
 from collections.abc import Iterable

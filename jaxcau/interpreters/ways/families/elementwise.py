@@ -7,11 +7,11 @@ from jax import Array
 from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Piece
 from jaxcau.interpreters.ways.way import Way, rule_for, same_axis
-from jaxcau.jaxprs import known
+from jaxcau.jaxprs import traits
 from jaxcau.jaxprs.shardings import in_memory
 
 
-@rule_for(*known.ELEMENTWISE)
+@rule_for(*traits.ELEMENTWISE)
 def elementwise(node: Node) -> Iterable[Way]:
     """An operand that is broadcast along the axis is read whole."""
     shape = node.outputs[0].shape

@@ -16,11 +16,11 @@ from jaxcau.interpreters.graph.nodes import Node
 from jaxcau.interpreters.ways.chunks import Piece
 from jaxcau.interpreters.ways.families.reductions import widened
 from jaxcau.interpreters.ways.way import SUMMED, Way, replaced, rule_for
-from jaxcau.jaxprs import compat, known
+from jaxcau.jaxprs import compat, known, traits
 from jaxcau.jaxprs.shardings import with_length
 
 
-@rule_for(*known.FUSED_ATTENTION)
+@rule_for(*traits.FUSED_ATTENTION)
 def cudnn_attention(node: Node) -> Iterable[Way]:
     """Along the batch, unless dropout, packing, paging or a function of the scores ties it up."""
     query, _, _, bias, *_ = node.inputs
