@@ -9,6 +9,7 @@ from importlib.metadata import version
 import jax
 
 SUITES = (
+    "overview",
     "whole_batch",
     "no_axis",
     "loops",

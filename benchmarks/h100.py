@@ -5,52 +5,19 @@ import functools
 import math
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 
 import jaxcau
-from benchmarks import models, programs
+from benchmarks import overview, programs
 from benchmarks.counting import count_products
 from benchmarks.described import GIB, mesh_of_eight, placed, total_bytes
-from benchmarks.measuring import MIB, Compiled
-from jaxcau.interpreters.fit import limit
+from benchmarks.measuring import Compiled
 from jaxcau.interpreters.graph.costs import work_of_graph
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.jaxprs import traits
-
-partial = functools.partial
-
-
-def resnet() -> programs.Program:
-    model = jax.eval_shape(models.resnet)
-    return models.training_step(), (model, programs.shape(4096, 32, 32, 3))
-
-
-# Each has a limit in MiB, and says whether it has a version by hand, and products to count.
-PROGRAMS: list[tuple[str, Callable[..., programs.Program], int, bool, bool]] = [
-    ("`two_lengths`", programs.two_lengths, 128, True, True),
-    ("`sampler`", programs.sampler, 32, False, True),
-    ("`pairs`", programs.pairs, 256, True, True),
-    ("`rollout`", programs.rollout, 64, True, False),
-    ("`bodies`", programs.bodies, 24, True, False),
-    ("`gaussian_process`", programs.gaussian_process, 16, True, False),
-    ("`hidden_markov`", programs.hidden_markov, 8, True, True),
-    ("`spectral_chain`", programs.spectral_chain, 1100, True, True),
-    ("`stencil`", programs.stencil, 128, False, False),
-    ("`u_net`", programs.u_net, 1536, True, True),
-    ("`decoder`", programs.decoder, 1536, True, True),
-    (
-        "unrolled",
-        partial(programs.decoder, batch=8, tokens=8192, layers=4, scan=False),
-        928,
-        True,
-        True,
-    ),
-    ("ResNet-18, 4,096 images", resnet, 4096, False, True),
-]
 
 
 def row(*cells: Any) -> str:
@@ -62,27 +29,8 @@ def table(*columns: str) -> str:
 
 
 def each_program() -> Iterator[str]:
-    yield table("Program", "Whole", "Limit", "Ours", "Work", "Model / count", "By hand", "Its work")
-    for title, build, mib, has_version_by_hand, has_products in PROGRAMS:
-        f, shapes = build()
-        whole, plans = Compiled.of(f, *placed(shapes)), []
-
-        def figures(g: Any, whole: Compiled = whole, is_counted: bool = has_products) -> list[str]:
-            own = Compiled.of(g, *whole.args)
-            work = f"{own.products / whole.products:.2f}" if is_counted else "–"
-            return [f"{own.memory / MIB:,.1f}", work]
-
-        def recording(*args: Any, plans: list[Any] = plans, choose: Any = limit.choose_plan) -> Any:
-            plans.append(choose(*args))
-            return plans[-1]
-
-        with mock.patch.object(limit, "choose_plan", recording):
-            ours = figures(jaxcau.chunked(f, "auto", memory_limit=mib * MIB))
-        plan = plans[-1][1]
-        model = f"{plan.nbytes / MIB / float(ours[0].replace(',', '')):.2f}" if plan else "whole"
-        by_hand = figures(build(by_hand=True)[0]) if has_version_by_hand else ["", ""]
-        yield row(title, f"{whole.memory / MIB:,.0f}", f"{mib:,}", *ours, model, *by_hand)
-        jax.clear_caches()
+    yield table(*overview.COLUMNS)
+    yield from overview.run(placed)
 
 
 def launches_and_bytes(text: str) -> tuple[int, int]:
@@ -108,8 +56,11 @@ def kernels() -> Iterator[str]:
         ("`two_lengths`", programs.two_lengths),
         ("`pairs`", programs.pairs),
         ("`stencil`", programs.stencil),
-        ("`decoder`, unrolled", partial(programs.decoder, tokens=2048, layers=4, scan=False)),
-        ("ResNet-18", resnet),
+        (
+            "`decoder`, unrolled",
+            functools.partial(programs.decoder, tokens=2048, layers=4, scan=False),
+        ),
+        ("ResNet-18", overview.resnet),
     ):
         f, shapes = build()
         graph = flatten(jax.make_jaxpr(f)(*shapes), is_final=True)
@@ -159,7 +110,8 @@ def long_contexts() -> Iterator[str]:
         yield long_context(tokens, devices)
 
 
-LONGEST = (393_216, 1), (524_288, 8)
+# On each side of the longest that fits: tokens and devices.
+LONGEST = (294_912, 1), (327_680, 1), (1_048_576, 8), (1_310_720, 8)
 SUITES = {"programs": each_program, "kernels": kernels, "long_contexts": long_contexts}
 
 if __name__ == "__main__":

@@ -4,12 +4,10 @@ A CPU would need many minutes for one step at full size, so there the times are 
 network. Memory and work need only the compiler.
 """
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxcau
@@ -20,8 +18,6 @@ from benchmarks.whole_batch import integers
 TITLE = "Under a memory limit"
 SHARES = {"40%": 2.5, "1/4": 4, "1/7": 7, "1/10": 10, "1/15": 15}
 TIMED = (16, 512) if ON_CPU else (64, 4096)
-
-Point = tuple[float, float]
 
 
 def limited(step: Any, limit: float) -> Any:
@@ -47,51 +43,30 @@ def described(name: str) -> str:
     return "a checkpoint on each block" if name == "checkpoint" else f"a limit of {name}"
 
 
-def work_at_full_size(points: dict[str, Point]) -> Iterator[Row]:
+def work_at_full_size() -> Iterator[Row]:
     compiled = contestants(64, shapes_for(models.ResNet(), 4096))
     whole = compiled["whole"]
-    points |= {
-        n: (c.memory / whole.memory, c.products / whole.products) for n, c in compiled.items()
-    }
     for name in list(compiled)[1:]:
         source = f"{compiled[name].memory / MIB:,.0f} / {whole.memory / MIB:,.0f} MiB"
-        yield Row(f"ResNet-18, batch 4,096, {described(name)}: work", points[name][1], source)
+        work = compiled[name].products / whole.products
+        yield Row(f"ResNet-18, batch 4,096, {described(name)}: work", work, source)
 
 
-def time_at_a_smaller_size(points: dict[str, Point]) -> Iterator[Row]:
+def time_at_a_smaller_size() -> Iterator[Row]:
     width, count = TIMED
     rows = normal(count, 32, 32, 3), integers(10, count)
     compiled = contestants(
         width, (jax.jit(models.ResNet(width).init)(models.KEY, rows[0][:1]), rows, models.KEY)
     )
     whole, times = compiled["whole"], race(compiled, 3)
-    points |= {n: (c.memory / whole.memory, times[n] / times["whole"]) for n, c in compiled.items()}
     for name in list(compiled)[1:]:
         source = f"{duration(times[name])} / {duration(times['whole'])}; "
         source += f"{compiled[name].memory / MIB:,.0f} / {whole.memory / MIB:,.0f} MiB"
-        yield Row(f"Width {width}, batch {count}, {described(name)}: time", points[name][1], source)
+        ratio = times[name] / times["whole"]
+        yield Row(f"Width {width}, batch {count}, {described(name)}: time", ratio, source)
     yield time_ratio("A limit of 1/4, against the checkpoints", times["1/4"], times["checkpoint"])
 
 
-def plot(panels: dict[str, dict[str, Point]], path: str) -> None:
-    figure, all_axes = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
-    for axes, (title, points) in zip(all_axes, panels.items(), strict=True):
-        axes.plot(*zip(*(points[name] for name in SHARES), strict=True), "o-", label="chunked")
-        axes.plot(*points["checkpoint"], "s", label="jax.checkpoint on each block")
-        axes.plot(*points["whole"], "D", label="whole")
-        axes.set(xscale="log", xlabel="temporary memory / whole", title=title, ylim=0)
-        axes.set_xticks([0.05, 0.1, 0.2, 0.4, 1], ["1/20", "1/10", "1/5", "2/5", "1"])
-        axes.minorticks_off()
-        axes.grid(alpha=0.3)
-    all_axes[0].legend()
-    figure.savefig(path, dpi=100)
-
-
 def run() -> Iterator[Row]:
-    work: dict[str, Point] = {}
-    times: dict[str, Point] = {}
-    yield from work_at_full_size(work)
-    yield from time_at_a_smaller_size(times)
-    if path := os.environ.get("JAXCAU_PLOT"):
-        title = "Time / whole: width {}, batch {}".format(*TIMED)
-        plot({"Work / whole: ResNet-18, batch 4,096": work, title: times}, path)
+    yield from work_at_full_size()
+    yield from time_at_a_smaller_size()
