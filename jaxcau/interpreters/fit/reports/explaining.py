@@ -33,11 +33,12 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: Coun
     sizes = [size for own in plan.all_plans() for rows, size in own.sizes.items() if rows.is_named]
     is_plain = len(axes) == 1 and min(axes).is_named and bool(sizes or chunking.chunk_size)
     count = len(plan.schedule.passes)
+    passes = {0: "", 1: "1 pass, "}.get(count, f"{count} passes, ")
     work = plan.work.total / max(work_of_graph(graph).total, 1)
     heading = f"{named} in chunks of {chunking.chunk_size or sizes[0]}" if is_plain else _axes(plan)
     lines = [
         f"{chunking.name}: {heading}",
-        f"{count} {'pass' if count == 1 else 'passes'}, {work:.1f} times the work of one, "
+        f"{passes}{work:.1f} times the work of one, "
         f"in about {_memory(measured or Count(plan.nbytes))}",
         *_describe_passes(plan, noun, is_plain),
     ]
@@ -78,7 +79,8 @@ def _along(pass_: PlannedPass, size: int) -> str:
     ]
     text = _rows_in_chunks(pass_.rows, size)
     if not made + read:
-        return f"along {text}"
+        node = pass_.steps[0].node
+        return f"along {node.title} at {node.user_line()}: {text}"
     var, cut, step = max(made + read, key=lambda found: found[0].value.nbytes)
     return f"along axis {cut.axis} of {var.value} at {step.node.user_line()}: {text}"
 
@@ -105,7 +107,7 @@ def _describe_passes(plan: Plan, noun: str, is_plain: bool) -> Iterator[str]:
                 yield "  cuts each chunk again:"
                 yield from (f"    {line}" for line in _describe_passes(recut.plan, "row", False))
         elif plan.has_plans_in(item):
-            yield f"on the whole batch: {item.node.title} at {item.node.user_line()}"
+            yield f"on whole arrays: {item.node.title} at {item.node.user_line()}"
             for body in (plan.bodies[body] for body in item.bodies if body in plan.bodies):
                 yield from (f"  {line}" for line in _describe_passes(body, noun, is_plain))
 
