@@ -5,6 +5,8 @@
     operands       what every operation uses
     operations     one for each family of primitive
     higher_order   custom rules, control flow, effects and maps
+    long_axes      new axes, loops in loops, and neighbouring rows
+    edges          the edges of dtypes and domains, settings, and namesakes
     programs       a program as plain data, and its function
     strategies     draws a program
     tools          runs its function in chunks

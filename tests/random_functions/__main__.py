@@ -12,7 +12,7 @@ import conftest  # noqa: F401  (the devices, and quick compilation)
 
 from .checking import shrink
 from .programs import Program
-from .strategies import TOOLS, distinct_programs
+from .strategies import TOOLS, endless_programs
 from .worker import Worker
 
 
@@ -20,7 +20,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m tests.random_functions", description=__doc__)
     parser.add_argument("--programs", type=int, default=10_000, help="how many that JAX accepts")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tool", choices=TOOLS, help="only this way to run in chunks")
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS, help="only these ways")
     parser.add_argument("--no-shrink", action="store_true", help="print failures as they are")
     parser.add_argument("--verbose", action="store_true", help="print every program's verdict")
     parser.add_argument("--replay", type=ast.literal_eval, help="run this one program instead")
@@ -29,13 +29,14 @@ def parse_arguments():
 
 def main():
     options, worker = parse_arguments(), Worker()
-    programs = distinct_programs(options.seed, options.tool)
+    programs = endless_programs(options.seed, options.tools)
     counts, by_tool = collections.Counter(), collections.Counter()
     for program in [Program(*options.replay)] if options.replay else programs:
         start = time.monotonic()
         verdict = worker.check(program)
         counts[verdict.outcome] += 1
-        by_tool[program.tool] += verdict.outcome == "agrees"
+        if verdict.outcome == "agrees":
+            by_tool.update([program.tool, *["optimised"] * program.optimised])
         if options.verbose:
             seconds, remark = time.monotonic() - start, verdict.details[-80:]
             print(f"{verdict.outcome}\t{seconds:.2f}\t{tuple(program)}\t{remark!r}", flush=True)
@@ -49,6 +50,7 @@ def main():
         if counts.total() - counts["JAX refuses"] >= options.programs:
             break
     print(f"JAX {jax.__version__}, seed {options.seed}: {dict(counts)}\nAgreeing: {dict(by_tool)}")
+    print(f"In a tight room: {dict(worker.seen)}")
     return bool(counts["fails"])
 
 

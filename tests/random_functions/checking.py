@@ -29,29 +29,35 @@ AGREES = Verdict("agrees")
 
 
 @contextlib.contextmanager
-def _in_precision(dtype):
+def _configured(program):
     """`jax.enable_x64` is for one thread, and callbacks may run on others."""
-    before = jax.config.jax_enable_x64
-    jax.config.update("jax_enable_x64", dtype == "float64")
+    new = {
+        "jax_enable_x64": program.dtype == "float64",
+        "jax_disable_most_optimizations": not program.optimised,
+    }
+    old = {name: jax.config.values[name] for name in new}
     try:
+        for name, value in new.items():
+            jax.config.update(name, value)
         yield
     finally:
-        jax.config.update("jax_enable_x64", before)
+        for name, value in old.items():
+            jax.config.update(name, value)
 
 
 def check(program):
-    with _in_precision(program.dtype), warnings.catch_warnings(action="error"):
+    with _configured(program), warnings.catch_warnings(action="error"):
         warnings.simplefilter("ignore", jaxcau.WholeBatchWarning)
         if program.tool == "memory":
             return _check_memory(program)
-        can_be_interpreted = program.rows < 10 and program.tool not in MESHES
-        if can_be_interpreted and not program.compiles:
-            verdict = _check_results(program, run_interpreted)
+        if program.rows < 20 and program.tool not in MESHES:
+            run = run_compiled if program.compiles else run_interpreted
+            verdict = _check_results(program, run, run_interpreted)
             # The interpreter lacks a few operations and rounds in its own way, so XLA has the last
             # word.
             if verdict.outcome != "fails" and "interpreter" not in verdict.details:
                 return verdict
-        return _check_results(program, run_compiled)
+        return _check_results(program, run_compiled, run_compiled)
 
 
 def _failure(error):
@@ -115,14 +121,14 @@ def _are_close(program, actual, expected):
     )
 
 
-def _check_results(program, run):
+def _check_results(program, run, run_whole):
     f, args = function_of(program), arguments(program)
     reference = jax.jit(transformed(f, program.outside))
     try:
         if program.tool in MESHES:
             with placed(program, *args) as sharded:
                 reference.lower(*sharded).compile()
-        expected = _observed(program, run, reference, *args)
+        expected = _observed(program, run_whole, reference, *args)
     except Exception as error:
         return _refusal(error)
     try:
@@ -132,7 +138,9 @@ def _check_results(program, run):
         return Verdict("documented error") if _is_documented(error, program) else _failure(error)
     if _are_close(program, actual, expected):
         return AGREES
-    if run is run_compiled and (excuse := _excuse(program, reference, args, actual, expected)):
+    if run_whole is run_compiled and (
+        excuse := _excuse(program, reference, args, actual, expected)
+    ):
         return Verdict(excuse)
     return Verdict("fails", f"Another number:\n{actual}\nwhere the function gives\n{expected}")
 

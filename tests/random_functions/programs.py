@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import higher_order, operations  # noqa: F401  (they register themselves)
+from . import edges, higher_order, long_axes, operations  # noqa: F401  (they register themselves)
 from .operands import OPERATIONS
 
 
@@ -29,6 +29,8 @@ class Program(NamedTuple):
     dtype: str = "float64"
     compiles: bool = True
     """False lets StableHLO's interpreter run it, which takes a fraction of the time."""
+    optimised: bool = False
+    """Whether XLA optimises it, as it does for users. Faults of rounding show only then."""
 
     @property
     def rows(self):

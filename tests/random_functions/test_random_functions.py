@@ -11,7 +11,7 @@ import jaxcau
 from . import tools
 from .checking import AGREES, check
 from .programs import Program
-from .strategies import TOOLS, distinct_programs
+from .strategies import TOOLS, endless_programs
 
 # As the search prints them.
 SHRUNK = {
@@ -68,7 +68,7 @@ def test_a_shrunk_program_agrees(name):
 @pytest.mark.parametrize("tool", TOOLS)
 def test_random_programs_agree(tool):
     outcomes = []
-    for program in islice(distinct_programs(0, tool), 12):
+    for program in islice(endless_programs(0, [tool]), 12):
         verdict = check(program)
         assert verdict.outcome != "fails", f"{tuple(program)}\n{verdict.details}"
         outcomes.append(verdict)

@@ -1,7 +1,9 @@
 """Checking programs in a process of their own, so that a search outlives a crash or a hang."""
 
+import collections
 import faulthandler
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -10,6 +12,7 @@ import jax
 import conftest  # noqa: F401  (the devices, and quick compilation)
 
 from .checking import Verdict, check
+from .tools import SEEN
 
 # Each compiled program holds memory mappings, of which a process may have only so many.
 PROGRAMS_PER_PROCESS = 150
@@ -18,27 +21,34 @@ MOST_SECONDS = 300
 
 def _check_in_time(program):
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
-    return check(program)
+    SEEN.clear()
+    return check(program), SEEN
 
 
-def _start():
+def _start(is_optimised):
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(1, context, _configure, max_tasks_per_child=PROGRAMS_PER_PROCESS)
+    options = {"max_tasks_per_child": PROGRAMS_PER_PROCESS}
+    return ProcessPoolExecutor(1, context, _configure, [is_optimised], **options)
 
 
-def _configure():
+def _configure(is_optimised):
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    if is_optimised:  # XLA reads the flags for quick compilation only once.
+        os.environ["XLA_FLAGS"] = ""
 
 
 class Worker:
     def __init__(self):
-        self._pool = _start()
+        self._pools = {flag: _start(flag) for flag in (False, True)}
+        self.seen = collections.Counter()
 
     def check(self, program):
         try:
-            return self._pool.submit(_check_in_time, program).result()
+            verdict, seen = self._pools[program.optimised].submit(_check_in_time, program).result()
         except BrokenProcessPool:
-            self._pool = _start()
-        if program.compiles:
-            return Verdict("fails", f"The process crashed, or took over {MOST_SECONDS} s.")
-        return self.check(program._replace(compiles=True))  # The interpreter aborts on a few.
+            self._pools[program.optimised] = _start(program.optimised)
+            if program.compiles:
+                return Verdict("fails", f"The process crashed, or took over {MOST_SECONDS} s.")
+            return self.check(program._replace(compiles=True))  # The interpreter aborts on a few.
+        self.seen += seen
+        return verdict
