@@ -1,5 +1,6 @@
 """Any JAX function in the memory that you name, and stateful layers under any batching."""
 
+from jaxcau.interpreters.fit.reports.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.reports.whole_arrays import WholeBatchWarning
 from jaxcau.layers.fields import carry, state, static
 from jaxcau.layers.layer import DroppedUpdateWarning, Layer
@@ -46,6 +47,7 @@ __all__ = [
     "BatchApply",
     "DroppedUpdateWarning",
     "Layer",
+    "NoPlanFitsError",
     "ObjectStack",
     "WholeBatchWarning",
     "apply_chunked",

@@ -5,7 +5,7 @@
   rule gets an `Axis` and asks `is_batch_axis`.
 - A way to cut a primitive into chunks: `register_cuts`, with a rule that returns `Way`s.
 
-The manual's page on internals has a worked example of each.
+docs/inside-layers.md and docs/inside-chunked.md have a worked example of each.
 """
 
 import functools

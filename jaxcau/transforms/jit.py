@@ -68,6 +68,11 @@ def jit(
         options: Those of `jax.jit`.
     """
     check_callable("jit", f)
+    if "memory_limit" in options:
+        raise TypeError(
+            "jaxcau.jit takes memory=, which counts the arguments and results too. "
+            "memory_limit= is an argument of jaxcau.chunked."
+        )
     return Jitted(f, check_limit("memory", memory), progress, options)
 
 

@@ -8,23 +8,23 @@ from .programs import TRANSFORMATIONS, Program
 from .tools import MESHES
 
 TOOLS = {
-    "any room": 46,
-    "chunked": 14,
-    "any plan": 4,
-    "apply_chunked": 4,
-    "eager": 1,
-    "streamed": 5,
-    "auto mesh": 2,
-    "explicit mesh": 2,
-    "spread weights": 2,
+    "any room": 100,
+    "chunked": 40,
+    "any plan": 6,
+    "apply_chunked": 8,
+    "eager": 2,
+    "streamed": 8,
+    "auto mesh": 4,
+    "explicit mesh": 4,
+    "spread weights": 3,
     "limit": 1,
-    "auto with a limit": 4,
-    "the limit of a named axis": 3,
+    "auto with a limit": 5,
+    "the limit of a named axis": 4,
     "streamed with a limit": 2,
-    "jit": 4,
+    "jit": 5,
     "jit on an auto mesh": 2,
     "jit on an explicit mesh": 2,
-    "memory": 2,
+    "memory": 4,
 }
 # Under a limit a chunk must be much smaller than the batch, and for memory a row must show.
 ROWS = {tool: [60, 67] for tool in TOOLS if "limit" in tool or tool == "jit"}

@@ -72,7 +72,7 @@ def test_random_programs_agree(tool):
         verdict = check(program)
         assert verdict.outcome != "fails", f"{tuple(program)}\n{verdict.details}"
         outcomes.append(verdict)
-        if outcomes.count(AGREES) == 1 + TOOLS[tool] // 10:
+        if outcomes.count(AGREES) == 1 + TOOLS[tool] // 15:
             return
     pytest.fail(f"Too few programs were compared: {outcomes}")
 

@@ -177,7 +177,7 @@ def test_under_another_transformation_it_is_chunked(transform):
     [
         ({"memory": "lots"}, ValueError, "memory must be None, a positive number"),
         ({"progress": 1}, TypeError, "progress must be True or False"),
-        ({"memory_limit": 5}, TypeError, "memory_limit"),
+        ({"memory_limit": 5}, TypeError, "takes memory="),
     ],
 )
 def test_bad_options(options, error, message):

@@ -1,6 +1,7 @@
 """Each way that a rule offers gives what the uncut primitive gives, however the rows lie in it."""
 
 import functools
+import math
 from unittest import mock
 
 import jax
@@ -26,7 +27,10 @@ from jaxcau.primitives.shards import Shards
 
 def layouts(length, way):
     """`(outer, rows, inner, chunk size)`: the plain one, and one with the rows in the middle."""
-    if way.nears:  # These have a test of their own.
+    if way.nears:  # Another file tries these in many geometries.
+        inner = math.lcm(*(near.stride.denominator for near in way.nears if near))
+        if length >= 2 * inner:
+            yield 1, length // inner, inner, 2
         return
     if length > 1:
         yield 1, length, 1, 2 if length % 2 else 3 if length % 3 else length - 1

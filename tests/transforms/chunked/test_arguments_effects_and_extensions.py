@@ -245,6 +245,8 @@ def test_a_registered_rule_with_a_carry():
         (extend.Way([0], [1]), "all of one length"),
         (extend.Way([0], [0], lambda _, x: x), "must be a list of arrays"),
         (extend.Way([0], [0], lambda _, x: [x[:1]]), r"shape \(1, 4\) where \(3, 4\) was"),
+        (extend.Way([0], [0], lambda _, x: [x.astype("f2")]), "float16 where float32 was"),
+        (extend.Way([0], ["sum"]), r"no apply, the primitive returned shape \(3, 4\) where"),
         (extend.Way([0], [0], carry=extend.Carry(lambda _: [])), "needs an apply"),
         (extend.Way([0], [0], print, carry=extend.Carry(lambda _: 0)), "start must be a list"),
     ],
@@ -254,6 +256,18 @@ def test_a_bad_rule_is_named(way, message):
     extend.register_cuts(sine_p, lambda x: [way])
     with pytest.raises(ValueError, match=f"cutting sine.*{message}"):
         chunked(sine_p.bind, chunk_size=3)(X)
+
+
+def test_a_rule_that_returns_one_way_is_told_to_list_it():
+    sine_p = foreign("sine", jnp.sin)
+    extend.register_cuts(sine_p, lambda x: extend.Way([0], [0]))
+    with pytest.raises(TypeError, match="cutting sine must return a list"):
+        chunked(sine_p.bind, chunk_size=3)(X)
+
+
+def test_explain_gives_the_chunk_size_as_a_stride_rounds_it():
+    f = chunked(lambda x: jnp.tanh(x)[::4].sum(), chunk_size=5)
+    assert "1000 rows in chunks of 8" in jaxcau.explain(f, shaped(1000, 3))
 
 
 @pytest.mark.parametrize(

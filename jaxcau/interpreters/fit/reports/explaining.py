@@ -30,12 +30,11 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: Coun
         return f"{chunking.name}: {named if chunking.rows else 'all'} at once"
     # Rows that were guessed from the named ones need no mention of their own.
     axes = {rows.origin or rows for own in plan.all_plans() for rows in own.sizes}
-    sizes = [size for own in plan.all_plans() for rows, size in own.sizes.items() if rows.is_named]
-    is_plain = len(axes) == 1 and min(axes).is_named and bool(sizes or chunking.chunk_size)
+    is_plain = len(axes) == 1 and min(axes).is_named
     count = len(plan.schedule.passes)
     passes = {0: "", 1: "1 pass, "}.get(count, f"{count} passes, ")
     work = plan.work.total / max(work_of_graph(graph).total, 1)
-    heading = f"{named} in chunks of {chunking.chunk_size or sizes[0]}" if is_plain else _axes(plan)
+    heading = f"{named} in chunks of {_named_size(plan)}" if is_plain else _axes(plan)
     lines = [
         f"{chunking.name}: {heading}",
         f"{passes}{work:.1f} times the work of one, "
@@ -48,6 +47,13 @@ def describe(graph: Graph, plan: Plan | None, chunking: Chunking, measured: Coun
         size = show_bytes(sum(array.var.value.nbytes for array in rest))
         lines.append(f"holds whole {len(rest)} more that are no larger ({size} in all, at most)")
     return "\n  ".join(lines)
+
+
+def _named_size(plan: Plan) -> int:
+    """How many of the named rows a chunk has. Strides round the user's number up."""
+    sizes = [item for own in plan.all_plans() for item in own.sizes.items()]
+    rows, size = max(sizes, key=lambda item: item[0].is_named)
+    return round(size * (rows.origin or rows).length / rows.length)
 
 
 def _memory(count: Count) -> str:

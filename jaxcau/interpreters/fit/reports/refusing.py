@@ -22,7 +22,7 @@ Obstacle = tuple[float, str]
 
 
 class NoPlanFitsError(ValueError):
-    """Even the plan with the least memory exceeds `memory_limit`."""
+    """Even the plan with the least memory exceeds the limit. The message says why."""
 
     needed = 0
     """The least limit that was found to do."""
@@ -131,6 +131,8 @@ def _why_whole(node: Node) -> str:
         return f"each step of the {node.title} needs all of it"
     if not (known.rule_name(node.eqn) in known.PARAMETERS or list(ways_of(node))):
         return f"jaxcau has no rule for {node.title}; see jaxcau.extend.register_cuts"
+    if not list(ways_of(node)):
+        return f"{node.title} cannot be cut along any axis of these operands"
     return f"{node.title} cannot be cut along the same axis as what is around it"
 
 

@@ -40,9 +40,9 @@ def register_cuts(primitive: core.Primitive, rule: Callable[..., Iterable[Way]])
 
         register_cuts(row_sum_p, row_sum_ways)
 
-    The axes of each way are checked against the shapes. That its pieces give the right result is
-    taken on trust, so test it against the uncut primitive. Register the rule before the first call
-    that uses the primitive, since plans are cached.
+    The axes of each way are checked, and the types of its pieces. Their values are taken on trust,
+    so test them against the uncut primitive. Register the rule before the first call that uses the
+    primitive, since plans are cached.
 
     Args:
         primitive: A `jax.extend.core.Primitive`. On a mesh it is cut only if it has a batching
@@ -58,6 +58,11 @@ def register_cuts(primitive: core.Primitive, rule: Callable[..., Iterable[Way]])
 
     def checked(node: Node) -> list[Way]:
         ways = rule(*(value.aval for value in node.inputs), **node.params)
+        if not isinstance(ways, Iterable):
+            raise TypeError(
+                f"The rule for cutting {node.title} must return a list of Ways, even if there is "
+                f"only one or none, and not a {type(ways).__name__}."
+            )
         return [_checked(node, way) for way in ways]
 
     RULES[primitive] = checked
@@ -68,7 +73,8 @@ def _checked(node: Node, way: Way) -> Way:
 
     def fail(reason: str) -> ValueError:
         types = ", ".join(value.aval.str_short() for value in node.inputs)
-        return ValueError(f"The rule for cutting {node.title}({types}) gave {way!r}, but {reason}.")
+        shown = f"Way({way.operands}, {way.results}, ...)" if isinstance(way, Way) else repr(way)
+        return ValueError(f"The rule for cutting {node.title}({types}) gave {shown}, but {reason}.")
 
     if not isinstance(way, Way):
         raise fail("it must give instances of jaxcau.extend.Way")
@@ -90,7 +96,7 @@ def _checked(node: Node, way: Way) -> Way:
     def near(entry: Near, value: Value) -> Near:
         numbers = entry.axis, entry.low, entry.high
         if not all(isinstance(n, int | np.integer) for n in numbers) or entry.high < entry.low:
-            raise fail(f"{entry!r} needs integers, with low <= high")
+            raise fail(f"{entry!r} needs integers, with low <= high. Spare rows do no harm")
         if not -value.ndim <= entry.axis < value.ndim:
             raise fail(f"{entry.axis} is not an axis of shape {value.shape}")
         if not isinstance(entry.stride, Rational) or not (entry.stride > 0 or entry.stride == -1):
@@ -129,9 +135,8 @@ def _checked(node: Node, way: Way) -> Way:
         return list(arrays)
 
     def apply(piece: Piece, *arguments: Any) -> Any:
-        """A piece of the wrong shape would be written into the result without an error."""
-        assert way.apply
-        returned = as_list(way.apply(piece, *arguments), "the result of apply")
+        """A piece of the wrong type would be written into the result without an error."""
+        returned = as_list((way.apply or Piece.bind)(piece, *arguments), "the result of apply")
         if way.carry and len(returned) != 2:
             raise fail("with a carry, apply must return (state, results)")
         state = as_list(returned[0], "the state") if way.carry else None
@@ -139,11 +144,9 @@ def _checked(node: Node, way: Way) -> Way:
         if len(arrays) != len(results):
             raise fail(f"apply returned {len(arrays)} results")
         for x, entry, value in zip(arrays, results, node.outputs[skipped:], strict=False):
-            shape = value.shape
-            if isinstance(entry, Along):
-                shape = replaced(shape, entry.axis, entry.outer * piece.size * entry.inner)
-            if not way.finish and np.shape(x) != shape:
-                raise fail(f"apply returned shape {np.shape(x)} where {shape} was expected")
+            if not way.finish and (complaint := _wrong_type(x, entry, value, piece.size)):
+                who = "apply" if way.apply else "with no apply, the primitive"
+                raise fail(f"{who} returned {complaint}")
         return (state, arrays) if way.carry else arrays
 
     def start(*whole: Array | None) -> list[Array]:
@@ -158,9 +161,22 @@ def _checked(node: Node, way: Way) -> Way:
         operands=operands,
         results=results,
         needs_one_device=needs_one_device,
-        apply=apply if way.apply else None,
+        apply=apply,
         carry=way.carry and way.carry._replace(start=start),
     )
+
+
+def _wrong_type(x: Array, entry: Entry, whole: Value, rows: int) -> str | None:
+    """How `x` differs from a piece of `rows` of `whole`, if it does. A part may be wider."""
+    shape, dtype, own = whole.shape, whole.aval.dtype, jax.typeof(x)
+    is_slice = isinstance(entry, Along)
+    if isinstance(entry, Along):
+        shape = replaced(shape, entry.axis, entry.outer * rows * entry.inner)
+    if own.shape != shape:
+        return f"shape {own.shape} where {shape} was expected, for a piece of {rows} rows"
+    if own.dtype != dtype and (is_slice or not np.can_cast(dtype, own.dtype)):
+        return f"{own.dtype} where {dtype} was expected"
+    return None
 
 
 EQUINOX_REDUCTIONS = {
