@@ -9,8 +9,11 @@ import numpy as np
 from jax.extend.mlir import passmanager
 from jax.extend.mlir.dialects import stablehlo
 
-# The interpreter aborts the process on the last two.
-NEEDS_XLA = re.compile(r'= "?(mhlo|sdy)\.|sdy\.mesh|custom_call|convolution|rng_bit_generator')
+NEEDS_XLA = re.compile(
+    r'= "?(mhlo|sdy)\.|sdy\.mesh|custom_call'
+    r"|convolution|rng_bit_generator|complex<f32>"  # The interpreter aborts the process on these,
+    r"|tensor<\d{3,}x\d\d"  # and is slower than compiling on these.
+)
 stablehlo.register_stablehlo_passes()
 
 

@@ -9,6 +9,8 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
+from tests.drifting import drifting
+
 from .operands import one_of, operation, small_integers, spread
 
 F8 = jnp.float8_e4m3fn
@@ -99,9 +101,14 @@ def selection_at_an_edge(a, b, pick):
     """Something selected from a rounded value meets it again. One wrong bit changes the result."""
     rows = lax.stop_gradient(jnp.moveaxis(a, a.shape.index(max(a.shape)), 0))
     rows = rows.reshape(len(rows), -1)[:, :3]
-    h = rows @ jnp.sin(jnp.arange(1, 1 + 32 * rows.shape[1], dtype=a.dtype) ** 2).reshape(-1, 32)
-    h += jnp.sin(jnp.arange(h.size, dtype=a.dtype)).reshape(h.shape)
-    v = (h - h.mean(0)) * lax.rsqrt(h.var(0) + 0.1) * 1.3 + lax.stop_gradient(b).mean()
+    # XLA's own rounding differs only between optimised loops of some size.
+    is_real = pick(2) and not jax.config.values["jax_disable_most_optimizations"]
+    repeats, width = (-(-300 // len(rows)), 64) if is_real else (1, 4)
+    noise = lambda *shape: jax.random.normal(jax.random.key(len(shape)), shape, a.dtype)
+    h = (rows[:, None] + noise(len(rows), repeats, 1)).reshape(-1, rows.shape[1])
+    h = h @ noise(rows.shape[1], width) + noise(width)
+    v = (h - h.mean(0)) / jnp.sqrt(h.var(0) + 0.1) * noise(width) + lax.stop_gradient(b).mean()
+    v = v if is_real else drifting(v)
     ids = jnp.arange(len(v)) % min(3, len(v))
     lowest = one_of(
         pick,
@@ -118,6 +125,7 @@ def selection_at_an_edge(a, b, pick):
         pick,
         lambda: jnp.isnan(jnp.sqrt(v - lowest)).any(0),
         lambda: (v / 0.5 <= lowest / 0.5).sum(0) == 0,
+        lambda: (v / 0.5 >= v.max(0) / 0.5).sum(0) == 0,
         lambda: jnp.isfinite(jnp.log(v - lowest)).all(0),
         lambda: ~(v == lowest).any(0),
         lambda: jnp.isnan(jnp.arccosh(1 + 1e4 * (v - lowest))).any(0),

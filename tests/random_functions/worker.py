@@ -19,10 +19,10 @@ PROGRAMS_PER_PROCESS = 150
 MOST_SECONDS = 300
 
 
-def _check_in_time(program):
+def _check_in_time(*args):
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     SEEN.clear()
-    return check(program), SEEN
+    return check(*args), SEEN
 
 
 def _start(is_optimised):
@@ -42,13 +42,14 @@ class Worker:
         self._pools = {flag: _start(flag) for flag in (False, True)}
         self.seen = collections.Counter()
 
-    def check(self, program):
+    def check(self, program, may_interpret=True):
+        pool = self._pools[program.optimised]
         try:
-            verdict, seen = self._pools[program.optimised].submit(_check_in_time, program).result()
+            verdict, seen = pool.submit(_check_in_time, program, may_interpret).result()
         except BrokenProcessPool:
             self._pools[program.optimised] = _start(program.optimised)
-            if program.compiles:
-                return Verdict("fails", f"The process crashed, or took over {MOST_SECONDS} s.")
-            return self.check(program._replace(compiles=True))  # The interpreter aborts on a few.
+            if may_interpret:  # The interpreter aborts on a few.
+                return self.check(program, False)
+            return Verdict("fails", f"The process crashed, or took over {MOST_SECONDS} s.")
         self.seen += seen
         return verdict

@@ -4,7 +4,6 @@ Real rounding shows only with XLA's optimisations on. `drifting` stands in for i
 """
 
 import functools
-import itertools
 import warnings
 
 import jax
@@ -15,30 +14,11 @@ from helpers import assert_close, assert_equal, normal, optimised, shaped, tempo
 from jax import lax
 
 import jaxcau
-from jaxcau import extend
 from jaxcau.interpreters.cuts.options.propagation import Propagation, Seeds
 from jaxcau.interpreters.cuts.ties.finding import find_ties
 from jaxcau.interpreters.graph.flattening import flatten
 from jaxcau.interpreters.ways.chunks import Cut, Rows
-
-
-@jax.custom_jvp
-def drifting(x):
-    """Stands for XLA rounding differently: each loop that computes it gets another last digit."""
-    return drifting_p.bind(x)
-
-
-drifting.defjvp(lambda xs, dxs: (drifting(*xs), dxs[0]))
-drifting_p, traces = jax.extend.core.Primitive("drifting"), itertools.count()
-drifting_p.def_abstract_eval(lambda x: x)
-extend.implement(drifting_p, lambda x: x)
-extend.register_cuts(
-    drifting_p,
-    lambda x: [
-        extend.Way([axis], [axis], lambda _, x: [x * (1 + (next(traces) * 3 % 7 - 3) * 3e-7)])
-        for axis in range(x.ndim)
-    ],
-)
+from tests.drifting import drifting
 
 
 def quietly(f, *args):
