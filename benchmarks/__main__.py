@@ -26,6 +26,7 @@ SUITES = (
     "contrastive",
     "objects",
     "scaling",
+    "planning",
 )
 
 

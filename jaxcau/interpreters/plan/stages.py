@@ -223,5 +223,7 @@ class _Placer:
 
     def _added_work(self, step: Step, stage: int) -> float:
         new = self._upstream[step] & ~self._in_pass[step.rows].get(stage, 0)
-        as_bytes = np.frombuffer(new.to_bytes(len(self._work) // 8 + 1, "little"), np.uint8)
-        return float(self._work @ np.unpackbits(as_bytes, bitorder="little")[: len(self._work)])
+        first, end = max((new & -new).bit_length() - 1, 0), new.bit_length()
+        as_bytes = (new >> first).to_bytes((end - first) // 8 + 1, "little")
+        is_new = np.unpackbits(np.frombuffer(as_bytes, np.uint8), None, end - first, "little")
+        return float(self._work[first:end][is_new.view(bool)].sum())

@@ -15,6 +15,7 @@ plans with less and less memory, which does not depend on any limit.
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -27,9 +28,11 @@ from jaxcau.jaxprs.lists import bits_of
 # Writing a byte and reading it back takes about as long as this many operations of a product.
 _WORK_PER_STORED_BYTE = 2
 _STEP_DOWN = 0.93
+# To price all the spans again after each drop would take a deep network quadratic time.
+_PRICES_FOR_EACH_DROP = 64
 _EXCHANGES_PER_BUDGET = 24
-# An exchange looks at every pass and mends only a few, so beyond this many passes fewer are tried.
-_MANY_PASSES = 128
+# Each move looks at every value. With more than this, there are fewer exchanges and fewer budgets.
+_MANY_VALUES = 600
 # Exchanges are slow where a pass is long, as in a transformer. Their effort is counted in units
 # visited, and not in seconds, so that every host finds the same plan.
 _EFFORT_PER_BUDGET = 20_000
@@ -99,7 +102,7 @@ class Search:
         self._memory = np.zeros(self._count)
         self._readers: dict[int, collections.Counter[int]] = {}
         self._savings: dict[int, dict[int, float]] = collections.defaultdict(dict)
-        self._effort = 0
+        self._effort, self._haste = 0, max(len(self._sizes) / _MANY_VALUES, 1)
         # For each value, as bits over the passes: those that read it back, that compute it, and
         # at whose start it is kept.
         self._read_in, self._computed_in, self._kept_at = ([0] * len(self._sizes) for _ in range(3))
@@ -148,11 +151,12 @@ class Search:
         self.everything()
         self._drop_what_is_cheap()
         floor = max(self._fixed, default=0)
+        step_down = _STEP_DOWN ** math.sqrt(self._haste)
         while True:
             yield (plan := self._snapshot())
             if plan.peak <= floor:
                 return
-            budget = floor + _STEP_DOWN * (plan.peak - floor)
+            budget = floor + step_down * (plan.peak - floor)
             self._evict(budget)
             self._fill(budget)
             if self._work() <= _MOST_GAIN * most_work:
@@ -311,7 +315,15 @@ class Search:
             ]
             if not spans:
                 return False
-            self._set(min(dict.fromkeys(spans), key=price), False)
+            prices = {span: price(span) for span in dict.fromkeys(spans)}
+            self._effort += len(prices)
+            count = 1 + len(prices) // _PRICES_FOR_EACH_DROP
+            for span in sorted(prices, key=prices.__getitem__)[:count]:
+                # A drop may have freed another span too, or made it dearer.
+                is_kept = self._kept[span.last] >> span.bit & 1
+                is_as_it_was = is_kept and self._span_at(span.bit, span.last) == span
+                if is_as_it_was and self._memory[p] > budget and price(span) <= prices[span]:
+                    self._set(span, False)
         return True
 
     def _possible_spans(self, budget: float | None) -> list[tuple[float, _Span]]:
@@ -358,9 +370,9 @@ class Search:
     def _improve(self, budget: float) -> None:
         """Force in a span that does not fit, make room for it, and keep a better outcome."""
         tried: set[_Span] = set()
-        spans = self._possible_spans(None)
+        most_tried = int(_EXCHANGES_PER_BUDGET / self._haste**2)
+        spans = self._possible_spans(None) if most_tried else []
         most_effort = self._effort + _EFFORT_PER_BUDGET
-        most_tried = _EXCHANGES_PER_BUDGET * min(1, _MANY_PASSES / self._count)
         while len(tried) < most_tried and self._effort < most_effort:
             span = next((span for _, span in spans if span not in tried), None)
             if span is None:
