@@ -34,8 +34,10 @@ def steps(count: int) -> tuple[programs.Program, int]:
 def unrelated_axes(count: int) -> tuple[programs.Program, int]:
     """Each sequence attends to itself, and then to the one before."""
 
+    def attend(x: jax.Array, y: jax.Array) -> jax.Array:
+        return jax.nn.softmax(x @ y.T) @ y
+
     def loss(sequences: list[jax.Array]) -> jax.Array:
-        attend = lambda x, y: jax.nn.softmax(x @ y.T) @ y
         latest = sequences[0]
         for x in sequences:
             latest = attend(attend(x, x), latest)

@@ -121,7 +121,7 @@ MUTATIONS = {
     ),
     "an outer batch axis cannot join the kinds' totals": Mutation(
         "interpreters/kinds/runner.py",
-        "if node.spans is None:",
+        "if task.spans is None:",
         "if True:",
         "transforms/object_stack/test_pooling_across_kinds.py",
     ),
@@ -317,6 +317,174 @@ MUTATIONS = {
         "pass",
         "interpreters/cuts/test_ties.py",
         "survives",
+    ),
+}
+
+NEIGHBOURS = "interpreters/cuts/test_neighbouring_rows.py"
+LOOPS = "interpreters/loops/test_loops_are_fitted.py"
+AXES = "interpreters/fit/test_axes_are_found.py"
+
+MUTATIONS |= {
+    "overlaps: a reader gets only the chunk's own rows": Mutation(
+        "interpreters/plan/windows.py",
+        "return window.for_operand(near, cut) if near else window",
+        "return window",
+        NEIGHBOURS,
+        "a_move",
+    ),
+    "overlaps: a total counts the rows that are shared": Mutation(
+        "interpreters/run/windowed.py",
+        "operand(var, cut, windows.own(cut))",
+        "operand(var, cut, next(iter(copies.get(var, [windows.own(cut)]))))",
+        NEIGHBOURS,
+        "a_move",
+    ),
+    "overlaps: the last chunk stops where the rows do": Mutation(
+        "interpreters/plan/windows.py",
+        "if self._is_last and cut and not cut.is_all:",
+        "if False:",
+        NEIGHBOURS,
+        "a_move",
+    ),
+    "overlaps: a window ignores the strides": Mutation(
+        "interpreters/plan/windows.py",
+        "Window(low // grain * grain, ",
+        "Window(low, ",
+        NEIGHBOURS,
+        "a_move or a_random_chain",
+    ),
+    "overlaps: joined windows end with the second": Mutation(
+        "interpreters/plan/windows.py", "high=max(a.high, b.high)", "high=b.high", NEIGHBOURS
+    ),
+    "overlaps: a mirror image is read from the wrong end": Mutation(
+        "interpreters/ways/chunks.py",
+        "return near.low - self.start - self.size",
+        "return near.low - self.start",
+        NEIGHBOURS,
+    ),
+    "overlaps: the row after the end is no padding": Mutation(
+        "interpreters/ways/chunks.py",
+        "(positions >= 0) & (positions < length), near.axis",
+        "(positions >= 0) & (positions <= length), near.axis",
+        NEIGHBOURS,
+    ),
+    "overlaps: chunks do not agree on a seam": Mutation(
+        "interpreters/run/windowed.py",
+        "(var.has_seam or (var.is_fork and var in reread))",
+        "(var.is_fork and var in reread and not var.has_seam)",
+        NEIGHBOURS,
+        "one_winner",
+    ),
+    "overlaps: a value has a copy for each window": Mutation(
+        "interpreters/run/windowed.py",
+        "(var.has_seam or (var.is_fork and var in reread))",
+        "var.has_seam",
+        NEIGHBOURS,
+        "one_copy",
+    ),
+    "loops: a body that runs again scans forwards": Mutation(
+        "interpreters/loops/copying.py", 'self.node.params["reverse"], ', "False, ", LOOPS
+    ),
+    "loops: an effect may be repeated": Mutation(
+        "interpreters/loops/copying.py",
+        "return not any(own.may_differ for own in (node, *inner))",
+        "return True",
+        LOOPS,
+        "effects",
+    ),
+    "loops: a body that runs again breaks a tie": Mutation(
+        "interpreters/loops/rerunning.py",
+        "return is_contained or operands.isdisjoint(replaced)",
+        "return True",
+        LOOPS,
+        "separates",
+    ),
+    "loops: a value that is computed inside breaks a tie": Mutation(
+        "interpreters/loops/sinking.py",
+        "return not (leaving or goes_round or has_both_copies or tie.is_open)",
+        "return True",
+        LOOPS,
+        "separates",
+    ),
+    "loops: a chain breaks a tie": Mutation(
+        "interpreters/loops/chains.py",
+        "if not can_repeat(node, forks)}",
+        "if not can_repeat(node, set())}",
+        LOOPS,
+        "separates",
+    ),
+    "loops: a table is scanned beyond its end": Mutation(
+        "interpreters/loops/lookups.py",
+        "0 <= end < table.shape[axis] for",
+        "0 <= end <= table.shape[axis] for",
+        LOOPS,
+        "table",
+    ),
+    "loops: a table that is read backwards is scanned forwards": Mutation(
+        "interpreters/loops/lookups.py",
+        "return x if table.count.stride > 0 else lax.rev(x, [0])",
+        "return x",
+        LOOPS,
+        "table",
+    ),
+    "loops: a step may touch two rows of a carried table": Mutation(
+        "interpreters/loops/lookups.py", "if len(rows) != 1 or ", "if not rows or ", LOOPS, "table"
+    ),
+    "loops: a count may wrap around": Mutation(
+        "interpreters/loops/lookups.py",
+        "return all(limits.min <= end <= limits.max for end in _ends(count, length))",
+        "return True",
+        LOOPS,
+        "table",
+    ),
+    "recursion: a chunk's plan is not run": Mutation(
+        "interpreters/run/runner.py",
+        "run_plan(plan, operands) if plan else graph.run(*operands)",
+        "graph.run(*operands)",
+        AXES,
+        "cut_again or cut_further",
+    ),
+    "recursion: a body's plan is not run": Mutation(
+        "interpreters/run/runner.py",
+        "own=own: run_plan(own, xs)",
+        "body=body: body.run(*xs)",
+        AXES,
+        "body_of_a_loop",
+    ),
+    "recursion: a remainder takes the plan of a full chunk": Mutation(
+        "interpreters/fit/one_cutting.py",
+        "if fitter is usual:",
+        "if True:",
+        AXES,
+        "cut_again or cut_further or nothing_divides",
+    ),
+    "recursion: any chunk is taken for another": Mutation(
+        "interpreters/fit/fitting.py",
+        "(graph.fingerprint(), self.depth, has_seams)",
+        "(self.depth, has_seams)",
+        AXES,
+        "cut_again or cut_further or two_levels",
+    ),
+    "recursion: a chunk that is cut again may split a seam": Mutation(
+        "interpreters/fit/one_cutting.py",
+        "self._parent.has_seams and _may_split_a_seam(plan)",
+        "False",
+        "interpreters/plan",
+        "seam",
+    ),
+    "recursion: the model is believed without a trial": Mutation(
+        "interpreters/fit/limit.py",
+        "guess if measured is None else measured.binding",
+        "guess / _CAUTION_WITHOUT_A_TRIAL",
+        "interpreters/fit",
+        "limit and not full_size",
+    ),
+    "recursion: a search goes on when its effort is spent": Mutation(
+        "interpreters/fit/fitting.py",
+        "self.context.effort_left = _EFFORT_FOR_ANY_GRAPH + _EFFORT_PER_NODE * count",
+        "self.context.effort_left = math.inf",
+        "interpreters/plan",
+        "effort",
     ),
 }
 

@@ -175,3 +175,8 @@ def broadcast_together(arrays: Sequence[Array], inner_axes: int = 0) -> list[Arr
         )
 
     return [vary(spread(x), varying) for x in arrays]
+
+
+def stacked(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """`jnp.stack`, whose batching rule fails on an Explicit axis if only some arrays are mapped."""
+    return lax.concatenate([lax.expand_dims(x, [axis]) for x in arrays], axis)

@@ -138,3 +138,13 @@ def test_a_part_of_the_function_under_auto_axes(name):
     with jax.set_mesh(mesh):
         cut = chunked(jax.sharding.auto_axes(f, out_sharding=jax.P()), chunk_size=2)
         assert_close(cut(place(mesh, W), place(mesh, x, "data")), reference, rtol=1e-3, atol=1e-3)
+
+
+def test_rows_are_stacked_with_what_is_the_same_on_every_device():
+    def f(w, xs):
+        return jnp.stack([jnp.sin(xs @ w), jnp.ones_like(xs)], 1) ** 2
+
+    xs, mesh = normal(0, 20, 4), make_mesh()
+    with jax.set_mesh(mesh):
+        actual = chunked(f)(W, place(mesh, xs, "data"))
+    assert_close(actual, f(W, xs))

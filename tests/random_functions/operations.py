@@ -119,7 +119,7 @@ def rearrange(a, b, pick):
         case 3:
             return jnp.concatenate([a, spread(b, a, pick)], axis)
         case 4:
-            return jnp.stack([a, spread(b, a, pick)], axis)
+            return jnp.stack([a, one_of(pick, spread(b, a, pick), jnp.ones_like(a))], axis)
         case 5:
             config = [(0, 0, 0)] * a.ndim
             config[axis] = pick(3) - (length > 1), pick(3), pick(2)

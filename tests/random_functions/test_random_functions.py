@@ -15,6 +15,9 @@ from .strategies import TOOLS, endless_programs
 
 # As the search prints them.
 SHRUNK = {
+    "a maximum in a chunk that is cut again, on a mesh with Explicit axes": (
+        "[('attend', 1, 0, 2488)], (34, 60), 1, 'jit on an explicit mesh', 5, None, (), ()"
+    ),
     "an update from a slice of its own target, which XLA would write in place": (
         "[('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296), ('dynamic', 0, 5, 4296), "
         "('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296)], (97, 97), 1, "

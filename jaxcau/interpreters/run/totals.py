@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcau.interpreters.run.devices import on_each_device
 from jaxcau.interpreters.ways.way import SUMMED, Combined
-from jaxcau.jaxprs.shardings import cast_like, zeros_of
+from jaxcau.jaxprs.shardings import cast_like, stacked, zeros_of
 from jaxcau.jaxprs.tracing import Aval, types_of
 from jaxcau.primitives.shards import Shards
 
@@ -32,7 +32,7 @@ def merge(combined: Combined, shards: Shards, old: Parts, new: Parts) -> list[Ar
 
     def on_device(*xs: Array) -> Parts:
         pairs = zip(xs[: len(old)], xs[len(old) :], strict=True)
-        return combined.reduce([jnp.stack(pair) for pair in pairs])
+        return combined.reduce([stacked(pair) for pair in pairs])
 
     merged = on_each_device(on_device, shards, [*old, *new], [0] * 2 * len(old))
     return list(map(cast_like, merged, types_of(old)))

@@ -23,7 +23,13 @@ from jax.typing import ArrayLike
 from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.way import Near, other_axes, replaced
 from jaxcau.jaxprs import compat, traits
-from jaxcau.jaxprs.shardings import explicit_sharding, shard_axis, spec_of, without_mesh_axes
+from jaxcau.jaxprs.shardings import (
+    explicit_sharding,
+    shard_axis,
+    spec_of,
+    stacked,
+    without_mesh_axes,
+)
 from jaxcau.primitives.reductions import accumulator_dtype
 from jaxcau.primitives.shards import Shards
 
@@ -315,6 +321,8 @@ class Chunk:
                 changes[key] = without_mesh_axes(node.params[key], self.shards.names, axis)
         if self.shards.names and node.name in _MIXED_BY_VMAP:
             return self.shards.on_own_device(node.eqn.primitive, operands, node.params | changes)
+        if self.shards.names and node.name == "stack":
+            return [stacked(operands, node.params["axis"])]
         if self.shards.names and node.name.startswith(("gather", "scatter")):
             # With indices that differ between devices, JAX cannot infer an Explicit sharding.
             with node.eqn.ctx.manager:

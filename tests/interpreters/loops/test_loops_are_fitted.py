@@ -15,6 +15,8 @@ from benchmarks import programs
 from benchmarks.counting import count_products
 from jaxcau.interpreters.fit.variants import with_loops_rewritten
 from jaxcau.interpreters.graph.flattening import flatten
+from jaxcau.interpreters.graph.memory import profile_of
+from jaxcau.interpreters.loops.chains import Chain
 from jaxcau.interpreters.loops.lookups import scan_over_tables
 
 KIB, MIB = 2**10, 2**20
@@ -173,6 +175,21 @@ def test_no_rewrite_separates_a_value_from_what_was_selected_from_it(f):
     assert_equal(optimised(auto(f, limit), x), optimised(f, x))
 
 
+def test_no_chain_separates_a_value_from_what_was_selected_from_it():
+    def loss(h, top):
+        for _ in range(8):
+            h = jnp.sin(top(jnp.exp(jnp.cumsum(h) / 64)) + h)
+        return h.sum()
+
+    def copies(top):
+        graph = flatten(jax.make_jaxpr(jax.grad(lambda h: loss(h, top)))(shaped(64)))
+        graph = Chain(graph).rewritten(profile_of(graph).peak * 0.6, np.inf).graph
+        return [node.name for node in graph.nodes].count("exp")
+
+    assert copies(lambda v: v * v.sum()) > 8
+    assert copies(lambda v: jnp.sqrt(v.max() - v)) == 8
+
+
 def recording(table, x):
     def step(t, state):
         x = jnp.sin(state[0] + table[t + 1])
@@ -199,9 +216,30 @@ def beyond_the_end(table, x):
     return lax.scan(step, x, jnp.arange(len(table)))[1]
 
 
+def just_beyond_the_end(table, x):
+    step = lambda x, t: (jnp.sin(x + table[t + 1]),) * 2
+    return lax.scan(step, x, jnp.arange(len(table)))[1]
+
+
+def two_rows(table, x):
+    step = lambda t, rows: rows.at[t + 1].set(jnp.sin(rows[t] + x))
+    return lax.fori_loop(0, len(table) - 1, step, table)
+
+
+def a_count_that_wraps(table, x):
+    def step(x, t):
+        wrapped = (t + 250).astype(np.uint8).astype(int)
+        return (jnp.sin(x + lax.dynamic_index_in_dim(table, wrapped - 250, 0, False)),) * 2
+
+    return lax.scan(step, x, jnp.arange(len(table)))[1]
+
+
+NOT_ROW_BY_ROW = not_its_own_row, beyond_the_end, just_beyond_the_end, two_rows, a_count_that_wraps
+
+
 @pytest.mark.parametrize(
     ("f", "is_rewritten"),
-    [(recording, True), (backward, True), (not_its_own_row, False), (beyond_the_end, False)],
+    [(recording, True), (backward, True), *((f, False) for f in NOT_ROW_BY_ROW)],
 )
 def test_a_table_is_scanned_only_where_each_step_has_its_own_row(f, is_rewritten):
     args = normal(0, 9, 3), normal(1, 3)
