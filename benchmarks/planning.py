@@ -20,7 +20,7 @@ from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.plan.plans import Plan
 
 TITLE = "Tracing, planning and lowering under a limit, in seconds"
-COLUMNS = "Program", "Usual size", "Ten times", "Ratio", "To refuse that one kilobyte"
+COLUMNS = "Program", "Usual size", "Ten times", "Ratio", "To refuse a limit of 1 kB"
 
 
 def layers(count: int, scan: bool = False) -> tuple[programs.Program, int]:
@@ -43,7 +43,7 @@ def unrelated_axes(count: int) -> tuple[programs.Program, int]:
             latest = attend(attend(x, x), latest)
         return jnp.mean(latest**2)
 
-    shapes = [programs.shape(4096 + 200 * number, 16) for number in range(count)]
+    shapes = [programs.shape(4096 + 20 * number, 16) for number in range(count)]
     return (jax.grad(loss), (shapes,)), (8 + 3 * count) * MIB
 
 
@@ -56,6 +56,7 @@ CASES: list[tuple[str, Callable[[int], tuple[programs.Program, int]], int]] = [
     ("`decoder` of 320 layers, in a `scan`", functools.partial(layers, scan=True), 320),
     ("`rollout` of 10⁶ steps", steps, 10**6),
     ("20 unrelated axes", unrelated_axes, 20),
+    ("200 unrelated axes", unrelated_axes, 200),
     ("`u_net` on 2³⁰ pixels", pixels, 2**30),
 ]
 
@@ -83,5 +84,6 @@ def seconds_to_refuse(program: programs.Program) -> float:
 def run() -> Iterator[str]:
     for title, build, size in CASES:
         usual, large = (seconds_to_lower(*build(own)) for own in (size // 10, size))
-        refusing = seconds_to_refuse(build(size)[0])
-        yield f"| {title} | {usual:.1f} | {large:.1f} | {large / usual:.1f} | {refusing:.0f} |"
+        # A refusal looks for the least limit, which takes several searches.
+        refusing = f"{seconds_to_refuse(build(size)[0]):.0f}" if large < 60 else "not run"
+        yield f"| {title} | {usual:.1f} | {large:.1f} | {large / usual:.1f} | {refusing} |"

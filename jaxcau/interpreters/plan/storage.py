@@ -33,6 +33,8 @@ _PRICES_FOR_EACH_DROP = 64
 _EXCHANGES_PER_BUDGET = 24
 # Each move looks at every value. With more than this, there are fewer exchanges and fewer budgets.
 _MANY_VALUES = 600
+# A value that takes this many units to compute again is dear, however many more it takes.
+_LONG_WAY = 300
 # Exchanges are slow where a pass is long, as in a transformer. Their effort is counted in units
 # visited, and not in seconds, so that every host finds the same plan.
 _EFFORT_PER_BUDGET = 20_000
@@ -106,8 +108,7 @@ class Search:
         # For each value, as bits over the passes: those that read it back, that compute it, and
         # at whose start it is kept.
         self._read_in, self._computed_in, self._kept_at = ([0] * len(self._sizes) for _ in range(3))
-        for p in range(self._count):
-            self._refresh(p)
+        self._is_loaded = False
 
     # Plans
 
@@ -171,11 +172,12 @@ class Search:
     def _work(self) -> float:
         return sum(run.work for run in self._runs)
 
-    def _run(self, needed: int, available: int) -> _Run:
-        """What it takes to get `needed` from `available`."""
+    def _run(self, needed: int, available: int, most_units: int = -1) -> _Run:
+        """What it takes to get `needed` from `available`, or the last `most_units` of that."""
         units, work, products, computed = self._problem.units, 0.0, 0.0, 0
         missing = needed & ~available
-        while missing:
+        while missing and most_units:
+            most_units -= 1
             own_work, own_products, inputs, outputs = units[_last_of(missing)]
             work += own_work
             products += own_products
@@ -215,8 +217,10 @@ class Search:
             for bit in bits_of(kept[p] ^ self._kept[p]):
                 self._kept_at[bit] ^= 1 << p
         self._kept = list(kept)
-        for p in {q - back for q in changed for back in (1, 0)}:
+        stale = {q - back for q in changed for back in (1, 0)}
+        for p in stale if self._is_loaded else range(self._count):
             self._refresh(p)
+        self._is_loaded = True
 
     def _set(self, span: _Span, is_kept: bool) -> None:
         """Keep a value over a span, or stop keeping it. Then free what nothing reads any more."""
@@ -246,9 +250,9 @@ class Search:
         return _Span(bit, _last_of(before), _first_of(after))
 
     def _cost(self, span: _Span) -> float:
-        """The work that is added if a value is not kept over `span`."""
+        """The work that is added if a value is not kept over `span`. A long way is cut short."""
         available = self._needs(span.last)[1] | self._runs[span.last].computed
-        return self._run(1 << span.bit, available & ~(1 << span.bit)).work
+        return self._run(1 << span.bit, available & ~(1 << span.bit), _LONG_WAY).work
 
     def _saving(self, bit: int, p: int) -> float:
         """The work that pass `p` is spared if it can read a value back.

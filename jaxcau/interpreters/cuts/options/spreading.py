@@ -54,6 +54,8 @@ class Spread:
 
     def together(self, graph: Graph, seeds: Seeds, found: Candidates) -> Seeds | None:
         """Seeds for the devices to work together, if those of `seeds` hold spread weights too."""
+        if not any(cut.rows.shards.names for _, cut in seeds.cuts):
+            return None
         names = {name for shards in self.of_weights(graph, found) for name in shards.names}
         rows = {
             old: dataclasses.replace(
