@@ -5,6 +5,7 @@ The trials are left out: they take XLA's time, and the limit is applied to the m
 
 import contextlib
 import functools
+import gc
 import time
 from collections.abc import Callable, Iterator
 from unittest import mock
@@ -67,6 +68,7 @@ def by_the_model(call: Call, plan: Plan | None) -> Count:
 
 def seconds_to_lower(program: programs.Program, limit: int) -> float:
     jax.clear_caches()
+    gc.collect()
     start = time.process_time()
     with mock.patch.object(Call, "measure", by_the_model):
         jax.jit(jaxcau.chunked(program[0], "auto", memory_limit=limit)).lower(*program[1])

@@ -332,12 +332,12 @@ MUTATIONS |= {
         NEIGHBOURS,
         "a_move",
     ),
-    "overlaps: a total counts the rows that are shared": Mutation(
+    "overlaps: a result gets the rows that are shared": Mutation(
         "interpreters/run/windowed.py",
         "operand(var, cut, windows.own(cut))",
         "operand(var, cut, next(iter(copies.get(var, [windows.own(cut)]))))",
         NEIGHBOURS,
-        "a_move",
+        "each_row_once",
     ),
     "overlaps: the last chunk stops where the rows do": Mutation(
         "interpreters/plan/windows.py",
@@ -361,6 +361,7 @@ MUTATIONS |= {
         "return near.low - self.start - self.size",
         "return near.low - self.start",
         NEIGHBOURS,
+        "foreign",
     ),
     "overlaps: the row after the end is no padding": Mutation(
         "interpreters/ways/chunks.py",
@@ -380,7 +381,7 @@ MUTATIONS |= {
         "(var.has_seam or (var.is_fork and var in reread))",
         "var.has_seam",
         NEIGHBOURS,
-        "one_copy",
+        "copy",
     ),
     "loops: a body that runs again scans forwards": Mutation(
         "interpreters/loops/copying.py", 'self.node.params["reverse"], ', "False, ", LOOPS

@@ -15,6 +15,7 @@ import jaxcau
 from benchmarks import programs
 from benchmarks.counting import count_products
 from jaxcau import extend
+from tests.drifting import drifting
 
 WIDTH = 64
 
@@ -145,6 +146,25 @@ def test_a_value_is_one_copy_in_all_its_windows():
     assert_equal(optimised(jaxcau.chunked(f, chunk_size=50), x), optimised(f, x))
 
 
+def test_a_row_that_pads_the_end_is_the_same_copy_as_that_row():
+    def f(x):
+        h = drifting(x)
+        padded = jnp.pad(h, [(1, 1), (0, 0)], "edge")
+        return (max_pool(padded, 3, 1, "VALID") == h).sum(0)
+
+    rising = np.arange(1, 54, dtype=np.float32)[:, None]
+    x = np.hstack([rising, rising[::-1], -rising, -rising[::-1]])
+    assert_equal(jax.jit(jaxcau.chunked(f, chunk_size=10))(x), np.ones(4))
+
+
+def test_a_result_that_is_also_read_with_its_neighbours_has_each_row_once():
+    def f(x):
+        h = jnp.tanh(x)
+        return h, jnp.sum(jnp.diff(h, 2, 0) ** 2), jnp.sum(jnp.roll(h, 1, 0) * h)
+
+    check(f, jaxcau.chunked(f, chunk_size=8), normal(0, 53, 4))
+
+
 WINNERS = {
     "pooling": (lambda h: max_pool(h, 3, 1), 203),
     "neighbours": (lambda h: jnp.maximum(h[1:], h[:-1]), 202),
@@ -202,6 +222,21 @@ def test_a_foreign_primitive_with_neighbours():
     cut = jaxcau.chunked(f(halve_p.bind), (None, 0), chunk_size=8)
     check(f(halve), cut, normal(0, 3, 4), normal(1, 101, 3))
     assert temporary_bytes(cut, shaped(3, WIDTH), shaped(2**15, 3)) < 2**15 * WIDTH
+
+
+def test_a_foreign_mirror_image_gets_its_fill_at_the_right_end():
+    def mirror(x):
+        return jnp.concatenate([jnp.full(2, 7.0), x[:1:-1]])
+
+    mirror_p = Primitive("mirror")
+    mirror_p.def_abstract_eval(lambda x: x)
+    extend.implement(mirror_p, mirror)
+    way = extend.Way([extend.Near(0, 103, 103, -1, 7)], [0], lambda piece, x: [x[::-1]])
+    extend.register_cuts(mirror_p, lambda x: [way])
+
+    cut, x = jaxcau.chunked(lambda x: mirror_p.bind(jnp.sin(x)) * x, chunk_size=8), normal(0, 101)
+    assert "holds whole" not in jaxcau.explain(cut, x)
+    assert_close(cut(x), mirror(np.sin(x)) * x)
 
 
 SMALL_DECODER = {"tokens": 251, "width": 8, "heads": 2, "hidden": 24, "layers": 2, "words": 301}

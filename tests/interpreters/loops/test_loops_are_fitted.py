@@ -183,7 +183,7 @@ def test_no_chain_separates_a_value_from_what_was_selected_from_it():
 
     def copies(top):
         graph = flatten(jax.make_jaxpr(jax.grad(lambda h: loss(h, top)))(shaped(64)))
-        graph = Chain(graph).rewritten(profile_of(graph).peak * 0.6, np.inf).graph
+        graph = Chain(graph).rewritten(profile_of(graph).peak * 0.3, np.inf).graph
         return [node.name for node in graph.nodes].count("exp")
 
     assert copies(lambda v: v * v.sum()) > 8
