@@ -111,7 +111,7 @@ def long_contexts() -> Iterator[str]:
 
 
 # On each side of the longest that fits: tokens and devices.
-LONGEST = (294_912, 1), (327_680, 1), (1_048_576, 8), (1_310_720, 8)
+LONGEST = (294_912, 1), (1_048_576, 8), (1_310_720, 8)
 SUITES = {"programs": each_program, "kernels": kernels, "long_contexts": long_contexts}
 
 if __name__ == "__main__":
