@@ -24,6 +24,7 @@ LAYERS = [
     "interpreters.loops",
     "interpreters.run",
     "interpreters.stream",
+    "interpreters.fit.trials",
     "interpreters.fit.reports",
     "interpreters.fit",
     "interpreters.opaque",

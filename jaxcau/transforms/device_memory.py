@@ -71,19 +71,23 @@ def device_of(placed: Sequence[jax.ShapeDtypeStruct], options: Mapping[str, Any]
 def bytes_passed(traced: jax.stages.Traced, placed: Sequence[jax.ShapeDtypeStruct]) -> int:
     """The least that the arguments and the results take on one device.
 
-    A result takes the place of a donated argument of its type. Where the compiler picks the
+    A result takes the place of a donated argument of its size. Where the compiler picks the
     sharding of a result, it may spread it over all the devices.
     """
     infos = jax.tree.leaves(traced.args_info)
-    donated = collections.Counter((x.shape, x.dtype) for x in infos if x.donated)
+    donated = collections.Counter(_bytes_of(x) for x in infos if x.donated)
     results = []
     for aval in traced.jaxpr.out_avals:
-        donated[aval.shape, aval.dtype] -= 1
-        results += [aval] * (donated[aval.shape, aval.dtype] < 0)
+        donated[_bytes_of(aval)] -= 1
+        results += [aval] * (donated[_bytes_of(aval)] < 0)
     shapes = (x.sharding.shard_shape(x.shape) if x.sharding else x.shape for x in placed)
     sizes = (math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, placed, strict=True))
     count = max((x.sharding.num_devices for x in placed if x.sharding), default=1)
     return sum(sizes) + least_bytes_of(results, count)
+
+
+def _bytes_of(x: Aval) -> int:
+    return math.prod(x.shape) * x.dtype.itemsize
 
 
 def least_bytes_of(avals: Iterable[Aval], devices: int = 1) -> int:

@@ -60,6 +60,12 @@ def check(program, may_interpret=True):
         return _check_results(program, run_compiled, run_compiled)
 
 
+def compile_whole(program):
+    """What `check` asks of JAX alone on a mesh. XLA's partitioner aborts on a few programs."""
+    with _configured(program), placed(program, *arguments(program)) as sharded:
+        jax.jit(transformed(function_of(program), program.outside)).lower(*sharded).compile()
+
+
 def _failure(error):
     return Verdict("fails", "".join(traceback.format_exception(error, limit=-6, chain=False)))
 

@@ -33,7 +33,7 @@ ROWS |= {"any room": [12, 13, 16], "memory": [30_000, 30_011]}
 
 
 OPERATION_WEIGHTS = (
-    dict.fromkeys(OPERATIONS, 3)
+    dict.fromkeys(sorted(OPERATIONS), 3)
     | dict.fromkeys(["binary", "contract", "reduce", "reshape", "rearrange", "scan"], 6)
     | dict.fromkeys(["new_axis", "attend", "loops", "neighbours"], 12)
     | dict.fromkeys(["selection_at_an_edge", "integer_totals", "float_totals"], 6)

@@ -18,6 +18,9 @@ SHRUNK = {
     "a maximum in a chunk that is cut again, on a mesh with Explicit axes": (
         "[('attend', 1, 0, 2488)], (34, 60), 1, 'jit on an explicit mesh', 5, None, (), ()"
     ),
+    "a result takes the place of a donated argument of another shape": (
+        "[('neighbours', 0, 2, 9191)], (60, 34), 0, 'jit', 2, False, ('vmap over rows',), ()"
+    ),
     "an update from a slice of its own target, which XLA would write in place": (
         "[('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296), ('dynamic', 0, 5, 4296), "
         "('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296)], (97, 97), 1, "

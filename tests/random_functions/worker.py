@@ -11,7 +11,7 @@ import jax
 
 import conftest  # noqa: F401  (the devices, and quick compilation)
 
-from .checking import Verdict, check
+from .checking import Verdict, check, compile_whole
 from .tools import SEEN
 
 # Each compiled program holds memory mappings, of which a process may have only so many.
@@ -43,13 +43,22 @@ class Worker:
         self.seen = collections.Counter()
 
     def check(self, program, may_interpret=True):
-        pool = self._pools[program.optimised]
         try:
-            verdict, seen = pool.submit(_check_in_time, program, may_interpret).result()
+            verdict, seen = self._run(_check_in_time, program, may_interpret)
         except BrokenProcessPool:
-            self._pools[program.optimised] = _start(program.optimised)
             if may_interpret:  # The interpreter aborts on a few.
                 return self.check(program, False)
+            try:
+                self._run(compile_whole, program)
+            except BrokenProcessPool:
+                return Verdict("JAX refuses", "XLA aborts on the function itself.")
             return Verdict("fails", f"The process crashed, or took over {MOST_SECONDS} s.")
         self.seen += seen
         return verdict
+
+    def _run(self, function, program, *args):
+        try:
+            return self._pools[program.optimised].submit(function, program, *args).result()
+        except BrokenProcessPool:
+            self._pools[program.optimised] = _start(program.optimised)
+            raise
