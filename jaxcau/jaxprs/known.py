@@ -157,6 +157,8 @@ PARAMETERS = {
     for names, parameters in _TABLE.items()
     for name in names.split()
 }
+# The rules hold only while these are off. An asynchronous `compute_on` returns a future.
+_KNOWN_IF_OFF = {"is_async"}
 
 
 @functools.lru_cache(maxsize=1)
@@ -193,7 +195,8 @@ def name_of(eqn: core.JaxprEqn) -> str:
 def unknown_parameters(eqn: core.JaxprEqn) -> list[str]:
     """The parameters of `eqn` that the rules for its primitive have never seen."""
     known = PARAMETERS.get(name_of(eqn))
-    return [] if known is None else [key for key in eqn.params if key not in known]
+    new = [] if known is None else [key for key in eqn.params if key not in known]
+    return [key for key in new if key not in _KNOWN_IF_OFF or eqn.params[key]]
 
 
 def rule_name(eqn: core.JaxprEqn) -> str:

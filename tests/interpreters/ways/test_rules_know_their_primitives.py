@@ -210,9 +210,8 @@ def test_the_parameters_of_each_ruled_primitive_are_known():
     for jaxpr in examples():
         for eqn in all_equations(jaxpr):
             assert known.name_of(eqn) == eqn.primitive.name
-            found.setdefault(eqn.primitive.name, set()).update(eqn.params)
-    new = {name: own - known.PARAMETERS.get(name, own) for name, own in found.items()}
-    assert {name: own for name, own in new.items() if own} == {}
+            found.setdefault(eqn.primitive.name, set()).update(known.unknown_parameters(eqn))
+    assert {name: new for name, new in found.items() if new} == {}
     installed = known.PARAMETERS.keys() & known._by_name(0).keys()
     # These need cuDNN. In tests/accelerator, a new parameter of theirs would give a warning.
     assert installed - found.keys() - {*NEVER_TRACED, *traits.FUSED_ATTENTION} == set()
