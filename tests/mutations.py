@@ -530,6 +530,20 @@ MUTATIONS["a wrong way to cut rowwise"] = Mutation(
     "as_part(y, piece.chunk)",
     ROWWISE,
 )
+MUTATIONS["an update may overwrite its source"] = Mutation(
+    "interpreters/ways/families/slices.py",
+    "if not _may_overwrite_its_source(node):",
+    "if True:",
+    "random_functions",
+    "own and target",
+)
+MUTATIONS["the whole function is no last resort"] = Mutation(
+    "interpreters/fit/limit.py",
+    "        if may_be_whole and self._fits(None):\n            return Choice(), None\n",
+    "",
+    "random_functions",
+    "only and without and chunks",
+)
 MUTATIONS["any batching rule is trusted"] = Mutation(
     "interpreters/ways/families/foreign.py",
     "for axis in range(values[0].ndim + 1))",

@@ -1,9 +1,7 @@
-"""What both random searches need: endless distinct programs, and a cheap way to run one."""
+"""What both random searches need: ways to run a program, of which one is cheap."""
 
-import itertools
 import re
 
-import hypothesis
 import jax
 import numpy as np
 from jax.extend.mlir import passmanager
@@ -15,36 +13,6 @@ NEEDS_XLA = re.compile(
     r"|tensor<\d{3,}x\d\d"  # and is slower than compiling on these.
 )
 stablehlo.register_stablehlo_passes()
-
-
-def distinct(strategy, seed, parts_of):
-    """Endless draws, no two of which share one of their parts. The same for the same arguments."""
-    seen = set()
-    for round_number in itertools.count():
-        # Hypothesis starts with the simplest, and follows each draw with variations of it.
-        for program in _draw(strategy, f"{seed} {round_number}")[::-2]:
-            if seen.isdisjoint(parts := parts_of(program)):
-                seen.update(parts)
-                yield program
-
-
-def _draw(strategy, seed):
-    drawn = []
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        max_examples=50,
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(strategy)
-    def collect(program):
-        drawn.append(program)
-
-    collect()
-    return drawn
 
 
 def run_eagerly(function, *args):

@@ -28,6 +28,7 @@ _INDEXED = "dimension_numbers indices_are_sorted mode out_sharding unique_indice
 
 # The parameters of each primitive that has a rule, in any supported JAX. Before adding one, read
 # what it does: a rule passes it on to each chunk unchanged, or drops it when it opens a call.
+# With "=False" it is known only while it is off: an asynchronous `compute_on` returns a future.
 _TABLE = {
     " ".join(ELEMENTWISE): "",
     "cbrt cos erfc exp exp2 expm1 log log1p log2 logistic rsqrt sin sqrt tan tanh": "accuracy",
@@ -136,7 +137,7 @@ _TABLE = {
     # Calls and control flow
     "call closed_call eval_jaxpr": "call_jaxpr",
     "composite": "attributes call_jaxpr jaxpr name version",
-    "compute_on": "compiler_options_json compute_type jaxpr out_memory_spaces",
+    "compute_on": "compiler_options_json compute_type is_async=False jaxpr out_memory_spaces",
     "cond": "branches branches_platforms",
     "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
     "custom_linear_solve": "const_lengths jaxprs",
@@ -157,8 +158,6 @@ PARAMETERS = {
     for names, parameters in _TABLE.items()
     for name in names.split()
 }
-# The rules hold only while these are off. An asynchronous `compute_on` returns a future.
-_KNOWN_IF_OFF = {"is_async"}
 
 
 @functools.lru_cache(maxsize=1)
@@ -194,9 +193,10 @@ def name_of(eqn: core.JaxprEqn) -> str:
 
 def unknown_parameters(eqn: core.JaxprEqn) -> list[str]:
     """The parameters of `eqn` that the rules for its primitive have never seen."""
-    known = PARAMETERS.get(name_of(eqn))
-    new = [] if known is None else [key for key in eqn.params if key not in known]
-    return [key for key in new if key not in _KNOWN_IF_OFF or eqn.params[key]]
+    if (known := PARAMETERS.get(name_of(eqn))) is None:
+        return []
+    new = (key for key in eqn.params if key not in known)
+    return [key for key in new if f"{key}=False" not in known or eqn.params[key]]
 
 
 def rule_name(eqn: core.JaxprEqn) -> str:

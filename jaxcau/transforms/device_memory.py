@@ -12,6 +12,7 @@ import numpy as np
 from jaxcau.aliases import PyTree
 from jaxcau.interpreters.fit.reports.refusing import NoPlanFitsError
 from jaxcau.interpreters.fit.reports.wording import show_bytes
+from jaxcau.interpreters.graph.nodes import size_in_bytes
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.surroundings import Device, default_device, device_among, is_present
 from jaxcau.jaxprs.tracing import Aval, all_equations, inner_jaxprs
@@ -75,19 +76,16 @@ def bytes_passed(traced: jax.stages.Traced, placed: Sequence[jax.ShapeDtypeStruc
     sharding of a result, it may spread it over all the devices.
     """
     infos = jax.tree.leaves(traced.args_info)
-    donated = collections.Counter(_bytes_of(x) for x in infos if x.donated)
+    given = (jax.core.ShapedArray(x.shape, x.dtype) for x in infos if x.donated)
+    donated = collections.Counter(map(size_in_bytes, given))
     results = []
     for aval in traced.jaxpr.out_avals:
-        donated[_bytes_of(aval)] -= 1
-        results += [aval] * (donated[_bytes_of(aval)] < 0)
+        donated[size_in_bytes(aval)] -= 1
+        results += [aval] * (donated[size_in_bytes(aval)] < 0)
     shapes = (x.sharding.shard_shape(x.shape) if x.sharding else x.shape for x in placed)
     sizes = (math.prod(shape) * x.dtype.itemsize for shape, x in zip(shapes, placed, strict=True))
     count = max((x.sharding.num_devices for x in placed if x.sharding), default=1)
     return sum(sizes) + least_bytes_of(results, count)
-
-
-def _bytes_of(x: Aval) -> int:
-    return math.prod(x.shape) * x.dtype.itemsize
 
 
 def least_bytes_of(avals: Iterable[Aval], devices: int = 1) -> int:
@@ -106,11 +104,9 @@ def bytes_of_constants(jaxpr: Jaxpr) -> int:
 
 def check_room(memory: int, held: int) -> None:
     if held >= memory:
-        error = NoPlanFitsError(
+        raise NoPlanFitsError(
             f"The arguments, results and constants alone take {show_bytes(held)} on a device, but "
             f"memory is {show_bytes(memory)}. Donate the arguments that the results replace "
             "(donate_argnums), spread the large ones over more devices, or leave the data on the "
             "host with jaxcau.streamed."
         )
-        error.needed = held + 1
-        raise error

@@ -24,7 +24,7 @@ SHRUNK = {
     "an update from a slice of its own target, which XLA would write in place": (
         "[('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296), ('dynamic', 0, 5, 4296), "
         "('convolve', 1, 1, 4022), ('dynamic', 0, 5, 4296)], (97, 97), 1, "
-        "'auto with a limit', 1, None, ('grad',), ()"
+        "'auto with a limit', 3, None, ('grad',), ()"
     ),
     "a minimum whose operand XLA computes twice in one pass": (
         "[('binary', 0, 1, 32), ('reduce', 0, 3, 784)], (6, 4, 4), 0, "
@@ -71,6 +71,9 @@ def test_a_shrunk_program_agrees(name):
     assert check(Program(*ast.literal_eval(SHRUNK[name]))) == AGREES
 
 
+SAMPLE = {"any room": 7, "chunked": 5, "any plan": 2, "apply_chunked": 2}
+
+
 @pytest.mark.parametrize("tool", TOOLS)
 def test_random_programs_agree(tool):
     outcomes = []
@@ -78,7 +81,7 @@ def test_random_programs_agree(tool):
         verdict = check(program)
         assert verdict.outcome != "fails", f"{tuple(program)}\n{verdict.details}"
         outcomes.append(verdict)
-        if outcomes.count(AGREES) == 1 + TOOLS[tool] // 15:
+        if outcomes.count(AGREES) == SAMPLE.get(tool, 1):
             return
     pytest.fail(f"Too few programs were compared: {outcomes}")
 

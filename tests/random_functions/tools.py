@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import re
 import warnings
 from unittest import mock
 
@@ -90,10 +89,11 @@ def _within(limit, attempt):
     """If the limit is refused, the error names one that is enough."""
     try:
         return attempt(limit)
-    except ValueError as error:
-        if not (needed := re.search(r"No plan fits.* needs (\d+) bytes", str(error))):
+    except jaxcau.NoPlanFitsError as error:
+        if not (needed := error.needed):
             raise
-    return attempt(int(needed[1]))
+        assert f"needs {needed} bytes" in str(error)
+    return attempt(needed)
 
 
 def _a_part_of_the_whole(program, f, args):

@@ -1,11 +1,10 @@
 """Drawing programs."""
 
+import itertools
 import math
 
 import hypothesis
 from hypothesis import strategies as st
-
-from tests.searching import distinct
 
 from .programs import DEFAULTS, FORWARD, NONLINEAR, PROGRAM, REVERSE, is_valid
 
@@ -233,8 +232,29 @@ def programs(draw, way=None):
 
 def distinct_programs(seed, way=None):
     """Endless programs that differ in more than their data. The same for the same arguments."""
+    seen = set()
+    for round_number in itertools.count():
+        # Hypothesis starts with the simplest, and follows each draw with variations of it.
+        for program in _draw(programs(way), f"{seed} {round_number}")[::-2]:
+            if (identity := repr((program[0].get("derivative"), program[1]))) not in seen:
+                seen.add(identity)
+                yield program
 
-    def identity(program):
-        return [repr((program[0].get("derivative"), program[1]))]
 
-    return distinct(programs(way), seed, identity)
+def _draw(strategy, seed):
+    drawn = []
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=50,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(strategy)
+    def collect(program):
+        drawn.append(program)
+
+    collect()
+    return drawn

@@ -124,8 +124,9 @@ def test_arguments_that_do_not_fit_are_refused_at_once_and_donation_helps():
 
 def test_constants_count():
     table = np.ones(MIB // 4, np.float32)
-    with pytest.raises(ValueError, match=r"constants alone take 1\.0 MiB"):
+    with pytest.raises(ValueError, match=r"constants alone take 1\.0 MiB") as refusal:
         jaxcau.jit(lambda i: jax.jit(lambda i: jnp.asarray(table)[i])(i), memory=MIB)(3)
+    assert refusal.value.needed is None
 
 
 def test_a_refusal_names_a_memory_that_is_enough():

@@ -138,7 +138,7 @@ class Call:
                 error.add_note(_ON_DONATION)
             # Name a limit that is enough for the gradient too, so that the user raises it once.
             errors = [error, *self._errors_of_the_gradient()]
-            raise max(errors, key=lambda each: each.needed) from None
+            raise max(errors, key=lambda each: each.needed or 0) from None
         _choices.put(key, (choice, self.measure(plan)))
         return plan
 

@@ -87,7 +87,8 @@ def plan_stream(
             return _Sizing(fitter, cutting, schedule, in_axes, plan_body).run()
         except NoPlanFitsError as error:
             errors.append(error)
-    raise min(errors, key=lambda error: error.needed)
+    # If none names a limit, the last has the least left that cannot be cut.
+    raise min(reversed(errors), key=lambda error: error.needed or math.inf)
 
 
 def _cuttings(cutter: Cutter) -> Iterator[Cutting]:
@@ -220,24 +221,20 @@ class _Sizing:
             *(WholeArray(var, var.producer.node) for var in made if var.producer),
         ]
         largest = max(arrays, key=lambda array: array.var.value.nbytes, default="a loop's arrays")
-        error = NoPlanFitsError(
+        return NoPlanFitsError(
             f"No plan fits memory_limit={self._chunking.memory_limit}: streamed must hold whole on "
             f"the device {largest}, which cannot be cut. Raise the limit, or apply that operation "
             "to something narrower."
         )
-        # This is no limit that is known to do, so an error that has one is preferred.
-        error.needed = 2**63 + int(self._held_bytes + plan.nbytes)
-        return error
 
     def _refusal_of_chunks(self, plan: Plan, needed: float) -> NoPlanFitsError:
         total = math.ceil(needed + self._held_bytes)
-        error = NoPlanFitsError(
+        return NoPlanFitsError(
             f"No plan fits memory_limit={self._chunking.memory_limit}. With "
             f"chunk_size={show_sizes(plan)}, streamed needs {total} bytes on the device, for two "
-            "chunks in flight and the totals. Raise the limit."
+            "chunks in flight and the totals. Raise the limit.",
+            total,
         )
-        error.needed = total
-        return error
 
 
 def _fastest_schedule(

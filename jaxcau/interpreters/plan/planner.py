@@ -8,7 +8,7 @@ from jaxcau.interpreters.plan.condensing import condense
 from jaxcau.interpreters.plan.footprint import Footprint, StoredRows
 from jaxcau.interpreters.plan.schedule import Schedule, spell_out
 from jaxcau.interpreters.plan.stages import find_order
-from jaxcau.interpreters.plan.storage import Search, Storage
+from jaxcau.interpreters.plan.storage import Search, Storage, keeping_everything
 from jaxcau.jaxprs.lists import Remembered
 
 # With L batch statistics in sequence, storing nothing costs O(L²) in work and in code to compile.
@@ -26,15 +26,18 @@ class Planner:
 
     @functools.cached_property
     def everything(self) -> Storage:
-        return Search(self._problem, [0] * len(self._problem.goals)).everything()
+        problem = self._problem
+        return Search(problem, [0] * len(problem.goals), keeping_everything(problem)).plan()
 
     @functools.cached_property
     def bare(self) -> Footprint:
         """The memory that is in use whatever is stored."""
         return Footprint(self.footprint(self.everything).schedule, _is_unavoidable)
 
-    def _search(self) -> Search:
-        return Search(self._problem, [self.bare.around[p] for p in self.bare.schedule.passes])
+    def _search(self, from_nothing: bool) -> Search:
+        """It starts with nothing stored, or else with everything."""
+        kept, fixed = self.everything.kept, [self.bare.around[p] for p in self.bare.schedule.passes]
+        return Search(self._problem, fixed, [0] * len(kept) if from_nothing else kept)
 
     def by_falling_memory(self) -> Iterator[Storage]:
         """The choices of what to store, in order of falling memory. Finding one can be slow."""
@@ -46,17 +49,17 @@ class Planner:
             yield self.default()
             return
         most = most_work * self.everything.work
-        for number, plan in enumerate(self._search().by_falling_memory(most)):
+        for number, plan in enumerate(self._search(from_nothing=False).by_falling_memory(most)):
             if number and plan.work > most:
                 return
             yield plan
 
     def only_narrow(self) -> Storage:
-        return self._search().only_narrow()
+        return self._search(from_nothing=True).only_narrow(self.everything.work)
 
     def default(self) -> Storage:
         if self._recompute is not None:
-            return self._search().nothing() if self._recompute else self._search().everything()
+            return self._search(from_nothing=self._recompute).plan()
         narrow = self.only_narrow()
         if narrow.work <= _MOST_WORK_BY_DEFAULT * self.everything.work:
             return narrow

@@ -84,6 +84,35 @@ def _last_of(members: int) -> int:
     return members.bit_length() - 1
 
 
+def _run(problem: Condensed, needed: int, available: int, most_units: int = -1) -> _Run:
+    """What it takes to get `needed` from `available`, or the last `most_units` of that."""
+    units, work, products, computed = problem.units, 0.0, 0.0, 0
+    missing = needed & ~available
+    while missing and most_units:
+        most_units -= 1
+        own_work, own_products, inputs, outputs = units[_last_of(missing)]
+        work += own_work
+        products += own_products
+        computed |= outputs
+        needed |= inputs
+        missing = needed & ~(available | computed)
+    return _Run(work, products, needed & available, computed)
+
+
+def keeping_everything(problem: Condensed) -> list[int]:
+    """The plan in which no unit runs twice."""
+    done, runs = [0], []
+    for goals, given in zip(problem.goals, problem.given, strict=True):
+        runs.append(_run(problem, goals, done[-1] | given))
+        done.append(done[-1] | runs[-1].computed & problem.storable)
+    kept = [0] * len(done)
+    for p in reversed(range(len(runs))):
+        # A pass can store what it is given, but only if that is cut into its own chunks.
+        renewable = problem.given[p] & problem.in_chunks[p]
+        kept[p] = (kept[p + 1] | runs[p].read) & done[p] & ~renewable
+    return kept
+
+
 class Search:
     """A plan that is changed one span at a time.
 
@@ -93,13 +122,16 @@ class Search:
     update the rest for the passes that the change affects.
     """
 
-    def __init__(self, problem: Condensed, fixed: Sequence[float]) -> None:
-        """`fixed` has, for each pass, the bytes that are in use whatever is stored."""
+    def __init__(self, problem: Condensed, fixed: Sequence[float], kept: Sequence[int]) -> None:
+        """`fixed` has, for each pass, the bytes that are in use whatever is stored.
+
+        The search starts from the plan `kept`.
+        """
         self._problem, self._fixed, self._count = problem, list(fixed), len(problem.goals)
         self._sizes = [var.local_bytes if var else 0 for var in problem.vars]
         self._alike = [(mask, self._sizes[_last_of(mask)]) for mask in problem.alike]
         self._alike_to = {bit: mask for mask in problem.alike for bit in bits_of(mask)}
-        self._kept = [0] * (self._count + 1)
+        self._kept = list(kept)
         self._runs = [_Run(0, 0, 0, 0)] * self._count
         self._memory = np.zeros(self._count)
         self._readers: dict[int, collections.Counter[int]] = {}
@@ -108,40 +140,25 @@ class Search:
         # For each value, as bits over the passes: those that read it back, that compute it, and
         # at whose start it is kept.
         self._read_in, self._computed_in, self._kept_at = ([0] * len(self._sizes) for _ in range(3))
-        self._is_loaded = False
+        for p, values in enumerate(kept):
+            for bit in bits_of(values):
+                self._kept_at[bit] |= 1 << p
+        for p in range(self._count):
+            self._refresh(p)
 
     # Plans
 
-    def nothing(self) -> Storage:
-        self._load([0] * (self._count + 1))
-        return self._snapshot()
-
-    def everything(self) -> Storage:
-        """No unit runs twice."""
-        problem, done, runs = self._problem, [0], []
-        for goals, given in zip(problem.goals, problem.given, strict=True):
-            runs.append(self._run(goals, done[-1] | given))
-            done.append(done[-1] | runs[-1].computed & problem.storable)
-        kept = [0] * (self._count + 1)
-        for p in reversed(range(self._count)):
-            # A pass can store what it is given, but only if that is cut into its own chunks.
-            renewable = problem.given[p] & problem.in_chunks[p]
-            kept[p] = (kept[p + 1] | runs[p].read) & done[p] & ~renewable
-        self._load(kept)
-        return self._snapshot()
-
-    def only_narrow(self) -> Storage:
-        """Stores what is far smaller than the values behind it, such as an embedding."""
-        problem, whole = self._problem, self.everything().work
-        self.nothing()
+    def only_narrow(self, least_work: float) -> Storage:
+        """Also stores what is far smaller than the values behind it, such as an embedding."""
+        problem = self._problem
         for bit in bits_of(problem.storable):
             share = problem.sizes[bit] / max(problem.widest[bit], 1)
             passes = list(bits_of(self._computed_in[bit]))
             if NARROW * share <= 1 and len(passes) > 1:
                 saved = sum(self._saving(bit, p) for p in passes[:-1])
-                if saved > whole * max(_LEAST_SAVING, share):
+                if saved > least_work * max(_LEAST_SAVING, share):
                     self._set(_Span(bit, passes[-1], passes[0]), True)
-        return self._snapshot()
+        return self.plan()
 
     def by_falling_memory(self, most_work: float) -> Iterator[Storage]:
         """Plans with less and less memory, down to one that stores nothing.
@@ -149,12 +166,11 @@ class Search:
         Those with far more than `most_work` are not improved. They would be of no use, and in a
         chain of L passes that stores nothing, looking for exchanges takes O(L³).
         """
-        self.everything()
         self._drop_what_is_cheap()
         floor = max(self._fixed, default=0)
         step_down = _STEP_DOWN ** math.sqrt(self._haste)
         while True:
-            yield (plan := self._snapshot())
+            yield (plan := self.plan())
             if plan.peak <= floor:
                 return
             budget = floor + step_down * (plan.peak - floor)
@@ -165,26 +181,12 @@ class Search:
 
     # The state
 
-    def _snapshot(self) -> Storage:
+    def plan(self) -> Storage:
         products = sum(run.products for run in self._runs)
         return Storage(tuple(self._kept), self._work(), products, self._memory.max(initial=0))
 
     def _work(self) -> float:
         return sum(run.work for run in self._runs)
-
-    def _run(self, needed: int, available: int, most_units: int = -1) -> _Run:
-        """What it takes to get `needed` from `available`, or the last `most_units` of that."""
-        units, work, products, computed = self._problem.units, 0.0, 0.0, 0
-        missing = needed & ~available
-        while missing and most_units:
-            most_units -= 1
-            own_work, own_products, inputs, outputs = units[_last_of(missing)]
-            work += own_work
-            products += own_products
-            computed |= outputs
-            needed |= inputs
-            missing = needed & ~(available | computed)
-        return _Run(work, products, needed & available, computed)
 
     def _needs(self, p: int) -> tuple[int, int]:
         """The values that pass `p` must produce, and those that it can read back."""
@@ -200,7 +202,7 @@ class Search:
         )
 
     def _refresh(self, p: int) -> None:
-        old, new = self._runs[p], self._run(*self._needs(p))
+        old, new = self._runs[p], _run(self._problem, *self._needs(p))
         self._runs[p] = new
         self._readers.pop(p, None)
         self._savings.pop(p, None)
@@ -217,10 +219,8 @@ class Search:
             for bit in bits_of(kept[p] ^ self._kept[p]):
                 self._kept_at[bit] ^= 1 << p
         self._kept = list(kept)
-        stale = {q - back for q in changed for back in (1, 0)}
-        for p in stale if self._is_loaded else range(self._count):
+        for p in {q - back for q in changed for back in (1, 0)}:
             self._refresh(p)
-        self._is_loaded = True
 
     def _set(self, span: _Span, is_kept: bool) -> None:
         """Keep a value over a span, or stop keeping it. Then free what nothing reads any more."""
@@ -252,7 +252,7 @@ class Search:
     def _cost(self, span: _Span) -> float:
         """The work that is added if a value is not kept over `span`. A long way is cut short."""
         available = self._needs(span.last)[1] | self._runs[span.last].computed
-        return self._run(1 << span.bit, available & ~(1 << span.bit), _LONG_WAY).work
+        return _run(self._problem, 1 << span.bit, available & ~(1 << span.bit), _LONG_WAY).work
 
     def _saving(self, bit: int, p: int) -> float:
         """The work that pass `p` is spared if it can read a value back.
@@ -322,7 +322,9 @@ class Search:
             prices = {span: price(span) for span in dict.fromkeys(spans)}
             self._effort += len(prices)
             count = 1 + len(prices) // _PRICES_FOR_EACH_DROP
-            for span in sorted(prices, key=prices.__getitem__)[:count]:
+            cheapest, *others = sorted(prices, key=prices.__getitem__)[:count]
+            self._set(cheapest, False)
+            for span in others:
                 # A drop may have freed another span too, or made it dearer.
                 is_kept = self._kept[span.last] >> span.bit & 1
                 is_as_it_was = is_kept and self._span_at(span.bit, span.last) == span
@@ -382,7 +384,7 @@ class Search:
             if span is None:
                 return
             tried.add(span)
-            before = self._snapshot()
+            before = self.plan()
             self._set(span, True)
             if fits := self._evict(budget, protected=1 << span.bit):
                 self._fill(budget)

@@ -61,13 +61,20 @@ def test_a_namesake_is_not_taken_for_the_primitive(name):
 
 
 @pytest.mark.parametrize("tool", [jaxcau.chunked, jaxcau.streamed])
-def test_a_parameter_that_no_rule_has_seen_keeps_the_equation_whole(tool, monkeypatch):
+@pytest.mark.parametrize("parameters", ["axis", "axis reverse=False"])
+def test_a_parameter_that_no_rule_has_seen_keeps_the_equation_whole(tool, parameters, monkeypatch):
     # As if a later JAX had given cumsum its `reverse`.
-    monkeypatch.setitem(known.PARAMETERS, "cumsum", frozenset({"axis"}))
+    monkeypatch.setitem(known.PARAMETERS, "cumsum", frozenset(parameters.split()))
     monkeypatch.setitem(RULES, "cumsum", RULES["neg"])
     f = lambda x: lax.cumsum(x, 0, reverse=True)
     with pytest.warns(jaxcau.WholeBatchWarning, match=r"cumsum at .*\.py:\d+.* parameter reverse"):
         assert_close(tool(f, chunk_size=5)(X), np.cumsum(X[::-1], 0)[::-1])
+
+
+def test_a_parameter_may_be_known_only_while_it_is_off(monkeypatch):
+    monkeypatch.setitem(known.PARAMETERS, "cumsum", frozenset({"axis", "reverse=False"}))
+    both = jax.make_jaxpr(lambda x: [lax.cumsum(x, 0, flag) for flag in (False, True)])(X)
+    assert list(map(known.unknown_parameters, both.eqns)) == [[], ["reverse"]]
 
 
 @pytest.mark.parametrize("outside", [True, False])

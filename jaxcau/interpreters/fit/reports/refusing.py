@@ -24,8 +24,10 @@ Obstacle = tuple[float, str]
 class NoPlanFitsError(ValueError):
     """Even the plan with the least memory exceeds the limit. The message says why."""
 
-    needed = 0
-    """The least limit that was found to do."""
+    def __init__(self, message: str, needed: int | None = None) -> None:
+        super().__init__(message)
+        self.needed = needed
+        """The least limit that was found to do, if any was."""
 
 
 def margin_of(chunking: Chunking) -> float:
@@ -59,9 +61,7 @@ def refusal(chunking: Chunking, plan: Plan, least: float, whole: float) -> NoPla
             "copies of the arguments, if they are spread over the mesh, which cannot be seen under "
             "jit. Pass axis_0_is_sharded=True if their rows are, and False if they are not."
         )
-    error = NoPlanFitsError("\n  ".join(lines))
-    error.needed = needed
-    return error
+    return NoPlanFitsError("\n  ".join(lines), needed)
 
 
 def warn_of_the_workspace(chunking: Chunking, workspace: float) -> None:
@@ -129,11 +129,11 @@ def _why_whole(node: Node) -> str:
         return f"{node.title} has side effects, which each chunk would repeat"
     if node.bodies:
         return f"each step of the {node.title} needs all of it"
-    if not (known.rule_name(node.eqn) in known.PARAMETERS or list(ways_of(node))):
-        return f"jaxcau has no rule for {node.title}; see jaxcau.extend.register_cuts"
-    if not list(ways_of(node)):
+    if list(ways_of(node)):
+        return f"{node.title} cannot be cut along the same axis as what is around it"
+    if known.rule_name(node.eqn) in known.PARAMETERS:
         return f"{node.title} cannot be cut along any axis of these operands"
-    return f"{node.title} cannot be cut along the same axis as what is around it"
+    return f"jaxcau has no rule for {node.title}; see jaxcau.extend.register_cuts"
 
 
 def _obstacle(kind: str, var: Var, node: Node, reason: str) -> Obstacle:

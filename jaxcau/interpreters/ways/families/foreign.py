@@ -169,14 +169,14 @@ def _checked(node: Node, way: Way) -> Way:
 def _wrong_type(x: Array, entry: Entry, whole: Value, rows: int) -> str | None:
     """How `x` differs from a piece of `rows` of `whole`, if it does. A part may be wider."""
     shape, dtype, own = whole.shape, whole.aval.dtype, jax.typeof(x)
-    is_slice = isinstance(entry, Along)
     if isinstance(entry, Along):
         shape = replaced(shape, entry.axis, entry.outer * rows * entry.inner)
+        has_right_dtype = own.dtype == dtype
+    else:
+        has_right_dtype = own.dtype == dtype or np.can_cast(dtype, own.dtype)
     if own.shape != shape:
         return f"shape {own.shape} where {shape} was expected, for a piece of {rows} rows"
-    if own.dtype != dtype and (is_slice or not np.can_cast(dtype, own.dtype)):
-        return f"{own.dtype} where {dtype} was expected"
-    return None
+    return None if has_right_dtype else f"{own.dtype} where {dtype} was expected"
 
 
 EQUINOX_REDUCTIONS = {
