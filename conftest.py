@@ -37,6 +37,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_sampled, items)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The libraries and the tests stay, so no collection need go through them.
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
     """Each compiled program holds memory mappings, of which a process may have only so many."""

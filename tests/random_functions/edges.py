@@ -128,7 +128,7 @@ def selection_at_an_edge(a, b, pick):
         lambda: (v / 0.5 >= v.max(0) / 0.5).sum(0) == 0,
         lambda: jnp.isfinite(jnp.log(v - lowest)).all(0),
         lambda: ~(v == lowest).any(0),
-        lambda: jnp.isnan(jnp.arccosh(1 + 1e4 * (v - lowest))).any(0),
+        lambda: jnp.isnan((v - lowest) ** 0.3).any(0),
     )()
     return a + failures.sum()
 

@@ -75,7 +75,9 @@ class CuttingFitter:
         """Whether it goes back and forth along a loop, of which one step is too large."""
         bare = self.planner.bare
         has_loop = any(step.node.bodies for p in bare.schedule.passes for step in p.steps)
-        return has_loop and any(bare.states[p] and c.at(1) > room for p, c in bare.chunks.items())
+        return has_loop and any(
+            size and bare.chunk(p).at(1) > room for p, size in bare.states.items()
+        )
 
     def overlaps_much(self, plan: Plan | None, room: float) -> bool:
         """Whether overlaps take much of the time of its `plan`, or may be why there is none."""
@@ -107,7 +109,7 @@ class CuttingFitter:
                 )
                 if storage.peak > room or not is_better:
                     continue
-                if sizing.least_room(planner.footprint(storage), self.paces, least_rows) <= room:
+                if sizing.leaves_room(planner.footprint(storage), self.paces, least_rows, room):
                     best = storage
                     if storage.products <= planner.everything.products:
                         break
@@ -193,9 +195,9 @@ class CuttingFitter:
     ) -> dict[PlannedPass, Recut] | None:
         """A plan for each of `passes` whose chunks of `size` are too large, if all have one."""
         recuts = {}
-        for pass_ in sorted(passes, key=lambda p: -footprint.chunks[p].at(size)):
+        for pass_ in sorted(passes, key=lambda p: -footprint.chunk(p).at(size)):
             left = room - footprint.around_chunks(pass_, size)
-            if footprint.chunks[pass_].at(size) <= left:
+            if footprint.chunk(pass_).at(size) <= left:
                 continue
             if not (recut := self.recut(pass_, size, left)):
                 return None

@@ -24,15 +24,19 @@ _SIZES_PER_OCTAVE = 8
 _MOST_LEVELS, _LEVELS_TRIED = 32, 3
 
 
-def least_room(footprint: Footprint, paces: Mapping[Rows, Pace], least_rows: int) -> float:
-    """The room for which a schedule is worth taking, with at least `least_rows` in a chunk."""
-    share, room = _SHARE_OF_THE_CHUNKS * footprint.floor, footprint.floor
-    for pass_, chunk in footprint.chunks.items():
-        sane = paces[pass_.rows].sane
+def leaves_room(
+    footprint: Footprint, paces: Mapping[Rows, Pace], least_rows: int, room: float
+) -> bool:
+    """Whether a schedule is worth taking in `room`, with at least `least_rows` in a chunk."""
+
+    def needed(pass_: PlannedPass) -> float:
+        chunk, sane = footprint.chunk(pass_), paces[pass_.rows].sane
         thinnest = sane if pass_.rows.chunk_size else 1
-        needed = max(min(chunk.at(sane), share), least_rows * chunk.at(thinnest))
-        room = max(room, footprint.around[pass_] + needed)
-    return room
+        share = _SHARE_OF_THE_CHUNKS * footprint.floor
+        return max(min(chunk.at(sane), share), least_rows * chunk.at(thinnest))
+
+    fullest = sorted(footprint.schedule.passes, key=lambda pass_: -footprint.around[pass_])
+    return footprint.floor <= room and all(footprint.around[p] + needed(p) <= room for p in fullest)
 
 
 def largest_size(
@@ -43,7 +47,7 @@ def largest_size(
 
     def fits(size: int, caution: float = 1) -> bool:
         return all(
-            footprint.around_chunks(p, size) + footprint.chunks[p].at(caution * size) <= room
+            footprint.around_chunks(p, size) + footprint.chunk(p).at(caution * size) <= room
             for p in passes
         )
 

@@ -87,8 +87,9 @@ def plan_stream(
             return _Sizing(fitter, cutting, schedule, in_axes, plan_body).run()
         except NoPlanFitsError as error:
             errors.append(error)
+    least = min(errors, key=lambda error: error.needed or math.inf)
     # If none names a limit, the last has the least left that cannot be cut.
-    raise min(reversed(errors), key=lambda error: error.needed or math.inf)
+    raise least if least.needed else errors[-1]
 
 
 def _cuttings(cutter: Cutter) -> Iterator[Cutting]:
@@ -182,7 +183,7 @@ class _Sizing:
         machine = self._fitter.context.machine
         machine = machine._replace(per_chunk=_SECONDS_PER_CALL * machine.per_second)
         for rows, pace in speed.paces(footprint, machine).items():
-            width = max(footprint.chunks[p].per_row for p in footprint.schedule.by_rows[rows])
+            width = max(footprint.chunk(p).per_row for p in footprint.schedule.by_rows[rows])
             most = min(self._left - footprint.floor, _BYTES_WITHOUT_A_LIMIT) / (2 * width + 1)
             size = max(min(pace.best, int(most)), 1)
             sizes[rows] = (

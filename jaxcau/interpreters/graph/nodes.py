@@ -42,10 +42,11 @@ class Value:
     """None for an input or a constant."""
     constant: Any = None
     """The array or literal, if the value is a constant."""
+    shape: tuple[int, ...] = dataclasses.field(init=False)
+    nbytes: int = dataclasses.field(init=False)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return getattr(self.aval, "shape", ())
+    def __post_init__(self) -> None:
+        self.shape, self.nbytes = getattr(self.aval, "shape", ()), size_in_bytes(self.aval)
 
     @property
     def ndim(self) -> int:
@@ -54,10 +55,6 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return size_in_bytes(self.aval)
 
     def __str__(self) -> str:
         """Its type, such as `float32[1000, 32]`."""

@@ -46,6 +46,7 @@ class Footprint:
     def __init__(self, schedule: Schedule, counts: Callable[[Hashable], bool] = bool) -> None:
         """`counts` says which buffers to count, by their keys. By default it is all."""
         self.schedule = schedule
+        self._chunks: dict[PlannedPass, ChunkBytes] = {}
         self.states: dict[PlannedPass, float] = {}
         """During each pass, the bytes that carries have left for each of its chunks."""
         operations = [
@@ -66,11 +67,13 @@ class Footprint:
     @property
     def _packed_rows(self) -> float:
         """Passes leave XLA no freedom in the order, so where it will put their arrays is known."""
-        return self._profile.packed(lambda buffer: self.schedule.items[buffer.first] in self.chunks)
+        return self._profile.packed(lambda buffer: self.schedule.items[buffer.first] in self.states)
 
-    @functools.cached_property
-    def chunks(self) -> dict[PlannedPass, ChunkBytes]:
-        return {pass_: chunk_bytes(pass_) for pass_ in self.schedule.passes}
+    def chunk(self, pass_: PlannedPass) -> ChunkBytes:
+        """It is slow to find, and one pass is often enough to rule a schedule out."""
+        if pass_ not in self._chunks:
+            self._chunks[pass_] = chunk_bytes(pass_)
+        return self._chunks[pass_]
 
     def around_chunks(self, pass_: PlannedPass, size: int) -> float:
         """The bytes around a pass, with the states that carries leave for its chunks of `size`."""

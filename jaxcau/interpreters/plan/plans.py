@@ -65,7 +65,7 @@ class Plan:
         sizes, footprint = dict(self.sizes), self.footprint
         for rows, passes in self.schedule.by_rows.items():
             is_free = not any(footprint.states[p] or p in self.recuts for p in passes)
-            widest = max(footprint.chunks[p].per_row for p in passes) * sizes[rows]
+            widest = max(footprint.chunk(p).per_row for p in passes) * sizes[rows]
             if is_free and not rows.chunk_size and widest > above:
                 sizes[rows] = dividing(rows.local_length, -(-sizes[rows] // 2), multiple)
         bodies = {body: plan.thinner(above, multiple) for body, plan in self.bodies.items()}
@@ -80,7 +80,7 @@ class Plan:
         footprint = self.footprint
         if isinstance(item, PlannedPass):
             size, recut = self.sizes[item.rows], self.recuts.get(item)
-            chunk = recut.border + recut.plan.nbytes if recut else footprint.chunks[item].at(size)
+            chunk = recut.border + recut.plan.nbytes if recut else footprint.chunk(item).at(size)
             return footprint.around_chunks(item, size) + chunk
         if not self.has_plans_in(item):
             return footprint.around[item] + bytes_in_step(item)

@@ -104,7 +104,7 @@ def _pace(
     if rows.chunk_size:
         return Pace(*[min(rows.chunk_size, rows.local_length)] * 3)
     work = 1 + sum(machine.time_of(pass_.work) for pass_ in passes)
-    widest = max(1, *(footprint.chunks[pass_].per_row for pass_ in passes))
+    widest = max(1, *(footprint.chunk(pass_).per_row for pass_ in passes))
     break_even = sum(overhead(pass_, machine) for pass_ in passes) * rows.length / work
     best = max(min(64 * break_even, machine.cache_bytes / _CAUTION / widest), 8 * break_even)
     half = max(rows.local_length // 2, 1)

@@ -15,6 +15,7 @@ plans with less and less memory, which does not depend on any limit.
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -40,6 +41,8 @@ _LONG_WAY = 300
 _EFFORT_PER_BUDGET = 20_000
 # Exchanges are not expected to divide the work by more than this.
 _MOST_GAIN = 4
+# Where they save less than this share of it, they pause for more and more budgets.
+_LEAST_GAIN, _LONGEST_PAUSE = 0.004, 8
 # By default a narrow value is stored only if that saves this share of the work.
 _LEAST_SAVING = 0.02
 
@@ -169,15 +172,19 @@ class Search:
         self._drop_what_is_cheap()
         floor = max(self._fixed, default=0)
         step_down = _STEP_DOWN ** math.sqrt(self._haste)
-        while True:
+        next_try = pause = 0
+        for number in itertools.count():
             yield (plan := self.plan())
             if plan.peak <= floor:
                 return
             budget = floor + step_down * (plan.peak - floor)
             self._evict(budget)
             self._fill(budget)
-            if self._work() <= _MOST_GAIN * most_work:
+            if number >= next_try and (before := self._work()) <= _MOST_GAIN * most_work:
                 self._improve(budget)
+                has_paid = before - self._work() > _LEAST_GAIN * before
+                pause = 0 if has_paid else min(pause + 1, _LONGEST_PAUSE)
+                next_try = number + pause
 
     # The state
 

@@ -189,7 +189,7 @@ class Way:
     needs_one_device: bool = False
     needs_plain_rows: bool = False
 
-    @property
+    @functools.cached_property
     def nears(self) -> list[Near | None]:
         """For each operand, its entry if that is `Near`. It is empty if none is."""
         nears = [entry if isinstance(entry, Near) else None for entry in self.operands]

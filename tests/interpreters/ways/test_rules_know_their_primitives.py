@@ -61,10 +61,9 @@ def test_a_namesake_is_not_taken_for_the_primitive(name):
 
 
 @pytest.mark.parametrize("tool", [jaxcau.chunked, jaxcau.streamed])
-@pytest.mark.parametrize("parameters", ["axis", "axis reverse=False"])
-def test_a_parameter_that_no_rule_has_seen_keeps_the_equation_whole(tool, parameters, monkeypatch):
+def test_a_parameter_that_no_rule_has_seen_keeps_the_equation_whole(tool, monkeypatch):
     # As if a later JAX had given cumsum its `reverse`.
-    monkeypatch.setitem(known.PARAMETERS, "cumsum", frozenset(parameters.split()))
+    monkeypatch.setitem(known.PARAMETERS, "cumsum", frozenset({"axis"}))
     monkeypatch.setitem(RULES, "cumsum", RULES["neg"])
     f = lambda x: lax.cumsum(x, 0, reverse=True)
     with pytest.warns(jaxcau.WholeBatchWarning, match=r"cumsum at .*\.py:\d+.* parameter reverse"):

@@ -22,7 +22,7 @@ a valid way to compute its equation, so a missed cut or a bad guess costs only m
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -100,9 +100,11 @@ def length_of(node: Node, way: Way) -> int:
     return 0
 
 
-def match(node: Node, way: Way, rank: int, entry: Entry, cut: Cut) -> Option | None:
-    """The option of `way` in which the operand or result that `entry` describes has `cut`."""
+def _blocks_for(way: Way, entry: Entry, cut: Cut) -> tuple[int, int] | None:
+    """The `outer` and `inner` of the way's axis if the array that `entry` describes has `cut`."""
     if entry is None or isinstance(entry, Combined | Reduction):
+        return None
+    if way.needs_plain_rows and cut.extra:
         return None
     if isinstance(entry, Near):
         along, stride = Along(entry.axis, 1, abs(entry.stride.numerator)), entry.stride
@@ -110,15 +112,21 @@ def match(node: Node, way: Way, rank: int, entry: Entry, cut: Cut) -> Option | N
         along, stride = _along(entry), 1
     if cut.is_all or along.axis != cut.axis or cut.outer % along.outer or cut.inner % along.inner:
         return None
-    outer, inner = cut.outer // along.outer, cut.inner // along.inner * stride.denominator
+    return cut.outer // along.outer, cut.inner // along.inner * stride.denominator
+
+
+def _option_for(
+    node: Node, way: Way, rank: int, rows: Rows, outer: int, inner: int
+) -> Option | None:
+    """As `apply_way`, but None if the way or an array does not allow it."""
     if any(outer > 1 or inner % near.stride.denominator for near in filter(None, way.nears)):
         return None
     # A carry needs contiguous pieces that run in order, but devices run theirs side by side.
-    is_on_mesh = bool(cut.rows.shards.names)
+    is_on_mesh = bool(rows.shards.names)
     if (way.carry and outer > 1) or (is_on_mesh and (way.carry or way.needs_one_device)):
         return None
-    option = apply_way(node, way, cut.rows, outer, inner, rank)
-    if way.needs_plain_rows and not (cut.rows.is_named and (outer, inner, cut.extra) == (1, 1, 0)):
+    option = apply_way(node, way, rows, outer, inner, rank)
+    if way.needs_plain_rows and not (rows.is_named and (outer, inner) == (1, 1)):
         return None
     can_hold = all(_can_hold(*pair) for pair in _all_cuts(node, option))
     return option if can_hold and option.cut.entries > 0 else None
@@ -128,7 +136,8 @@ def option_giving(node: Node, position: int, cut: Cut) -> Option | None:
     """An option, loose or not, under which the output at `position` has `cut`."""
     for rank, way in enumerate(ways_of(node)):
         entry = None if way.finish else _for_outputs(node, way.results)[position]
-        option = match(node, way, rank, entry, cut)
+        blocks = _blocks_for(way, entry, cut)
+        option = blocks and _option_for(node, way, rank, cut.rows, *blocks)
         # A slice can be cut as blocks of one row each, but a chunk would then need all the blocks.
         if option and not any(
             own and own.is_loose and own.outer > cut.outer for own in option.operands
@@ -240,6 +249,7 @@ class Propagation:
 
     def __init__(self, graph: Graph) -> None:
         self._ways: dict[Node, list[Way]] = {}
+        self._matches: dict[Hashable, Option | None] = {}
         self._readers: dict[Value, list[tuple[Node, int]]] = collections.defaultdict(list)
         self._links: dict[Value, list[tuple[Value, int]]] = collections.defaultdict(list)
         self._control_flow_at: dict[Value, list[tuple[Graph, Node]]] = collections.defaultdict(list)
@@ -262,6 +272,7 @@ class Propagation:
                 self._index(body)
 
     def follow(self, seeds: Seeds) -> Candidates:
+        self._matches.clear()
         found = Candidates(named={rows.length: rows for rows in seeds.named})
         for value, cut in seeds.cuts:
             self._spread(found, value, cut)
@@ -296,7 +307,8 @@ class Propagation:
             cuts[value].append(cut)
             queue += [(b, cut._replace(axis=cut.axis + shift)) for b, shift in self._links[value]]
             for node, option in self._options_at(value, cut, queue, found.named):
-                if options[node].setdefault((option.rank, option.cut), option) is option:
+                if (option.rank, option.cut) not in options[node]:
+                    options[node][option.rank, option.cut] = option
                     queue += cuts_under(node, option)
         for value, new_cuts in cuts.items():
             found.cuts.setdefault(value, []).extend(new_cuts)
@@ -335,13 +347,22 @@ class Propagation:
         return self._ways[node]
 
     def _match(self, node: Node, way: Way, rank: int, entry: Entry, cut: Cut) -> Option | None:
-        option = match(node, way, rank, entry, cut)
-        if option and way.nears and _is_too_coarse(option):
+        if not (blocks := _blocks_for(way, entry, cut)):
+            return None
+        # Each operand and result of a node leads to the same option, and a scan has hundreds.
+        if (key := (node, rank, cut.rows, blocks)) not in self._matches:
+            self._matches[key] = self._if_usable(
+                node, _option_for(node, way, rank, cut.rows, *blocks)
+            )
+        return self._matches[key]
+
+    def _if_usable(self, node: Node, option: Option | None) -> Option | None:
+        if option and option.way.nears and _is_too_coarse(option):
             return None
         if not (option and option.cut.extra):
             return option
         # On a mesh, the last chunk of such an axis runs twice, once with rows that do not exist.
-        is_unsafe = cut.rows.shards.names and (self._has_effects or not takes_any_rows(node))
+        is_unsafe = option.cut.rows.shards.names and (self._has_effects or not takes_any_rows(node))
         return None if option.cut.is_loose or is_unsafe else option
 
     def _guess_cuts(

@@ -115,7 +115,7 @@ def _inside(plan: Plan, item: Item) -> Iterator[Obstacle]:
     if recut := plan.recuts.get(item):
         yield from _obstacles(recut.plan)
     else:
-        size = plan.footprint.chunks[item].per_row * plan.sizes[item.rows]
+        size = plan.footprint.chunk(item).per_row * plan.sizes[item.rows]
         yield size, f"the arrays of one chunk: about {show_bytes(size)}"
     for step in (step for step in item.steps if step.node.name not in (*traits.VIEWS, "transpose")):
         for var in (var for var in step.outputs if var.form is Form.PART):
