@@ -86,6 +86,7 @@ def centred_loss(weights, h, np=jnp):
     return np.mean(h**2)
 
 
+@pytest.mark.slow
 def test_a_transformer_of_a_hundred_layers():
     """The gradient is checked along one direction, by a complex step in NumPy."""
     weights, direction = (np.asarray(normal(seed, 100, 2, 2, 2)) / 2 for seed in (0, 1))
@@ -99,6 +100,7 @@ def test_a_transformer_of_a_hundred_layers():
     assert_close((loss, np.vdot(gradient, direction)), (expected.real, 1e20 * expected.imag))
 
 
+@pytest.mark.slow
 def test_two_hundred_pooling_points():
     weights, xs = list(np.asarray(normal(0, 200, 2, 2))), np.asarray(normal(1, 8, 2))
     step = jaxcau.chunked(centred_loss, (None, 0), chunk_size=4, recompute=False)
@@ -121,6 +123,7 @@ def chain_loss(weights, h):
     ],
     ids=["value", "gradient"],
 )
+@pytest.mark.slow
 def test_the_search_for_a_plan_grows_with_the_pooling_points(
     monkeypatch, step, passes, method, most_growth
 ):

@@ -61,6 +61,7 @@ def pooled(x):
 @pytest.mark.parametrize(
     ("dtype", "x64"), [(np.float32, True), (jnp.bfloat16, False), (np.complex64, False)]
 )
+@pytest.mark.slow
 def test_layers_and_pooling_in_one_dtype(dtype, x64):
     def loss(xs):
         results = [jaxcau.vmap_chunked(pooled, chunk_size=2)(xs[:, 0])]

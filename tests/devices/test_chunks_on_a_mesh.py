@@ -134,6 +134,7 @@ def test_errors(transform, has_mesh, flag, message):
         transform(jnp.sin, chunk_size=1, axis_0_is_sharded=flag)(np.ones(6))
 
 
+@pytest.mark.slow
 def test_on_one_device_the_flag_changes_nothing():
     program = """
 import jax, jaxcau, numpy as np

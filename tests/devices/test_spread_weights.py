@@ -14,6 +14,7 @@ from jaxcau.interpreters.cuts.options import spreading
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
 @pytest.mark.parametrize("tool", ["chunked", "jit"])
+@pytest.mark.slow
 def test_a_scan_over_layers_never_gathers_them_all(axis_type, tool):
     def step(weights, x, gathered=lambda w: w):
         def loss(weights):

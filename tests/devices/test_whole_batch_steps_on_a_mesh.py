@@ -118,6 +118,7 @@ def test_inside_shard_map():
 
 
 @pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.slow
 def test_memory_on_each_device_follows_the_chunk_and_keeps_a_limit(axis_type):
     def memory(count, **options):
         x = jax.ShapeDtypeStruct((count, 4), np.float32, sharding=jax.P("data"))

@@ -3,6 +3,7 @@
 from examples import digits
 
 
+@pytest.mark.slow
 def test_a_short_run_classifies_held_out_digits(capsys):
     accuracy = digits.main(epochs=4, width=6)
     assert accuracy > 0.85

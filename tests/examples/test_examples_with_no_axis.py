@@ -15,6 +15,7 @@ def printed_mebibytes(capsys):
     return [float(n) for n in re.findall(r": ([\d.]+) MiB", capsys.readouterr().out)]
 
 
+@pytest.mark.slow
 def test_the_misfit_of_the_inversion_falls(capsys):
     misfits = inversion.main(n=24, steps=400, updates=12, memory="1MiB")
     whole, fitted = printed_mebibytes(capsys)
@@ -27,6 +28,7 @@ def test_an_unstable_simulation_is_refused():
         inversion.main(steps=100)
 
 
+@pytest.mark.slow
 def test_the_loss_on_a_long_context_falls(monkeypatch, capsys, tmp_path):
     weights, text = long_context.stacked(small_llama()), "So it goes. " * 100
     (tmp_path / "text").write_text(text)
@@ -38,6 +40,7 @@ def test_the_loss_on_a_long_context_falls(monkeypatch, capsys, tmp_path):
     assert losses[2] < losses[1] < losses[0]
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_large_image(monkeypatch, capsys, tmp_path):
     shapes = jax.eval_shape(lambda: resnet.ResNet18(5, width=4, key=jax.random.key(0)))
     model = resnet.with_torch_weights(shapes, small_resnet(width=4))

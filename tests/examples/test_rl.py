@@ -2,11 +2,13 @@
 
 import jax
 import numpy as np
+import pytest
 from helpers import assert_close, assert_equal
 
 from examples import rl
 
 
+@pytest.mark.slow
 def test_every_seed_learns_with_statistics_of_its_own():
     agents, before, after = rl.main(seeds=2, updates=100, mazes=32)
     assert np.max(before) < 0.5

@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import assert_close, normal
 from pooling_cases import KEY
 
@@ -26,11 +27,13 @@ def test_the_contrastive_gradient_is_that_of_the_whole_score_matrix():
     assert_close(contrastive.loss_and_gradient(4)(*args), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_towers_learn_to_match_halves():
     # By chance it would be 3%.
     assert contrastive.main(steps=40, batch_size=512, chunk_size=128, width=32) > 0.15
 
 
+@pytest.mark.slow
 def test_monte_carlo_finds_the_ground_state():
     energy = vmc.main(steps=150, num_spins=6, num_samples=500, chunk_size=100)
     spins = 1 - 2 * (np.arange(64)[:, None] >> np.arange(6) & 1)
@@ -41,10 +44,12 @@ def test_monte_carlo_finds_the_ground_state():
     assert_close(energy, lowest, rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_the_fit_recovers_every_body():
     assert_close(list(bodies.main()), bodies.TRUTH, atol=0.1)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_losses_of_one():
     alone, (first, second) = distributed.compare(processes=2, steps=5, width=4, memory="300KB")
     assert_close(first.losses, alone.losses)

@@ -4,18 +4,21 @@ import re
 
 import jax
 import numpy as np
+import pytest
 from helpers import assert_close, normal
 from scipy import optimize, special
 
 from examples import finetune, flax_step, logistic
 
 
+@pytest.mark.slow
 def test_the_flax_losses_are_equal_step_by_step():
     whole, chunked = flax_step.main(epochs=2, width=4)
     assert_close(chunked, whole)
     assert whole[-1] < 0.8 * whole[0]
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_small_encoder_lowers_the_loss_in_less_memory(monkeypatch, capsys):
     """It has random weights, and a token for each character, so that nothing is downloaded."""
     shapes = finetune.weight_shapes(depth=1, width=24, words=128)

@@ -305,6 +305,7 @@ def test_bad_input(call, error, message):
         call()
 
 
+@pytest.mark.slow
 def test_flax_and_equinox_are_optional():
     script = (
         "import sys; sys.modules.update(flax=None, equinox=None); "

@@ -46,6 +46,7 @@ def expected():
     return jax.jit(train_step)(model(), TOKENS, MASKS)
 
 
+@pytest.mark.slow
 def test_in_chunks(expected):
     chunked = functools.partial(jaxcau.vmap_chunked, chunk_size=3)
     step = jax.jit(functools.partial(train_step, vmap=chunked))

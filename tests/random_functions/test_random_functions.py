@@ -75,6 +75,7 @@ SAMPLE = {"any room": 7, "chunked": 5, "any plan": 2, "apply_chunked": 2}
 
 
 @pytest.mark.parametrize("tool", TOOLS)
+@pytest.mark.slow
 def test_random_programs_agree(tool):
     outcomes = []
     for program in islice(endless_programs(0, [tool]), 12):

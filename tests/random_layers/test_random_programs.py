@@ -13,6 +13,7 @@ PROGRAMS_PER_WEIGHT = 2.75
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_programs_give_the_right_answer_or_a_documented_error(way):
     programs = list(islice(distinct_programs(0, way), max(int(WAYS[way] * PROGRAMS_PER_WEIGHT), 4)))
     agreeing = collections.Counter()

@@ -46,6 +46,7 @@ def test_a_pickle_opens(release, name):
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+@pytest.mark.slow
 def test_a_checkpoint_restores_into_new_models(release):
     new = {name: MODELS[name][0]() for name in recorded(release, "leaves")}
     with checkpointer() as loader:

@@ -60,10 +60,12 @@ def built(make):
         (cells, np.ones(2), {"rng": jax.random.PRNGKey(1)}),
     ],
 )
+@pytest.mark.slow
 def test_ready_layers(make, example, keywords):
     assert check_layer(built(make), example, **keywords) == ALL_PASSED
 
 
+@pytest.mark.slow
 def test_ready_layers_that_stop_gradients_fail_only_finite_differences():
     padded = np.where(MASK[:, None], normal(0, 3, 2), np.nan)
     with pytest.raises(LayerCheckError) as caught:

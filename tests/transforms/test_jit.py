@@ -202,6 +202,7 @@ print(events.count("cache_hits"), events.count("cache_misses"))
 """
 
 
+@pytest.mark.slow
 def test_with_a_persistent_cache_a_second_process_compiles_nothing(tmp_path):
     def hits_and_misses(seed):
         command = [sys.executable, "-c", SECOND_PROCESS, str(tmp_path)]

@@ -42,12 +42,14 @@ def test_a_move_equals_itself_and_its_memory_follows_the_chunk(name):
 
 
 @pytest.mark.parametrize("name", ["batch norm", "group norm", "dropout"])
+@pytest.mark.slow
 def test_between_two_convolutions(name):
     f = with_gradient(MOVES["valid"], BETWEEN[name], MOVES["strided"])
     check(f, jaxcau.chunked(f, (None, 0), chunk_size=1), *arguments(53))
     assert holds_nothing_wide(f)
 
 
+@pytest.mark.slow
 def test_an_associative_scan():
     f = with_gradient(interleaved)
     check(f, jaxcau.chunked(f, (None, 0), chunk_size=7), *arguments(37))
@@ -99,6 +101,7 @@ def test_streamed_reads_only_a_window_at_a_time():
     assert max(lengths) < 150
 
 
+@pytest.mark.slow
 def test_inside_a_loop():
     def f(u):
         def step(u, _):
@@ -252,6 +255,7 @@ SMALL_DECODER = {"tokens": 251, "width": 8, "heads": 2, "hidden": 24, "layers": 
     ],
     ids=["stencil", "u-net in tiles", "decoder", "unrolled decoder"],
 )
+@pytest.mark.slow
 def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit):
     f, args = program[0], programs.filled(program[1], 0.4)
     fitted = jaxcau.chunked(f, "auto", memory_limit=limit)
@@ -271,6 +275,7 @@ def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit):
     ],
     ids=["stencil", "u-net", "decoder", "unrolled decoder"],
 )
+@pytest.mark.slow
 def test_a_program_at_full_size(program, limit, most_work):
     f, shapes = program
     lowered = jax.jit(jaxcau.chunked(f, "auto", memory_limit=limit * 2**20)).lower(*shapes)

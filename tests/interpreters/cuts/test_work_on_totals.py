@@ -162,6 +162,7 @@ def test_a_nan_on_another_device_is_the_extreme(kind):
 
 
 @pytest.mark.parametrize("size", [8, 48])
+@pytest.mark.slow
 def test_the_gradient_of_bfloat16_attention_along_its_positions(size):
     q = normal(0, 2, 128, 4, 16).astype(jnp.bfloat16)
     loss = lambda *qkv: jnp.sum(jax.nn.dot_product_attention(*qkv).astype(float) ** 2)

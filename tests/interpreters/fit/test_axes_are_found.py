@@ -45,6 +45,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("name", SMALL)
+@pytest.mark.slow
 def test_a_program_equals_itself_at_sizes_that_nothing_divides(name):
     (f, shapes), limit = SMALL[name]
     assert "in chunks of" in check(auto(f, limit), f, limit, *programs.filled(shapes, 0.7))
@@ -88,6 +89,7 @@ def batch_of_sequences(w, xs):
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2])
+@pytest.mark.slow
 def test_a_chunk_of_a_given_size_is_cut_again(chunk_size):
     f, args = jax.value_and_grad(batch_of_sequences), (normal(0, 3, 4), normal(1, 5, 251, 3))
     cut = jaxcau.chunked(f, (None, 0), chunk_size=chunk_size, memory_limit=128 * KIB)
@@ -136,6 +138,7 @@ def test_a_function_that_closes_over_its_data(in_axes):
     assert "4001 rows" in check(cut, f, 32 * KIB, normal(0, 3, 50))
 
 
+@pytest.mark.slow
 def test_a_function_of_only_a_key_draws_the_same_numbers():
     f, key = lambda key: (jax.random.bits(key, (3001, 64)) // 7).max(0), jax.random.key(3)
     assert_equal(auto(f, 16 * KIB)(key), f(key))
@@ -198,6 +201,7 @@ def test_the_body_of_a_loop_gets_its_own_axis():
     assert re.search(r"scan at .*\n +pass 1: .*\n +along axis 0 of float32\[307, 307\]", report)
 
 
+@pytest.mark.slow
 def test_what_is_selected_across_two_levels_still_equals_its_source():
     def f(w, xs):
         v = jnp.tanh(jnp.einsum("bqd,bkd->bqk", xs @ w, xs)) * 1.7 + 0.3
@@ -225,6 +229,7 @@ def test_an_inner_call_keeps_its_own_cut(options):
 
 
 @pytest.mark.parametrize("name", ["two lengths", "pairs"])
+@pytest.mark.slow
 def test_each_of_many_limits_is_kept_and_less_memory_never_means_less_work(name):
     (f, shapes), least = SMALL[name]
     whole, work = cost(f, *shapes)

@@ -80,6 +80,7 @@ def contrastive():
         (contrastive, 16, 1.03),
     ],
 )
+@pytest.mark.slow
 def test_what_fits_with_some_chunk_size_fits_with_no_more_work(build, chunk_size, slack, in_axes):
     f, args = build()
     memory, work = cost(jaxcau.chunked(f, (None, 0), chunk_size=chunk_size), *args)
@@ -87,6 +88,7 @@ def test_what_fits_with_some_chunk_size_fits_with_no_more_work(build, chunk_size
     assert ours[0] <= slack * memory and ours[1] <= 1.1 * work
 
 
+@pytest.mark.slow
 def test_a_plan_is_found_although_single_rows_take_more(monkeypatch):
     """As where XLA gives a weight another layout, and so a copy, for a product with one row."""
     measure, least = Call.measure, 300 * KIB
@@ -173,6 +175,7 @@ for f in twice_a_kernel, attention:
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="It needs Linux.")
+@pytest.mark.slow
 def test_the_process_grows_by_about_the_limit():
     """Whole, each of these allocates 137 MiB. For the attention XLA counts none of that."""
     command = [sys.executable, "-c", MEASURE_THE_PROCESS]
@@ -194,6 +197,7 @@ def descend(weights, gradient):
 LAYERS = [shaped(256, 256)] * 6, shaped(4096, 256)  # The gradient has 1.5 MiB.
 
 
+@pytest.mark.slow
 def test_a_limit_holds_or_is_refused_when_the_arguments_are_donated():
     def with_limit(limit, donated):
         step = lambda weights, x: descend(weights, gradient_of_layers(weights, x))

@@ -40,6 +40,7 @@ def contrastive():
 
 
 @pytest.mark.parametrize("build", [mlp_with_norms, resnet, contrastive])
+@pytest.mark.slow
 def test_each_limit_is_kept_and_less_memory_never_means_less_work(build):
     step, *args = build()
     whole, work = temporary_bytes(step, *args), [count_products(jax.jit(step).lower(*args))]
@@ -51,6 +52,7 @@ def test_each_limit_is_kept_and_less_memory_never_means_less_work(build):
     assert work[0] < work[-1]
 
 
+@pytest.mark.slow
 def test_what_fits_whole_runs_whole():
     step, x = with_gradient(FLAT["two norms"], 0), shaped(4096, 4)
     whole = temporary_bytes(step, W, x)

@@ -47,6 +47,7 @@ def check(f, limit, *args, cut=None):
     ],
     ids=["rollout", "in three levels", "bodies", "gaussian process", "hidden markov", "chain"],
 )
+@pytest.mark.slow
 def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit, said):
     f, shapes = program
     assert re.search(said, check(f, limit, *programs.filled(shapes, 0.4)))
@@ -64,6 +65,7 @@ def test_a_program_equals_itself_at_sizes_that_nothing_divides(program, limit, s
     ],
     ids=["rollout", "in less", "bodies", "gaussian process", "hidden markov", "chain"],
 )
+@pytest.mark.slow
 def test_a_program_at_full_size(program, limit, most_work):
     f, shapes = program
     lowered = jax.jit(auto(f, limit * MIB)).lower(*shapes)
@@ -91,6 +93,7 @@ def wide(c, x):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("limit", [24 * KIB, 96 * KIB])
+@pytest.mark.slow
 def test_inputs_and_outputs_at_each_step(reverse, limit):
     def loss(c, xs):
         step = lambda c, x: (wide(c, x).mean(0), jnp.sin(c).sum())
@@ -107,6 +110,7 @@ def noisy_loss(c, key, on_step=lambda c: c):
     return lax.scan(step, c, jax.random.split(key, 19))[0].sum()
 
 
+@pytest.mark.slow
 def test_effects_happen_as_often_and_a_step_draws_the_same_numbers():
     seen, limit = [], 160 * KIB
 
@@ -262,6 +266,7 @@ def scanned_attention(ws, x):
 
 
 @pytest.mark.parametrize("options", [{"chunk_size": 16}, {"memory_limit": "96MiB"}])
+@pytest.mark.slow
 def test_a_causal_mask_in_a_scan_over_layers(options):
     step = jax.grad(scanned_attention)
     cut = jaxcau.chunked(step, (None, 0), **options)
@@ -284,6 +289,7 @@ def reconfiguration(w, samples):
 @pytest.mark.parametrize(
     ("in_axes", "options"), [("auto", {"memory_limit": 128 * KIB}), ((None, 0), {"chunk_size": 20})]
 )
+@pytest.mark.slow
 def test_stochastic_reconfiguration_holds_no_jacobian(in_axes, options):
     cut = jaxcau.chunked(reconfiguration, in_axes, **options)
     check(reconfiguration, 128 * KIB, normal(0, 12, 20) / 4, normal(1, 1009, 12), cut=cut)

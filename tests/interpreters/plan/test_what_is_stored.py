@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import pytest
 from helpers import assert_close, normal, shaped
 
 import jaxcau
@@ -51,6 +52,7 @@ def test_the_plans_go_from_the_least_work_to_storing_nothing():
     assert not any(plans[-1].kept)
 
 
+@pytest.mark.slow
 def test_each_plan_gives_the_functions_numbers():
     weights, xs = list(normal(0, 3, 24, 24) / 4), normal(1, 14, 24)
     planner = planner_for(weights, xs)

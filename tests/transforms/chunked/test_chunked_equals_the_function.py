@@ -76,6 +76,7 @@ def test_no_rows_and_one_row(count):
     assert_close(chunked(f)(W, X[:count]), f(W, X[:count]))
 
 
+@pytest.mark.slow
 def test_random_numbers_are_the_same_bit_for_bit():
     def draws(key, x):
         return (
@@ -257,6 +258,7 @@ def test_unused_results_are_not_computed():
     assert count_products(jax.jit(lambda w, x: both(w, x)[0]).lower(W, X)) == 0
 
 
+@pytest.mark.slow
 def test_jax_checks_and_leak_checking_pass():
     with jax.enable_checks(True), jax.checking_leaks():
         for name in "norm and dropout", "a sum in a carry", "cumsum":

@@ -41,6 +41,7 @@ def training_step(**options):
 
 
 @pytest.mark.parametrize(("norm", "limit"), [(False, 3 * MIB), (True, 10 * MIB)])
+@pytest.mark.slow
 def test_the_memory_of_a_gradient_is_flat_in_the_batch(norm, limit):
     model = jax.eval_shape(lambda: mlp([64, 512, 512, 512, 1], norm))
     step = training_step(chunk_size=128)
@@ -86,6 +87,7 @@ def test_a_second_eager_call_compiles_nothing():
     assert_close(loss, jnp.mean(jax.vmap(other_model.call)(other_xs) ** 2))
 
 
+@pytest.mark.slow
 def test_memory_limit_holds_and_changes_no_number():
     model, xs = mlp([16, 64, 64, 1], True), normal(0, 2048, 16)
     whole = temporary_bytes(training_step(), model, xs)
@@ -103,6 +105,7 @@ def test_memory_limit_holds_and_changes_no_number():
     assert_close((loss, [grads[i].weight for i in (0, 3, 6)]), expected)
 
 
+@pytest.mark.slow
 def test_a_limit_that_nothing_fits_says_what_would():
     model, xs = mlp([16, 64, 1], False), shaped(256, 16)
     with pytest.raises(ValueError, match=r"No plan fits memory_limit=100\.") as error:

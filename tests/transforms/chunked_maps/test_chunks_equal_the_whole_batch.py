@@ -129,6 +129,7 @@ def test_pooling_in_a_custom_derivative():
     assert_close(actual, with_gradients(with_rule(center_batch))(W, XS))
 
 
+@pytest.mark.slow
 def test_jax_checks_and_leak_checking_pass():
     with jax.enable_checks(True), jax.checking_leaks():
         for case in CASES["keys"], CASES["in scan"], CASES["whole batch"]:

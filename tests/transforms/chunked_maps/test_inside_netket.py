@@ -51,6 +51,7 @@ print(*sorted(calls))
 """
 
 
+@pytest.mark.slow
 def test_a_run_gives_netkets_energies():
     theirs, ours, calls = subprocess.check_output(
         [sys.executable, "-c", PROGRAM], text=True

@@ -218,6 +218,7 @@ def over_kinds(chunk_size):
 @pytest.mark.parametrize(
     "mapped", [in_twos(decay, (None, 0)), over_kinds(2)], ids=["chunks", "kinds"]
 )
+@pytest.mark.slow
 def test_an_adaptive_solve(mapped):
     loss = lambda rate, starts: ((ys := mapped(rate, starts)).sum(), ys)
     gradients, ys = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(1.0, STARTS)
@@ -227,12 +228,14 @@ def test_an_adaptive_solve(mapped):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_the_memory_of_a_solve_follows_the_chunk():
     loss = lambda rate, starts: in_twos(lambda y: decay(rate, wide(y)).sum())(starts).sum()
     assert temporary_bytes(jax.grad(loss), 1.0, shaped(2**16)) < 2**16 * 4 * 8
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_solves_under_plain_vmap_are_held_whole_and_the_warning_gives_the_cure():
     def gradient(vmap):
         return jax.grad(lambda rate, starts: jnp.mean(vmap(decay, (None, 0))(rate, starts) ** 2))
@@ -338,6 +341,7 @@ def test_a_repeated_eager_call_with_a_callback_compiles_nothing(progress):
 
 
 @pytest.mark.parametrize("wrap", [in_twos, functools.partial(jaxcau.chunked, chunk_size=4)])
+@pytest.mark.slow
 def test_eager_calls_free_what_their_rules_close_over(wrap):
     def call(count):
         table = jnp.ones(10_000)

@@ -179,6 +179,7 @@ def deep(w, x):
 
 
 @pytest.mark.parametrize("spills", [False, True])
+@pytest.mark.slow
 def test_a_deep_network_is_stored_off_the_device_and_not_recomputed(spills, tmp_path):
     rows, on_device, files = np.array(normal(2, 4096, 4)), [], []
 
@@ -254,6 +255,7 @@ def sequences_loss(w, xs):
 
 
 @pytest.mark.parametrize("in_axes", [(None, 0), "auto"])
+@pytest.mark.slow
 def test_a_row_that_does_not_fit_is_cut_again(in_axes):
     step, args = jax.grad(sequences_loss), (normal(0, 3, 4), np.asarray(normal(1, 5, 251, 3)))
     assert_close(jaxcau.streamed(step, in_axes, memory_limit="128KiB")(*args), step(*args))
@@ -300,6 +302,7 @@ def centred_or_not(w, x):
 
 @pytest.mark.parametrize("f", [k_means, ridge, dual_ridge, centred_or_not])
 @pytest.mark.parametrize("options", [{"chunk_size": 1500}, {"memory_limit": "64KiB"}])
+@pytest.mark.slow
 def test_a_loop_that_needs_passes_runs_from_python(f, options):
     x = np.asarray(normal(0, 6007, 4)) + 9 * (np.arange(6007) % 3)[:, None].astype(np.float32)
     w, x = (x[:3], x) if f is k_means else (normal(1, 3, 4), x / 9)
@@ -309,6 +312,7 @@ def test_a_loop_that_needs_passes_runs_from_python(f, options):
     assert max(lengths) < 2000 and sum(lengths) > len(x) * (f is not centred_or_not)
 
 
+@pytest.mark.slow
 def test_an_accelerator_recomputes_what_would_cross_pcie(monkeypatch):
     monkeypatch.setattr(speed, "machine", lambda: speed.ACCELERATOR)
     rows, step = np.array(normal(2, 1024, 4)), jax.value_and_grad(deep)
