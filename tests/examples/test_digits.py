@@ -1,5 +1,7 @@
 """The digits example learns. A narrow network and few epochs keep this short."""
 
+import pytest
+
 from examples import digits
 
 

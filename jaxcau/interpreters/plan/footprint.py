@@ -67,7 +67,8 @@ class Footprint:
     @property
     def _packed_rows(self) -> float:
         """Passes leave XLA no freedom in the order, so where it will put their arrays is known."""
-        return self._profile.packed(lambda buffer: self.schedule.items[buffer.first] in self.states)
+        items = self.schedule.items
+        return self._profile.packed(lambda buffer: isinstance(items[buffer.first], PlannedPass))
 
     def chunk(self, pass_: PlannedPass) -> ChunkBytes:
         """It is slow to find, and one pass is often enough to rule a schedule out."""
