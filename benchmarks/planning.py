@@ -87,5 +87,5 @@ def run() -> Iterator[str]:
     for title, build, size in CASES:
         usual, large = (seconds_to_lower(*build(own)) for own in (size // 10, size))
         # A refusal looks for the least limit, which takes several searches.
-        refusing = f"{seconds_to_refuse(build(size)[0]):.0f}" if large < 60 else "not run"
-        yield f"| {title} | {usual:.1f} | {large:.1f} | {large / usual:.1f} | {refusing} |"
+        refusing = seconds_to_refuse(build(size)[0])
+        yield f"| {title} | {usual:.1f} | {large:.1f} | {large / usual:.1f} | {refusing:.0f} |"

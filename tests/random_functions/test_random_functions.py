@@ -58,6 +58,10 @@ SHRUNK = {
         "[('rearrange', 0, 5, 324), ('reduce', 0, 3, 203), ('rearrange', 0, 5, 324), "
         "('gather', 0, 4, 4096)], (30000, 3), 0, 'memory', 1, True, ('jvp',), ()"
     ),
+    "explain lists what a step of a loop makes for a result": (
+        "[('variadic', 0, 5, 4095), ('select', 0, 3, 2652)], (30000, 5), 0, "
+        "'memory', 5, False, ('scan',), (), 'float32'"
+    ),
     "the limit that the error names is met only without chunks": (
         "[('variadic', 1, 5, 225), ('effect', 0, 0, 143), ('variadic', 1, 5, 225), "
         "('effect', 0, 0, 143), ('effect', 0, 0, 143)], (97, 97), 0, "

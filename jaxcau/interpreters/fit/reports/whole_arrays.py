@@ -85,7 +85,13 @@ def in_plan(plan: Plan) -> list[WholeArray]:
 def worth_listing(plan: Plan) -> list[WholeArray]:
     """For `explain`: those, and a few kinds that cause no warning."""
     schedule = plan.schedule
-    arrays = [*_as_long_as_the_batch(schedule), *_copied_results(schedule), *in_plan(plan)]
+    arrays = [
+        *_as_long_as_the_batch(schedule),
+        *_copied_results(schedule),
+        *_results_of_a_step(plan),
+        *whole_arrays(schedule),
+        *(array for body in plan.bodies.values() for array in worth_listing(body)),
+    ]
     return largest_first({array.var: array for array in arrays}.values())
 
 
@@ -120,6 +126,17 @@ def _copied_results(schedule: Schedule) -> Iterator[WholeArray]:
         is_merged = var.cut and var.cut.outer * var.cut.inner > 1
         if is_merged and var.producer and 1 in var.value.shape[1:]:
             yield WholeArray(var, var.producer.node)
+
+
+def _results_of_a_step(plan: Plan) -> Iterator[WholeArray]:
+    """A step of a loop makes its rows in a buffer of its own, even if they go on to a result."""
+    results = set(plan.schedule.program.outputs)
+    for step in plan.schedule.whole_steps:
+        if step.node.name in ("scan", "while") and not results.isdisjoint(step.outputs):
+            for body in filter(plan.bodies.get, step.bodies):
+                program = plan.bodies[body].schedule.program
+                made = (x for x in program.outputs if x.producer and x.value in program.from_batch)
+                yield from (WholeArray(var, step.node) for var in made)
 
 
 def on_the_device(schedule: Schedule, sources: set[Var], loops: list[Step]) -> list[WholeArray]:
