@@ -62,6 +62,10 @@ SHRUNK = {
         "[('variadic', 0, 5, 4095), ('select', 0, 3, 2652)], (30000, 5), 0, "
         "'memory', 5, False, ('scan',), (), 'float32'"
     ),
+    "an axis that a reshape has mixed with a short one is found": (
+        "[('reshape', 0, 0, 5829), ('rearrange', 0, 1, 6264), ('attend', 0, 3, 2343)], (3, 60), 1, "
+        "'the limit of a named axis', 2, True, ('checkpoint', 'vmap'), (), 'float32'"
+    ),
     "the limit that the error names is met only without chunks": (
         "[('variadic', 1, 5, 225), ('effect', 0, 0, 143), ('variadic', 1, 5, 225), "
         "('effect', 0, 0, 143), ('effect', 0, 0, 143)], (97, 97), 0, "

@@ -32,7 +32,7 @@ class Axes:
         }
         """For each axis that has been followed, the control flow that stands in its way."""
         self._widest_values: dict[Node, list[Value]] = {}
-        self._reached = {(x, cut.axis) for x, cuts in self.first.cuts.items() for cut in cuts}
+        self._reached = _finely_cut(self.first)
 
     @functools.cached_property
     def _sizes(self) -> dict[Value, float]:
@@ -82,7 +82,7 @@ class Axes:
     def _follow(self, value: Value, axis: int) -> None:
         rows = Rows(value.shape[axis], shards=self.spread.along(value, axis))
         _, found = self._followed(Seeds([(value, Cut(axis, rows))]))
-        self._reached.update((x, cut.axis) for x, cuts in found.cuts.items() for cut in cuts)
+        self._reached |= {(value, axis), *_finely_cut(found)}
 
         def is_worth_it(node: Node) -> bool:
             return any(map(found.of, self._widest_in(node)))
@@ -104,3 +104,13 @@ class Axes:
             values = *node.inputs, *node.outputs, *node.inner_values()
             self._widest_values[node] = heapq.nlargest(4, values, lambda x: self._sizes.get(x, 0))
         return self._widest_values[node]
+
+
+def _finely_cut(found: Candidates) -> set[tuple[Value, int]]:
+    """An axis that a reshape has left in a few long blocks is still worth following by itself."""
+    return {
+        (value, cut.axis)
+        for value, cuts in found.cuts.items()
+        for cut in cuts
+        if cut.is_by_device or cut.rows.length >= cut.outer * cut.inner
+    }

@@ -26,6 +26,7 @@ from jaxcau.interpreters.fit.reports.wording import show_chunks
 from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.graph.memory import least_bytes
 from jaxcau.interpreters.plan import speed
+from jaxcau.interpreters.plan.footprint import Footprint
 from jaxcau.interpreters.plan.plans import Plan
 
 Measure = Callable[[Plan | None], Count | None]
@@ -202,9 +203,15 @@ def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
     }
     lowest = min((cutting.largest_held for cutting in cuttings), default=0)
     hopeful = [c for c in cuttings if c.largest_held <= _MOST_ERROR * lowest]
-    hopeful.sort(key=lambda cutting: fitter.for_cutting(cutting).planner.bare.floor)
+    hopeful.sort(key=lambda cutting: _with_single_rows(fitter.for_cutting(cutting).planner.bare))
     for cutting in hopeful[:_MOST_LEAN_CUTTINGS]:
         yield from _with_least_storage(fitter.for_cutting(cutting))
+
+
+def _with_single_rows(bare: Footprint) -> float:
+    """A short axis leaves little around its chunks, but one row of it may be large."""
+    passes = bare.schedule.passes
+    return max([bare.floor, *(bare.around[p] + bare.chunk(p).at(1) for p in passes)])
 
 
 def _least_by_the_model(fitter: Fitter) -> Plan | None:

@@ -110,6 +110,25 @@ def test_a_gap_is_zero_where_xla_rounds_differently(name):
     check_gap(GAPS[name], normalised, normal(0, 320, 16), normal(1, 16, 64), chunk_size=64)
 
 
+LOWEST = {
+    "scan": lambda v: lax.scan(lambda m, row: (jnp.minimum(m, row), None), v[0], v)[0],
+    "cummin": lambda v: lax.cummin(v, 0)[-1],
+    "segment_min": lambda v: jax.ops.segment_min(v, jnp.zeros(len(v), int), 1),
+    "window": lambda v: lax.reduce_window(v, np.inf, lax.min, (5, 1), (1, 1), "SAME"),
+    "reduce": lambda v: lax.reduce(v, np.float32(np.inf), lambda a, b: jnp.minimum(a, b), [0]),
+}
+
+
+@pytest.mark.parametrize("name", LOWEST)
+def test_a_gap_within_one_chunk_is_zero_although_xla_could_fuse_a_product_into_it(name):
+    def f(x):
+        v = drifting(x)
+        return jnp.isnan(jnp.sqrt(v - LOWEST[name](v))).sum(0)
+
+    counts = optimised(jaxcau.chunked(f, 1, chunk_size=8), normal(0, 67, 35))
+    assert_equal(counts, np.zeros(35))
+
+
 def test_each_column_attains_its_scaled_maximum():
     def f(x, w):
         v = normalised(x, w)

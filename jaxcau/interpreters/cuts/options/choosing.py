@@ -18,6 +18,7 @@ decided is never changed.
 import collections
 import heapq
 import itertools
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from jaxcau.interpreters.cuts.options.propagation import Candidates, Option, cuts_under
@@ -30,6 +31,8 @@ Choices = Mapping[Node, Option]
 # A value that is held whole is worse than a total of its size: it is written, and read back.
 _WEIGHT_OF_HELD = 2
 _MOST_STEPS_BACK_TO_THE_ROWS = 32
+# Regions are compared by this much of each. One that loses in every layer may span the whole graph.
+_MOST_NODES_COMPARED = 1000
 
 
 def choose(
@@ -69,8 +72,7 @@ class _Chooser:
             edges: list[tuple[Value, Cut]] = []
             for node in sorted(widths, key=widths.__getitem__, reverse=True):
                 if node not in chosen and (widths[node] > least or not least):
-                    regions = [self._region(chosen, node, own, least) for own in self.options(node)]
-                    new = min(regions, key=lambda new: self._cost(chosen, new))
+                    new = self._best_region(chosen, node, least)
                     edges += (pair for item in new.items() for pair in cuts_under(*item))
                     chosen |= new
             chosen |= self.implied_options(chosen, [pair for pair in edges if pair[0].producer], 0)
@@ -79,18 +81,34 @@ class _Chooser:
         yield from [value.producer] if value.producer else []
         yield from (node for node, _ in self._readers.get(value, ()))
 
+    def _best_region(self, chosen: Choices, node: Node, small: float) -> dict[Node, Option]:
+        regions = (
+            self._region(chosen, node, option, small, _MOST_NODES_COMPARED)
+            for option in self.options(node)
+        )
+        best = min(regions, key=lambda new: self._cost(chosen, new))
+        is_complete = len(best) <= _MOST_NODES_COMPARED
+        return best if is_complete else self._region(chosen, node, best[node], small, math.inf)
+
     def _region(
-        self, chosen: Choices, node: Node, option: Option, small: float
+        self, chosen: Choices, node: Node, option: Option, small: float, most: float
     ) -> dict[Node, Option]:
         """The new choices if `node` takes `option`: that one first, and all that it implies."""
         first = {node: option}
         decided = collections.ChainMap(first, chosen)  # type: ignore[arg-type]
-        return first | self.implied_options(decided, _through(node, option, small), small)
+        return first | self.implied_options(decided, _through(node, option, small), small, most)
 
     def implied_options(
-        self, chosen: Choices, sources: list[tuple[Value, Cut]], small: float
+        self,
+        chosen: Choices,
+        sources: list[tuple[Value, Cut]],
+        small: float,
+        most: float = math.inf,
     ) -> dict[Node, Option]:
-        """The options of undecided nodes that follow if the values in `sources` have those cuts."""
+        """The options of undecided nodes that follow if the values in `sources` have those cuts.
+
+        It stops when it has `most` of them.
+        """
         new: dict[Node, Option] = {}
         heap: list[tuple[int, int, Value, Cut]] = []
         order, seen = itertools.count(), set()
@@ -102,7 +120,7 @@ class _Chooser:
                     heapq.heappush(heap, (-value.size, next(order), value, cut))
 
         offer(sources)
-        while heap:
+        while heap and len(new) < most:
             *_, value, cut = heapq.heappop(heap)
             for node in self._neighbours(value):
                 # A value with one cut says nothing about which of several options is better.
