@@ -1,8 +1,8 @@
 """Finds the axes along which a graph can be cut, when the user has named none, or too few.
 
-Each axis of each large value is followed through the graph, unless an earlier one has reached it.
-What counts as large goes down in *levels*, since a program mostly has a few sizes that lie far
-apart. For attention the first level has the N × N scores, and the second the N × D activations.
+Each axis of each large value is followed through the graph, unless an earlier one already cuts it
+finely. What counts as large goes down in *levels*, since a program mostly has a few sizes that lie
+far apart. For attention the first level has the N × N scores, and the second the N × D activations.
 """
 
 import functools

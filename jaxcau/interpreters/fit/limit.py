@@ -210,8 +210,8 @@ def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
 
 def _with_single_rows(bare: Footprint) -> float:
     """A short axis leaves little around its chunks, but one row of it may be large."""
-    passes = bare.schedule.passes
-    return max([bare.floor, *(bare.around[p] + bare.chunk(p).at(1) for p in passes)])
+    plan = Plan(bare, dict.fromkeys(bare.schedule.by_rows, 1))
+    return max([bare.floor, *map(plan.bytes_during, bare.schedule.passes)])
 
 
 def _least_by_the_model(fitter: Fitter) -> Plan | None:

@@ -121,8 +121,8 @@ class Search:
 
     The state is `_kept`, and the rest is derived from it. For each pass p, `_runs[p]` is what it
     reads back and computes, and `_memory[p]` is its bytes. `_read_in`, `_computed_in` and
-    `_kept_at` hold the same facts by value. Only `_load` and `_set` change `_kept`, and they
-    update the rest for the passes that the change affects.
+    `_kept_at` hold the same facts by value. Whatever changes `_kept` updates the rest, for the
+    passes that the change affects.
     """
 
     def __init__(self, problem: Condensed, fixed: Sequence[float], kept: Sequence[int]) -> None:
@@ -134,7 +134,7 @@ class Search:
         self._sizes = [var.local_bytes if var else 0 for var in problem.vars]
         self._alike = [(mask, self._sizes[_last_of(mask)]) for mask in problem.alike]
         self._alike_to = {bit: mask for mask in problem.alike for bit in bits_of(mask)}
-        self._kept = list(kept)
+        self._kept = [0] * len(kept)
         self._runs = [_Run(0, 0, 0, 0)] * self._count
         self._memory = np.zeros(self._count)
         self._readers: dict[int, collections.Counter[int]] = {}
@@ -143,9 +143,7 @@ class Search:
         # For each value, as bits over the passes: those that read it back, that compute it, and
         # at whose start it is kept.
         self._read_in, self._computed_in, self._kept_at = ([0] * len(self._sizes) for _ in range(3))
-        for p, values in enumerate(kept):
-            for bit in bits_of(values):
-                self._kept_at[bit] |= 1 << p
+        self._replace_kept(kept)
         for p in range(self._count):
             self._refresh(p)
 
@@ -221,13 +219,17 @@ class Search:
             self._computed_in[bit] ^= 1 << p
 
     def _load(self, kept: Sequence[int]) -> None:
+        for p in {q - back for q in self._replace_kept(kept) for back in (1, 0)}:
+            self._refresh(p)
+
+    def _replace_kept(self, kept: Sequence[int]) -> list[int]:
+        """Returns the passes that now start with other values."""
         changed = [p for p, values in enumerate(kept) if values != self._kept[p]]
         for p in changed:
             for bit in bits_of(kept[p] ^ self._kept[p]):
                 self._kept_at[bit] ^= 1 << p
         self._kept = list(kept)
-        for p in {q - back for q in changed for back in (1, 0)}:
-            self._refresh(p)
+        return changed
 
     def _set(self, span: _Span, is_kept: bool) -> None:
         """Keep a value over a span, or stop keeping it. Then free what nothing reads any more."""

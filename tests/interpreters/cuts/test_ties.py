@@ -116,6 +116,7 @@ LOWEST = {
     "segment_min": lambda v: jax.ops.segment_min(v, jnp.zeros(len(v), int), 1),
     "window": lambda v: lax.reduce_window(v, np.inf, lax.min, (5, 1), (1, 1), "SAME"),
     "reduce": lambda v: lax.reduce(v, np.float32(np.inf), lambda a, b: jnp.minimum(a, b), [0]),
+    "gather": lambda v: v[jnp.arange(len(v))[::-1]][::-1],
 }
 
 

@@ -50,8 +50,8 @@ _MOVES = traits.REARRANGING - {"transpose"} | names(
     "dynamic_slice dynamic_update_slice gather scatter"
 )
 _EXTREMES = names("pmax pmin reduce_max reduce_min")
-ORDERINGS = _EXTREMES | names("approx_top_k argmax argmin sort top_k")
-_EXACT = _ONE_TO_ONE | _MOVES | _CHOICES | COMPARISONS | ORDERINGS | names("abs iota neg")
+_ORDERINGS = _EXTREMES | names("approx_top_k argmax argmin sort top_k")
+_EXACT = _ONE_TO_ONE | _MOVES | _CHOICES | COMPARISONS | _ORDERINGS | names("abs iota neg")
 _ARITHMETIC = names("add mul")
 _PRODUCTS = names("add_any mul select_n")  # What a gradient is made of.
 _CONTINUOUS = _ONE_TO_ONE | _SUMS | _MOVES | _CHOICES | _EXTREMES
@@ -198,7 +198,7 @@ class _Walk:
         if len(node.outputs) > 1 and not is_exact(node):
             new = new._replace(follows=new.follows | self._bit(node, node.outputs))
         new = new.after_selection(name not in _MAPS)
-        if name in ORDERINGS or name == "pool":
+        if name in _ORDERINGS or name == "pool":
             new = new._replace(ranked=new.follows)
         options = self._candidates.options.get(node, ())
         for position, value in enumerate(node.outputs):
@@ -415,6 +415,11 @@ def is_exact(node: Node) -> bool:
         (old,), (new,) = node.inputs, node.outputs
         return not is_inexact(old) or new.nbytes > old.nbytes
     return node.name in _EXACT
+
+
+def is_one_by_one(node: Node) -> bool:
+    """Whether it takes one element of each operand at a time, and so never picks among many."""
+    return node.name in _ONE_TO_ONE or node.name in traits.ELEMENTWISE
 
 
 def _viewed(value: Value) -> Value:

@@ -21,14 +21,10 @@ import jax.numpy as jnp
 
 from jaxcau.interpreters.cuts.options.overlaps import Copy, OptionsTaken
 from jaxcau.interpreters.cuts.ties.extremes import takes_largest
-from jaxcau.interpreters.cuts.ties.finding import ORDERINGS, Read, Tie
+from jaxcau.interpreters.cuts.ties.finding import Read, Tie, is_one_by_one
 from jaxcau.interpreters.graph.nodes import Graph, Node, Value
 from jaxcau.interpreters.ways.chunks import Cut
 from jaxcau.interpreters.ways.way import Combined
-from jaxcau.jaxprs.traits import names
-
-_RANKING = ORDERINGS | names("""cummax cummin reduce reduce_window reduce_window_max
-    reduce_window_min scatter-max scatter-min""")
 
 
 class Protections:
@@ -88,8 +84,9 @@ class Protections:
             self._round_up_to(forks)
             if not is_unprotected:
                 self.restored |= dict.fromkeys(readers, extremes)
-        is_ranked = any(_may_rank(node) for node, _ in reads if node not in extremes)
-        if is_unprotected or (is_ranked and not tie.is_harmless):
+        # Any other node may read the fork in a kernel of its own.
+        is_read_apart = not all(is_one_by_one(node) for node, _ in reads if node not in extremes)
+        if is_unprotected or (is_read_apart and not tie.is_harmless):
             self.shielded.update(forks)
 
     def _round_up_to(self, forks: list[Value]) -> None:
@@ -146,11 +143,6 @@ class Protections:
         first = min((self._order[node] for node, _ in readers), default=len(self._order))
         needed = (x.producer for node in extremes for x in node.inputs[1:] if x.producer)
         return len(cuts) == 1 and is_one_each and all(self._order[n] < first for n in needed)
-
-
-def _may_rank(node: Node) -> bool:
-    """Whether it may pick among many elements, and so read them in a kernel of its own."""
-    return node.name in _RANKING or bool(node.bodies)
 
 
 def _values_of(node: Node) -> Iterable[Value]:
