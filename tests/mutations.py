@@ -318,6 +318,13 @@ MUTATIONS = {
         "interpreters/cuts/test_ties.py",
         "survives",
     ),
+    "a value is not shielded from a gather": Mutation(
+        "interpreters/cuts/ties/finding.py",
+        "return node.name in _ONE_TO_ONE or",
+        "return node.name in _ONE_TO_ONE | _MOVES or",
+        "interpreters/cuts/test_ties.py",
+        "within_one_chunk",
+    ),
 }
 
 NEIGHBOURS = "interpreters/cuts/test_neighbouring_rows.py"

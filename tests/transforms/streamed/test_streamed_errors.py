@@ -102,3 +102,12 @@ def test_more_than_the_limit_is_needed():
 def test_a_folder_that_does_not_exist(tmp_path):
     with pytest.raises(ValueError, match="spill_to must be None or a folder that exists"):
         jaxcau.streamed(f, spill_to=tmp_path / "absent")
+
+
+def test_a_refusal_names_what_no_axis_can_cut_and_not_the_largest_array():
+    def g(x):
+        times = jnp.arange(3000.0)
+        return jnp.sort(x.ravel())[::2].sum() * jnp.sin(times[:, None] * times).sum()
+
+    with pytest.raises(jaxcau.NoPlanFitsError, match=r"float32\[160000\] .* for sort"):
+        jaxcau.streamed(g, 0, memory_limit="100KiB")(np.ones((20_000, 8), np.float32))
