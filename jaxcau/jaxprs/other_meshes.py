@@ -18,8 +18,9 @@ def is_on_another_mesh(eqn: core.JaxprEqn) -> bool:
     active = jax.sharding.get_abstract_mesh()
     if active.empty:
         return False
-    if known.name_of(eqn) == "reshard" and eqn.params["dst_sharding"].mesh.empty:
-        return True  # The transpose of resharding what had no mesh. JAX cannot vmap it over one.
+    shardings = (value for value in eqn.params.values() if isinstance(value, jax.NamedSharding))
+    if active.explicit_axes and any(sharding.mesh.empty for sharding in shardings):
+        return True  # The transpose of casting what had no mesh. JAX cannot vmap it over one.
     with eqn.ctx.manager:
         mesh = jax.sharding.get_abstract_mesh()
     is_alike = (mesh.axis_names, mesh.manual_axes) == (active.axis_names, active.manual_axes)

@@ -44,6 +44,13 @@ def on_active_mesh(aval: Aval) -> Aval:
     return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
 
 
+def with_a_mesh(x: Any) -> Any:
+    """`x`, typed as `on_active_mesh` says. A loop's first carry needs that, if vmap may map it."""
+    aval = jax.typeof(x)
+    stays = aval.dtype == jax.dtypes.float0 or on_active_mesh(aval) is aval
+    return x if stays else jax.reshard(x, jax.P())
+
+
 def on_mesh_of(x: Any, original: Any) -> Any:
     """`x`, back on the mesh of `original` if that has other axis types.
 
@@ -124,6 +131,7 @@ def in_memory(x: Any, space: Any = jax.memory.Space.Device) -> Any:
 
 def cast_like(x: Any, aval: Aval) -> Array:
     """`x` with the sharding of `aval`, and varying over at least its manual axes."""
+    x = with_a_mesh(x)
     return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
 
 

@@ -149,3 +149,21 @@ def test_rows_are_stacked_with_what_is_the_same_on_every_device():
     with jax.set_mesh(mesh):
         actual = chunked(f)(W, place(mesh, xs, "data"))
     assert_close(actual, f(W, xs))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a, x: lax.scan(lambda h, row: (jnp.sin(a * row + h), None), x[:, 0], x.T)[0].sum(),
+        lambda a, x: lax.cond(jnp.sum(x**2) > 0, lambda: jnp.sin(a * x).sum(), lambda: 0.0),
+    ],
+    ids=["scan", "cond"],
+)
+def test_the_gradient_of_a_python_number_inside_control_flow(f):
+    def g(x):
+        return jax.grad(f)(2.0, x)
+
+    mesh, x = make_mesh(), normal(0, 40, 5)
+    with jax.set_mesh(mesh):
+        actual = jax.jit(jaxcau.chunked(g, chunk_size=3))(place(mesh, x, "data"))
+    assert_close(actual, jax.jit(g)(x))

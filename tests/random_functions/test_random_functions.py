@@ -18,6 +18,10 @@ SHRUNK = {
     "a maximum in a chunk that is cut again, on a mesh with Explicit axes": (
         "[('attend', 1, 0, 2488)], (34, 60), 1, 'jit on an explicit mesh', 5, None, (), ()"
     ),
+    "a scalar total in a chunk that is cut again, on a mesh with Explicit axes": (
+        "[('non_finite', 0, 4, 1946), ('float_totals', 0, 4, 7340), ('custom_vjp', 1, 4, 1199)], "
+        "(3, 60), 1, 'jit on an explicit mesh', 3, False, ('vjp',), (), 'float64', True, True"
+    ),
     "a result takes the place of a donated argument of another shape": (
         "[('neighbours', 0, 2, 9191)], (60, 34), 0, 'jit', 2, False, ('vmap over rows',), ()"
     ),
