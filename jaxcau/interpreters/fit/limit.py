@@ -229,7 +229,7 @@ def _least_by_the_model(fitter: Fitter) -> Plan | None:
 
 def _with_least_storage(fitter: CuttingFitter) -> Iterator[Plan]:
     planner, paces = fitter.planner, fitter.paces
-    storage = min(planner.by_falling_memory(), key=lambda own: (own.peak, own.work))
+    storage = planner.leanest()
     plan = fitter.with_default_bodies(planner.footprint(storage))
     for sizes in dict.fromkeys(
         tuple(

@@ -14,6 +14,8 @@ from jaxcau.jaxprs.lists import Remembered
 # With L batch statistics in sequence, storing nothing costs O(L²) in work and in code to compile.
 _MOST_WORK_BY_DEFAULT = 4
 MOST_WORK = 16
+# To save the last of this share of the memory would take a deep network most of the search's time.
+_NEGLIGIBLE = 0.01
 
 
 class Planner:
@@ -34,10 +36,14 @@ class Planner:
         """The memory that is in use whatever is stored."""
         return Footprint(self.footprint(self.everything).schedule, _is_unavoidable)
 
+    @functools.cached_property
+    def _fixed(self) -> list[float]:
+        return [self.bare.around[pass_] for pass_ in self.bare.schedule.passes]
+
     def _search(self, from_nothing: bool) -> Search:
         """It starts with nothing stored, or else with everything."""
-        kept, fixed = self.everything.kept, [self.bare.around[p] for p in self.bare.schedule.passes]
-        return Search(self._problem, fixed, [0] * len(kept) if from_nothing else kept)
+        kept = self.everything.kept
+        return Search(self._problem, self._fixed, [0] * len(kept) if from_nothing else kept)
 
     def by_falling_memory(self) -> Iterator[Storage]:
         """The choices of what to store, in order of falling memory. Finding one can be slow."""
@@ -53,6 +59,13 @@ class Planner:
             if number and plan.work > most:
                 return
             yield plan
+
+    def leanest(self) -> Storage:
+        """The one with the least memory, or the first with hardly more than any can have."""
+        for storage in self.by_falling_memory():
+            if storage.peak <= (1 + _NEGLIGIBLE) * max(self._fixed, default=0):
+                break
+        return storage
 
     def only_narrow(self) -> Storage:
         return self._search(from_nothing=True).only_narrow(self.everything.work)
