@@ -541,8 +541,7 @@ MUTATIONS["an update may overwrite its source"] = Mutation(
     "interpreters/ways/families/slices.py",
     "if not _may_overwrite_its_source(node):",
     "if True:",
-    "random_functions",
-    "own and target",
+    "interpreters/ways/test_updates_in_place.py",
 )
 MUTATIONS["the whole function is no last resort"] = Mutation(
     "interpreters/fit/limit.py",

@@ -51,6 +51,18 @@ def test_the_result_is_that_of_the_function(function):
     assert_close(jaxcau.chunked(function, chunk_size=2)(XS), jax.jit(function)(XS))
 
 
+def test_a_reversed_scan_is_unrolled_into_a_pass_for_each_step():
+    def f(xs):
+        def step(h, scale):
+            return jnp.sin(h * scale + h.mean(0)), h.mean()
+
+        return lax.scan(step, jnp.sin(xs), SCALES[:4], reverse=True)[1]
+
+    in_chunks, xs = jaxcau.chunked(f, chunk_size=8), 1 + normal(0, 400, 5)
+    assert "4 passes" in jaxcau.explain(in_chunks, xs)
+    assert_close(in_chunks(xs), jax.jit(f)(xs))
+
+
 def test_a_callback_in_a_body_runs_once_for_each_step():
     seen = []
 
