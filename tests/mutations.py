@@ -538,9 +538,9 @@ MUTATIONS["a wrong way to cut rowwise"] = Mutation(
     ROWWISE,
 )
 MUTATIONS["an update may overwrite its source"] = Mutation(
-    "interpreters/ways/families/slices.py",
-    "if not _may_overwrite_its_source(node):",
-    "if True:",
+    "rules/once.py",
+    "if is_stored:",
+    "if False:",
     "interpreters/ways/test_updates_in_place.py",
 )
 MUTATIONS["the whole function is no last resort"] = Mutation(

@@ -40,6 +40,7 @@ _TABLE = {
     "layout_constraint": "layout",
     "mul": "out_dtype",
     "name": "name",
+    "once": "is_stored",
     "polynomial": "unroll",
     "reduce_precision": "exponent_bits mantissa_bits",
     "reshard": "concrete_mesh dst_sharding reduction_order",

@@ -18,6 +18,7 @@ from jax.extend import core
 from jaxcau.aliases import PyTree, PyTreeDef
 from jaxcau.interpreters.graph import shortcuts
 from jaxcau.interpreters.graph.nodes import Copies, Graph, Node, Value
+from jaxcau.interpreters.graph.writes import update_from_its_target
 from jaxcau.jaxprs import compat, known, traits
 from jaxcau.jaxprs.compat import Jaxpr
 from jaxcau.jaxprs.control_flow import BODIES
@@ -26,6 +27,7 @@ from jaxcau.jaxprs.other_meshes import bind_on_active_mesh, is_on_another_mesh
 from jaxcau.jaxprs.surroundings import known_platform
 from jaxcau.jaxprs.tracing import FlatFunction, equations_in, pruned, trace
 from jaxcau.primitives.chunked import chunked_p
+from jaxcau.primitives.once import once_p
 from jaxcau.primitives.rowwise import rowwise_p
 
 Callers = tuple[core.JaxprEqn, ...]
@@ -100,7 +102,10 @@ class _GraphBuilder:
         return Graph(inputs, self.nodes, outputs).needed()
 
     def add_node(self, template: Node, inputs: Sequence[Value], **changes: Any) -> list[Value]:
-        node = dataclasses.replace(template, inputs=list(inputs), **changes)
+        inputs = list(inputs)
+        if at := update_from_its_target(template, inputs):
+            (inputs[at],) = self.add_function(_stored, [inputs[at]], template.callers)
+        node = dataclasses.replace(template, inputs=inputs, **changes)
         node.outputs = [Value(value.aval, node) for value in template.outputs]
         originals = self._copies.add(node)
         # What is written twice is one value, as XLA makes it, and as `ties` must see it. But each
@@ -236,6 +241,10 @@ class _GraphBuilder:
         if x.producer and x.producer.name == "stack" and x.producer.params["axis"] == 0:
             return x.producer.inputs
         return self.add_function(jnp.unstack, [x], callers)
+
+
+def _stored(x: Array) -> list[Array]:
+    return [once_p.bind(x, is_stored=True)]
 
 
 def _has_fixed_chunk_size(eqn: core.JaxprEqn) -> bool:

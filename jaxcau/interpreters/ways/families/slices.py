@@ -18,7 +18,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcau.interpreters.graph.constants import exact_indices_in
-from jaxcau.interpreters.graph.costs import is_light
 from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.chunks import Piece, along_axis, are_few, take
 from jaxcau.interpreters.ways.families.sliding import Sliding
@@ -33,9 +32,6 @@ from jaxcau.interpreters.ways.way import (
     same_axis,
 )
 from jaxcau.jaxprs.shardings import shard_axis
-
-# XLA is not expected to fuse more operations than this.
-_MOST_FUSED = 256
 
 
 def _first_found(parts: Sequence[Array]) -> list[Array]:
@@ -190,53 +186,26 @@ def dynamic_slice(node: Node) -> Iterable[Way]:
             yield picking([axis, *whole], functools.partial(picked, axis))
 
 
-def _may_overwrite_its_source(node: Node) -> bool:
-    """Whether an update is computed from another slice of its target, which may overlap its own."""
-    target, update, *starts = node.inputs
-    if not any(1 < part < length for part, length in zip(update.shape, target.shape, strict=True)):
-        return False
-    values = [update]
-    for value in values:
-        if len(values) > _MOST_FUSED:
-            return True
-        if not (source := value.producer) or not is_light(source):
-            continue
-        if "slice" in source.name and source.inputs[0].size == target.size:
-            if source.inputs != [target, *starts]:
-                return True
-        else:
-            values += (x for x in source.inputs if x.size >= update.size and x not in values)
-    return False
-
-
 @rule_for("dynamic_update_slice")
 def dynamic_update_slice(node: Node) -> Iterable[Way]:
     target, update, *starts = node.inputs
     whole = [None] * target.ndim
 
-    def others(piece: Piece, x: Array, new: Array, *starts: Array) -> list[Array]:
-        if not _may_overwrite_its_source(node):
-            return piece.bind(x, new, *starts)
-        # XLA's CPU backend would write into the chunk while it still reads the update from there.
-        (placed,) = piece.bind(jnp.zeros_like(x), new, *starts)
-        (is_new,) = piece.bind(jnp.zeros_like(x, bool), jnp.ones_like(new, bool), *starts)
-        return [jnp.where(is_new, placed, x)]
-
     def taken(axis: int, piece: Piece, x: Array, new: Array, *starts: Array) -> list[Array]:
         positions = piece.positions - _clamped(starts[axis], target.shape[axis], new.shape[axis])
         is_updated = (positions >= 0) & (positions < new.shape[axis])
-        (updated,) = others(piece, x, take(new, positions, axis), *_from_zero(starts, axis))
+        (updated,) = piece.bind(x, take(new, positions, axis), *_from_zero(starts, axis))
         return [jnp.where(along_axis(is_updated, axis, x), updated, x)]
 
     def moved(
         axis: int, at: int, piece: Piece, x: Array, new: Array, *starts: Array
     ) -> list[Array]:
-        (updated,) = others(piece, x, new, *_from_zero(starts, axis))
+        (updated,) = piece.bind(x, new, *_from_zero(starts, axis))
         return [between(piece, axis, at, update.shape[axis], updated, x)]
 
     for axis, (length, size) in enumerate(zip(target.shape, update.shape, strict=True)):
         if size == length:
-            yield Way([axis, axis, *whole], [axis], others)
+            yield Way([axis, axis, *whole], [axis])
         elif 2 * size > length and (at := known_start(starts[axis], 0, length, size)) is not None:
             yield Way(
                 [axis, shifted(axis, -at), *whole], [axis], functools.partial(moved, axis, at)
