@@ -22,6 +22,10 @@ SHRUNK = {
         "[('non_finite', 0, 4, 1946), ('float_totals', 0, 4, 7340), ('custom_vjp', 1, 4, 1199)], "
         "(3, 60), 1, 'jit on an explicit mesh', 3, False, ('vjp',), (), 'float64', True, True"
     ),
+    "the slice of an edge comes from an inner chunked call": (
+        "[('integer_totals', 1, 2, 2439), ('nested_chunks', 0, 5, 62)], (12,), 0, "
+        "'any room', 5, True, (), ('grad',)"
+    ),
     "a result takes the place of a donated argument of another shape": (
         "[('neighbours', 0, 2, 9191)], (60, 34), 0, 'jit', 2, False, ('vmap over rows',), ()"
     ),

@@ -52,6 +52,7 @@ def options_taken(
         if preferred and node in may_run_whole and _is_wanted_whole(node, preferred, wanted):
             preferred = None
         needed: dict[Option | None, None] = {}  # A set that keeps its order.
+        may_add = may_pull and not any(value in exact for value in node.outputs)
         for position, value in enumerate(node.outputs):
             is_rows = preferred and isinstance(preferred.outputs[position], Cut)
             can_repeat = is_rows and value.nbytes > small and value not in exact
@@ -59,7 +60,7 @@ def options_taken(
             for cut in sorted(wanted[value], key=lambda cut: cut or ()):
                 matching = (o for o in options if o and cut and o.outputs[position] == cut)
                 option = next(matching, None)
-                is_new = may_pull and cut and cut not in candidates.of(value) and value not in exact
+                is_new = may_add and cut and cut not in candidates.of(value)
                 if cut and is_new and cut.is_all:
                     option = edges.get((node, cut.rows))
                 elif (

@@ -25,7 +25,7 @@ def find_edges(graph: Graph, chosen: Choices) -> dict[tuple[Node, Rows], Option]
     for node in graph.nodes:
         option, sources = chosen.get(node), [x for x in node.inputs if x in edges]
         if option and option.way.picks_rows and node.name == "slice":
-            new = _picking(node, option)
+            new = _picking(node, option) if takes_any_rows(node) else None
         elif sources and not option and not node.bodies and takes_any_rows(node):
             most = _MOST_GROWTH * max(value.size for value in sources)
             is_small = all(value.nbytes and value.size <= most for value in node.outputs)
