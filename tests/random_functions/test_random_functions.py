@@ -26,6 +26,10 @@ SHRUNK = {
         "[('integer_totals', 1, 2, 2439), ('nested_chunks', 0, 5, 62)], (12,), 0, "
         "'any room', 5, True, (), ('grad',)"
     ),
+    "a straight-through estimator breaks the ties of a top_k": (
+        "[('select', 0, 5, 4867)], (2, 3, 13), 2, 'any room', 2, False, ('vmap',), ('jvp',), "
+        "'float32', True, True"
+    ),
     "a result takes the place of a donated argument of another shape": (
         "[('neighbours', 0, 2, 9191)], (60, 34), 0, 'jit', 2, False, ('vmap over rows',), ()"
     ),

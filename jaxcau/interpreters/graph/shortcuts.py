@@ -46,8 +46,13 @@ def find(node: Node, inputs: Sequence[Value]) -> Shortcut | None:
 
 
 def _unchanged_operand(node: Node, inputs: Sequence[Value]) -> Value | None:
-    """XLA drops these and merges what follows, as the two solves in a gradient of `y @ cg(y)`."""
-    if node.name == "device_put":
+    """XLA drops these and merges what follows, as the two solves in a gradient of `y @ cg(y)`.
+
+    `h - stop_gradient(h)` is exactly zero only if it reads one copy of `h`.
+    """
+    if node.name in ("copy", "name", "stop_gradient"):
+        kept = inputs
+    elif node.name == "device_put":
         kept = inputs if list(node.params["devices"]) == [None] else ()
     elif node.name in ("mul", "dot_general"):
         pairs = zip(inputs, inputs[::-1], strict=True)

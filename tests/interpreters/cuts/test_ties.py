@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import assert_close, assert_equal, normal, optimised, shaped, temporary_bytes
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jaxcau
 from jaxcau.interpreters.cuts.options.propagation import Propagation, Seeds
@@ -157,6 +158,15 @@ def test_a_softmax_of_large_bfloat16_logits_adds_up_to_one(where, recompute):
 def test_what_is_written_twice_is_one_value():
     f = lambda x: (drifting(x) == drifting(x).max(0)).sum(0)
     assert_equal(optimised(jaxcau.chunked(f, chunk_size=4), normal(0, 23, 4)), np.ones(4))
+
+
+@pytest.mark.parametrize("same", [lax.stop_gradient, jnp.copy, lambda v: checkpoint_name(v, "v")])
+def test_a_value_less_itself_is_zero_although_a_pass_lies_between(same):
+    def f(x):
+        early = drifting(x)
+        return jnp.where(early.sum(0) < 99, drifting(same(x)) - early, 1) != 0
+
+    assert not optimised(jaxcau.chunked(f, chunk_size=4), normal(0, 23, 4)).any()
 
 
 def test_a_result_attains_the_maximum_that_is_returned_with_it():
