@@ -30,6 +30,11 @@ SHRUNK = {
         "[('select', 0, 5, 4867)], (2, 3, 13), 2, 'any room', 2, False, ('vmap',), ('jvp',), "
         "'float32', True, True"
     ),
+    "the least memory is in chunks of a few rows": (
+        "[('setting', 0, 3, 1847), ('custom_vjp', 0, 2, 2317), ('binary', 0, 4, 6358), "
+        "('scatter', 1, 1, 5422)], (3, 60), 1, 'the limit of a named axis', 4, None, "
+        "('grad', 'grad'), (), 'float64', True, True"
+    ),
     "a result takes the place of a donated argument of another shape": (
         "[('neighbours', 0, 2, 9191)], (60, 34), 0, 'jit', 2, False, ('vmap over rows',), ()"
     ),

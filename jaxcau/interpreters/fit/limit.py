@@ -10,6 +10,7 @@ The one exception is announced: a limit that leaves no room for cuBLAS's own wor
 """
 
 import math
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ Measure = Callable[[Plan | None], Count | None]
 """Compiles a plan, or for None the function without chunks. It gives None if it cannot."""
 
 _MOST_CORRECTIONS = 6
-_MOST_LEAN_CUTTINGS = 3
+_MOST_LEAN_CUTTINGS, _LEAN_SIZES = 3, (1, 4, 8, sys.maxsize)
 _MOST_SLOWDOWN_WHEN_THINNER = 1.25
 # A graph this small is quick to compile whole, even if the model gives that no chance.
 _FEW_NODES = 100
@@ -235,9 +236,11 @@ def _with_least_storage(fitter: CuttingFitter) -> Iterator[Plan]:
         tuple(
             plan.sizes[rows]
             if rows.chunk_size
-            else speed.dividing(rows.local_length, size(paces[rows]), paces[rows].multiple)
+            else speed.dividing(
+                rows.local_length, min(most, paces[rows].sane), paces[rows].multiple
+            )
             for rows in plan.sizes
         )
-        for size in (lambda _: 1, lambda pace: min(8, pace.sane), lambda pace: pace.sane)
+        for most in _LEAN_SIZES
     ):
         yield Plan(plan.footprint, dict(zip(plan.sizes, sizes, strict=True)), {}, plan.bodies)
