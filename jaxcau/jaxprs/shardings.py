@@ -4,15 +4,18 @@ These are its sharding over Explicit mesh axes (its *spec*), the manual axes of 
 varies over, and whether it is weakly typed. Without a mesh, most of these functions do nothing.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxcau.jaxprs.tracing import Aval, types_of
+from jaxcau.jaxprs.known import rule_name
+from jaxcau.jaxprs.tracing import Aval, bind_equation, types_of
 
 MeshAxes: TypeAlias = Any
 """One entry of a `PartitionSpec`: the name of a mesh axis, a tuple of names, or None."""
@@ -68,6 +71,20 @@ def explicit_sharding(x: Any, spec: Sequence[MeshAxes] | None = None) -> Any:
     mesh = mesh_of([x])
     spec = spec_of(jax.typeof(x)) if spec is None else spec
     return jax.NamedSharding(mesh, jax.P(*spec)) if mesh and mesh.explicit_axes else None
+
+
+def is_indexing(eqn: core.JaxprEqn) -> bool:
+    return rule_name(eqn).startswith(("gather", "scatter"))
+
+
+def bind_indexing(
+    eqn: core.JaxprEqn, operands: Sequence[Array], params: dict[str, Any], sharding: Any
+) -> list[Array]:
+    """With indices that differ between devices, JAX cannot infer an Explicit `sharding`."""
+    if not sharding or params.get("out_sharding"):
+        return bind_equation(eqn.replace(params=params), operands)
+    bind = functools.partial(eqn.primitive.bind, **params)
+    return [jax.sharding.auto_axes(bind, out_sharding=sharding)(*operands)]
 
 
 def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis: int = 0) -> Aval:

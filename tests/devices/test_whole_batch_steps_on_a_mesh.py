@@ -167,3 +167,17 @@ def test_the_gradient_of_a_python_number_inside_control_flow(f):
     with jax.set_mesh(mesh):
         actual = jax.jit(jaxcau.chunked(g, chunk_size=3))(place(mesh, x, "data"))
     assert_close(actual, jax.jit(g)(x))
+
+
+def test_an_embedding_in_a_chunk_that_is_cut_again():
+    def f(table, ids):
+        return jax.grad(lambda t: jnp.sin(t.at[ids].get(out_sharding=jax.P("data"))).sum())(table)
+
+    mesh, table = make_mesh(), normal(0, 101, 32)
+    ids = np.random.default_rng(0).integers(0, 101, (8, 4096))
+    args = place(mesh, table), place(mesh, ids, "data")
+    with jax.set_mesh(mesh):
+        in_chunks = chunked(f, chunk_size=1, memory_limit=200_000)
+        assert "cuts each chunk again" in jaxcau.explain(in_chunks, *args)
+        actual = in_chunks(*args)
+    assert_close(actual, np.cos(table) * np.bincount(ids.ravel())[:, None].astype(np.float32))

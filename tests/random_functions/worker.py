@@ -22,7 +22,9 @@ MOST_SECONDS = 300
 def _check_in_time(*args):
     faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
     SEEN.clear()
-    return check(*args), SEEN
+    verdict = check(*args)
+    faulthandler.cancel_dump_traceback_later()
+    return verdict, SEEN
 
 
 def _start(is_optimised):

@@ -11,11 +11,20 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 
+from jaxcau.aliases import PyTree
 from jaxcau.interpreters.ways.chunks import Chunk, Cut, Window, along_axis, padded_slice, take
 from jaxcau.jaxprs.mapping import Dim, vmap_flat
-from jaxcau.jaxprs.shardings import shard_axis, spec_of
-from jaxcau.jaxprs.tracing import FlatFunction
+from jaxcau.jaxprs.replaying import interpret, through_bodies
+from jaxcau.jaxprs.shardings import (
+    bind_indexing,
+    explicit_sharding,
+    is_indexing,
+    shard_axis,
+    spec_of,
+)
+from jaxcau.jaxprs.tracing import FlatFunction, bind_equation, equations_in
 from jaxcau.primitives.shards import Shards
 
 
@@ -118,6 +127,24 @@ def on_each_device(
         for y, flag in zip(outputs, mapped, strict=True)
     ]
     return [lax.transpose(y, _moved(y.ndim, out_dims(i))) for i, y in enumerate(placed)]
+
+
+def with_indexing_typed(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`function(*args)` under `on_each_device`, for code that was planned without the mesh.
+
+    Its gathers and scatters are told their Explicit sharding, as `Chunk.bind` tells them.
+    """
+
+    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        if is_indexing(eqn):
+            sharding = explicit_sharding(operands[0], spec_of(eqn.outvars[0].aval))
+            return bind_indexing(eqn, operands, eqn.params, sharding)
+        has_some = any(map(is_indexing, equations_in(eqn)))
+        results = through_bodies(eqn, apply, operands) if has_some else None
+        return bind_equation(eqn, operands) if results is None else results
+
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    return jax.tree.structure(results).unflatten(interpret(jaxpr, apply, *jax.tree.leaves(args)))
 
 
 def _moved(ndim: int, position: int) -> list[int]:

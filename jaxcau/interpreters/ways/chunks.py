@@ -24,7 +24,9 @@ from jaxcau.interpreters.graph.nodes import Node, Value
 from jaxcau.interpreters.ways.way import Near, other_axes, replaced
 from jaxcau.jaxprs import compat, traits
 from jaxcau.jaxprs.shardings import (
+    bind_indexing,
     explicit_sharding,
+    is_indexing,
     shard_axis,
     spec_of,
     stacked,
@@ -323,14 +325,11 @@ class Chunk:
             return self.shards.on_own_device(node.eqn.primitive, operands, node.params | changes)
         if self.shards.names and node.name == "stack":
             return [stacked(operands, node.params["axis"])]
-        if self.shards.names and node.name.startswith(("gather", "scatter")):
-            # With indices that differ between devices, JAX cannot infer an Explicit sharding.
+        if self.shards.names and is_indexing(node.eqn):
             with node.eqn.ctx.manager:
                 sharding = explicit_sharding(operands[0], spec_of(node.outputs[0].aval))
-            if sharding and not node.params.get("out_sharding"):
-                bind = functools.partial(node.eqn.primitive.bind, **node.params | changes)
-                sharding = without_mesh_axes(sharding, self.shards.names, axis)
-                return [jax.sharding.auto_axes(bind, out_sharding=sharding)(*operands)]
+            sharding = sharding and without_mesh_axes(sharding, self.shards.names, axis)
+            return bind_indexing(node.eqn, operands, node.params | changes, sharding)
         bind = functools.partial(node.bind, **changes)
         if compat.CPU_LACKS_MIXED_PRODUCTS and _is_mixed_product(node, changes):
             # Products of bfloat16 values are exact in float32, so this gives the same.
