@@ -13,7 +13,14 @@ from jaxcau.jaxprs.effects import has_side_effects, without_debug_effects
 from jaxcau.jaxprs.known import rule_name
 from jaxcau.jaxprs.lists import select, substitute
 from jaxcau.jaxprs.rewriting import silence
-from jaxcau.jaxprs.tracing import bind_equation, equations_in, inner_jaxprs, source_of, trace
+from jaxcau.jaxprs.tracing import (
+    all_equations,
+    bind_equation,
+    equations_in,
+    inner_jaxprs,
+    source_of,
+    trace,
+)
 
 Apply = Callable[[core.JaxprEqn, list[Array]], Sequence[Array]]
 
@@ -50,6 +57,19 @@ def through_bodies(eqn: core.JaxprEqn, apply: Apply, operands: list[Array]) -> l
     return with_other_bodies(eqn, lambda i, xs: interpret(bodies[i], apply, *xs), operands)
 
 
+def reaching(is_sought: Callable[[core.JaxprEqn], bool], bind: Apply = bind_equation) -> Apply:
+    """Opens the calls and control flow around each equation that `is_sought`, for `bind`."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+        if any(map(is_sought, equations_in(eqn))):
+            with source_of(eqn), eqn.ctx.manager:
+                if (results := through_bodies(eqn, apply, operands)) is not None:
+                    return results
+        return (bind if is_sought(eqn) else bind_equation)(eqn, operands)
+
+    return apply
+
+
 def with_constants_hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
     """Make the arrays that an inner `jit` closes over leading inputs of `jaxpr`, and return them.
 
@@ -57,16 +77,11 @@ def with_constants_hoisted(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
     """
 
     def holds_constants(eqn: core.JaxprEqn) -> bool:
-        bodies = (body for inner in equations_in(eqn) for body in inner_jaxprs(inner))
-        return any(map(compat.consts_of, bodies))
+        return any(map(compat.consts_of, inner_jaxprs(eqn)))
 
-    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
-        with source_of(eqn), eqn.ctx.manager:
-            results = through_bodies(eqn, apply, operands) if holds_constants(eqn) else None
-        return bind_equation(eqn, operands) if results is None else results
-
-    if not any(map(holds_constants, jaxpr.eqns)):
+    if not any(map(holds_constants, all_equations(jaxpr))):
         return jaxpr, []
+    apply = reaching(holds_constants)
     return trace(functools.partial(interpret, jaxpr, apply), jaxpr.in_avals, "hoisted")
 
 

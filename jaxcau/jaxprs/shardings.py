@@ -4,18 +4,15 @@ These are its sharding over Explicit mesh axes (its *spec*), the manual axes of 
 varies over, and whether it is weakly typed. Without a mesh, most of these functions do nothing.
 """
 
-import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core
 from jax.extend.core import primitives
 
-from jaxcau.jaxprs.known import rule_name
-from jaxcau.jaxprs.tracing import Aval, bind_equation, types_of
+from jaxcau.jaxprs.tracing import Aval, types_of
 
 MeshAxes: TypeAlias = Any
 """One entry of a `PartitionSpec`: the name of a mesh axis, a tuple of names, or None."""
@@ -47,11 +44,14 @@ def on_active_mesh(aval: Aval) -> Aval:
     return aval.update(sharding=jax.NamedSharding(mesh, aval.sharding.spec))
 
 
-def with_a_mesh(x: Any) -> Any:
-    """`x`, typed as `on_active_mesh` says. A loop's first carry needs that, if vmap may map it."""
+def with_a_mesh(x: Any, mesh: Mesh) -> Any:
+    """`x`, put on an Explicit `mesh` if its type has none, as when it comes from a NumPy array.
+
+    An update of a buffer needs that, and so does a loop's first carry if vmap may map it.
+    """
     aval = jax.typeof(x)
-    stays = aval.dtype == jax.dtypes.float0 or on_active_mesh(aval) is aval
-    return x if stays else jax.reshard(x, jax.P())
+    lacks_mesh = mesh.explicit_axes and aval.sharding.mesh.empty and aval.dtype != jax.dtypes.float0
+    return jax.reshard(x, jax.NamedSharding(mesh, jax.P())) if lacks_mesh else x
 
 
 def on_mesh_of(x: Any, original: Any) -> Any:
@@ -71,20 +71,6 @@ def explicit_sharding(x: Any, spec: Sequence[MeshAxes] | None = None) -> Any:
     mesh = mesh_of([x])
     spec = spec_of(jax.typeof(x)) if spec is None else spec
     return jax.NamedSharding(mesh, jax.P(*spec)) if mesh and mesh.explicit_axes else None
-
-
-def is_indexing(eqn: core.JaxprEqn) -> bool:
-    return rule_name(eqn).startswith(("gather", "scatter"))
-
-
-def bind_indexing(
-    eqn: core.JaxprEqn, operands: Sequence[Array], params: dict[str, Any], sharding: Any
-) -> list[Array]:
-    """With indices that differ between devices, JAX cannot infer an Explicit `sharding`."""
-    if not sharding or params.get("out_sharding"):
-        return bind_equation(eqn.replace(params=params), operands)
-    bind = functools.partial(eqn.primitive.bind, **params)
-    return [jax.sharding.auto_axes(bind, out_sharding=sharding)(*operands)]
 
 
 def with_length(aval: Aval, axis: int, length: int, like: Aval = None, its_axis: int = 0) -> Aval:
@@ -148,7 +134,7 @@ def in_memory(x: Any, space: Any = jax.memory.Space.Device) -> Any:
 
 def cast_like(x: Any, aval: Aval) -> Array:
     """`x` with the sharding of `aval`, and varying over at least its manual axes."""
-    x = with_a_mesh(x)
+    x = with_a_mesh(x, jax.sharding.get_abstract_mesh())
     return with_spec(vary(x, aval.manual_axis_type.varying), spec_of(aval), aval.sharding.mesh)
 
 

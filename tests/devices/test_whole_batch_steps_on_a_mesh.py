@@ -181,3 +181,19 @@ def test_an_embedding_in_a_chunk_that_is_cut_again():
         assert "cuts each chunk again" in jaxcau.explain(in_chunks, *args)
         actual = in_chunks(*args)
     assert_close(actual, np.cos(table) * np.bincount(ids.ravel())[:, None].astype(np.float32))
+
+
+@pytest.mark.parametrize("axis_type", AXIS_TYPES)
+@pytest.mark.parametrize(
+    "mix", [lambda h: lax.top_k(h, 3)[0], lambda h: jnp.abs(jnp.fft.fft(h))], ids=["top_k", "fft"]
+)
+def test_a_chunk_that_is_cut_again_stays_on_its_device(mix, axis_type):
+    f = lambda w, xs: mix(jnp.tanh(xs @ w)).mean()
+    mesh, w, xs = make_mesh(axis_type), normal(0, 4, 64), normal(1, 8, 4096, 4)
+    args = place(mesh, w), place(mesh, xs, "data")
+    with jax.set_mesh(mesh):
+        cut = chunked(f, (None, 0), chunk_size=1, memory_limit=400_000, axis_0_is_sharded=True)
+        assert "cuts each chunk again" in jaxcau.explain(cut, *args)
+        compiled = jax.jit(cut).lower(*args).compile()
+    assert {own.name for own in collectives(compiled)} == {"all-reduce"}
+    assert_close(compiled(*args), jax.jit(f)(w, xs))

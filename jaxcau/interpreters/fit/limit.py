@@ -34,7 +34,9 @@ Measure = Callable[[Plan | None], Count | None]
 """Compiles a plan, or for None the function without chunks. It gives None if it cannot."""
 
 _MOST_CORRECTIONS = 6
-_MOST_LEAN_CUTTINGS, _LEAN_SIZES = 3, (1, 4, 8, sys.maxsize)
+_MOST_LEAN_CUTTINGS = 3
+# XLA's count does not fall steadily with the chunk size, so the last resorts try several.
+_LEAN_SIZES = 1, 4, 8, sys.maxsize
 _MOST_SLOWDOWN_WHEN_THINNER = 1.25
 # A graph this small is quick to compile whole, even if the model gives that no chance.
 _FEW_NODES = 100

@@ -21,7 +21,7 @@ from jaxcau.interpreters.plan.preparing import sources_of
 from jaxcau.interpreters.plan.schedule import PlannedPass
 from jaxcau.interpreters.plan.windows import Windows
 from jaxcau.interpreters.run.copies import EqualCopies, first_seams
-from jaxcau.interpreters.run.devices import on_each_device, with_indexing_typed
+from jaxcau.interpreters.run.devices import fit_for_each_device, on_each_device
 from jaxcau.interpreters.run.windowed import run_on_windows
 from jaxcau.interpreters.ways.chunks import OWN, Chunk, Cut, Window, largest_position
 from jaxcau.jaxprs.shardings import in_memory, with_length
@@ -151,8 +151,8 @@ class ChunkWork:
         if not self.cut_again:
             return steps(start, inputs)
         in_chunks = functools.partial(self.cut_again, steps)
-        if self.shards.are_explicit:
-            return with_indexing_typed(in_chunks, start, inputs)
+        if self.shards.names:
+            return fit_for_each_device(self.shards, in_chunks, start, inputs)
         return in_chunks(start, inputs)
 
     def _run_steps(self, size: int, start: int | Array, inputs: ChunkInputs) -> ChunkOutputs:

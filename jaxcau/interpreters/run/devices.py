@@ -5,37 +5,25 @@ Every array in the loop gets an axis for the devices: on 4 of them, `(1000, 32)`
 once, when the pass ends.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core
 
 from jaxcau.aliases import PyTree
 from jaxcau.interpreters.ways.chunks import Chunk, Cut, Window, along_axis, padded_slice, take
+from jaxcau.interpreters.ways.device_vmap import bind_on_device, is_hard_to_map
 from jaxcau.jaxprs.mapping import Dim, vmap_flat
-from jaxcau.jaxprs.replaying import interpret, through_bodies
+from jaxcau.jaxprs.replaying import interpret, reaching
 from jaxcau.jaxprs.shardings import (
-    bind_indexing,
-    explicit_sharding,
-    is_indexing,
     shard_axis,
     spec_of,
 )
-from jaxcau.jaxprs.tracing import FlatFunction, bind_equation, equations_in
+from jaxcau.jaxprs.tracing import FlatFunction
 from jaxcau.primitives.shards import Shards
-
-
-def on_mesh_of(buffer: Array, piece: Array) -> Array:
-    """`piece`, ready to be written into `buffer`.
-
-    What comes from a NumPy array has no mesh in its type, and an update needs one.
-    """
-    mesh = jax.typeof(buffer).sharding.mesh
-    lacks_mesh = mesh.explicit_axes and jax.typeof(piece).sharding.mesh.empty
-    return jax.reshard(piece, jax.NamedSharding(mesh, jax.P())) if lacks_mesh else piece
 
 
 def by_device(x: Array, cut: Cut, shards: Shards) -> Array:
@@ -129,20 +117,9 @@ def on_each_device(
     return [lax.transpose(y, _moved(y.ndim, out_dims(i))) for i, y in enumerate(placed)]
 
 
-def with_indexing_typed(function: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`function(*args)` under `on_each_device`, for code that was planned without the mesh.
-
-    Its gathers and scatters are told their Explicit sharding, as `Chunk.bind` tells them.
-    """
-
-    def apply(eqn: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
-        if is_indexing(eqn):
-            sharding = explicit_sharding(operands[0], spec_of(eqn.outvars[0].aval))
-            return bind_indexing(eqn, operands, eqn.params, sharding)
-        has_some = any(map(is_indexing, equations_in(eqn)))
-        results = through_bodies(eqn, apply, operands) if has_some else None
-        return bind_equation(eqn, operands) if results is None else results
-
+def fit_for_each_device(shards: Shards, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`function(*args)` under `on_each_device`, for code that was planned without the mesh."""
+    apply = reaching(is_hard_to_map, functools.partial(bind_on_device, shards))
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
     return jax.tree.structure(results).unflatten(interpret(jaxpr, apply, *jax.tree.leaves(args)))
 

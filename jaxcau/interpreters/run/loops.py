@@ -23,13 +23,13 @@ from jax.extend import core
 from jaxcau.interpreters.cuts.program import Total
 from jaxcau.interpreters.run.chunk_work import ChunkInputs, ChunkOutputs, ChunkWork, Slice, Stored
 from jaxcau.interpreters.run.copies import first_seams
-from jaxcau.interpreters.run.devices import by_device, from_devices, on_mesh_of, window_reader
+from jaxcau.interpreters.run.devices import by_device, from_devices, window_reader
 from jaxcau.interpreters.run.progress import Bar
 from jaxcau.interpreters.run.totals import Accumulator, Parts, merge
 from jaxcau.interpreters.run.whole_steps import Arrays, first_state
 from jaxcau.interpreters.ways.chunks import Chunk, Cut, along_axis
 from jaxcau.interpreters.ways.way import SUMMED, replaced
-from jaxcau.jaxprs.shardings import as_type, cast_like, zeros_of
+from jaxcau.jaxprs.shardings import as_type, cast_like, with_a_mesh, zeros_of
 from jaxcau.jaxprs.tracing import Aval
 from jaxcau.primitives.shards import Shards
 
@@ -169,7 +169,7 @@ class _Loop:
         return [
             lax.dynamic_update_slice_in_dim(
                 buffer,
-                on_mesh_of(buffer, piece),
+                with_a_mesh(piece, jax.typeof(buffer).sharding.mesh),
                 self._start(index) * cut.unit if cut.extra else self._start(index),
                 self._axis(cut),
                 allow_negative_indices=False,
@@ -339,6 +339,5 @@ def _chunk_of(stack: Stored, index: Index) -> Stored:
 
 
 def _put_chunk(index: Index, stack: Array, x: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(
-        stack, on_mesh_of(stack, x), index, 0, allow_negative_indices=False
-    )
+    x = with_a_mesh(x, jax.typeof(stack).sharding.mesh)
+    return lax.dynamic_update_index_in_dim(stack, x, index, 0, allow_negative_indices=False)

@@ -21,24 +21,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcau.interpreters.graph.nodes import Node, Value
+from jaxcau.interpreters.ways.device_vmap import bind_on_device, is_hard_to_map
 from jaxcau.interpreters.ways.way import Near, other_axes, replaced
-from jaxcau.jaxprs import compat, traits
+from jaxcau.jaxprs import compat
 from jaxcau.jaxprs.shardings import (
-    bind_indexing,
     explicit_sharding,
-    is_indexing,
     shard_axis,
     spec_of,
-    stacked,
     without_mesh_axes,
 )
 from jaxcau.primitives.reductions import accumulator_dtype
 from jaxcau.primitives.shards import Shards
-
-# The batching rules of these primitives hide the axis of the devices from XLA's partitioner, which
-# would then gather every chunk onto every device.
-_MIXED_BY_VMAP = {"conv_general_dilated", "ragged_dot_general", "top_k", "approx_top_k", "fft"}
-_MIXED_BY_VMAP |= {"ffi_call", *traits.FUSED_ATTENTION}
 
 
 def largest_position() -> int:
@@ -321,15 +314,9 @@ class Chunk:
         for key in node.params.keys() & {"sharding", "out_sharding", "dst_sharding"}:
             if key not in changes and isinstance(node.params[key], jax.NamedSharding):
                 changes[key] = without_mesh_axes(node.params[key], self.shards.names, axis)
-        if self.shards.names and node.name in _MIXED_BY_VMAP:
-            return self.shards.on_own_device(node.eqn.primitive, operands, node.params | changes)
-        if self.shards.names and node.name == "stack":
-            return [stacked(operands, node.params["axis"])]
-        if self.shards.names and is_indexing(node.eqn):
-            with node.eqn.ctx.manager:
-                sharding = explicit_sharding(operands[0], spec_of(node.outputs[0].aval))
-            sharding = sharding and without_mesh_axes(sharding, self.shards.names, axis)
-            return bind_indexing(node.eqn, operands, node.params | changes, sharding)
+        if self.shards.names and is_hard_to_map(node.eqn):
+            eqn = node.eqn.replace(params=node.params | changes)
+            return bind_on_device(self.shards, eqn, operands, axis)
         bind = functools.partial(node.bind, **changes)
         if compat.CPU_LACKS_MIXED_PRODUCTS and _is_mixed_product(node, changes):
             # Products of bfloat16 values are exact in float32, so this gives the same.
