@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from function_cases import FLAT, with_gradient
 from helpers import assert_close, normal
@@ -59,3 +60,28 @@ def test_any_function_gives_the_same(name, monkeypatch):
         assert_close(
             cut(place(mesh, w, "data"), place(mesh, x, "data")), expected, rtol=1e-3, atol=1e-3
         )
+
+
+EXTREMES = {
+    "max": lambda x: x.max(0),
+    "min": lambda x: x.min(0),
+    "argmax": lambda x: x.argmax(0),
+    "argmin": lambda x: x.argmin(0),
+    "the gradient of max": jax.grad(lambda x: jnp.sin(jnp.tanh(x).max(0)).sum()),
+    "pmax": jax.vmap(lambda x: lax.pmax(x, "rows"), axis_name="rows"),
+    "segment_max": lambda x: jax.ops.segment_max(x, np.arange(12) % 2, 2),
+    "segment_min": lambda x: jax.ops.segment_min(x, np.arange(12) % 2, 2),
+}
+
+
+@pytest.mark.parametrize("name", EXTREMES)
+def test_a_nan_on_any_device_wins(name, monkeypatch):
+    """XLA drops it from a maximum over devices. Each row has one, in a column of its own."""
+    monkeypatch.setattr(spreading, "_MOST_GATHERED", 0)
+    f, mesh = lambda w, x: EXTREMES[name](x * w.sum()), make_mesh("Auto", data=2)
+    w, x = normal(0, 4), np.where(np.eye(12, 13), np.nan, normal(1, 12, 13))
+    expected = jax.jit(f)(w, x)
+    with jax.set_mesh(mesh):
+        cut = jaxcau.chunked(f, (None, 0), chunk_size=2, axis_0_is_sharded=True)
+        actual = cut(place(mesh, w, "data"), place(mesh, x, "data"))
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)

@@ -371,6 +371,11 @@ class Piece:
         return self.cut.outer * self.chunk.count(self.cut)
 
     @property
+    def spans_devices(self) -> bool:
+        """Whether it has rows of several devices. XLA drops NaNs from a maximum over those."""
+        return bool(self.cut.rows.together.names)
+
+    @property
     def start(self) -> Array | int:
         """Its first position in the whole axis."""
         if (length := self.cut.outer * self.cut.entries) > largest_position():

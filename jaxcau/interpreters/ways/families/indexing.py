@@ -202,13 +202,23 @@ def _into_the_whole_operand(node: Node, operands: Sequence[int | None]) -> Itera
             function(total, at, new, node.params["dimension_numbers"], mode=node.params["mode"])
         ]
 
+    def accumulate_with_nans(piece: Piece, total: Array, at: Array, new: Array) -> list[Array]:
+        (result,) = accumulate(piece, total, at, new)
+        if not (piece.spans_devices and jnp.issubdtype(dtype, jnp.floating)):
+            return [result]
+        # The same scatter of a flag that wins marks where a NaN has landed.
+        flag = np.array(1 if node.name == "scatter-max" else -1, total.dtype)
+        (marks,) = accumulate(piece, flag * jnp.isnan(total), at, flag * jnp.isnan(new))
+        return [jnp.where(marks == flag, np.nan, result)]
+
     if node.name in _ACCUMULATING and dtype != jnp.bool_:
         combined, combine, identity = _ACCUMULATING[node.name]
 
         def finish(totals: Sequence[Array], first: Array, *_: None) -> list[Array]:
             return [combine(first.astype(totals[0].dtype), totals[0])]
 
-        yield Way(operands, [combined], accumulate, finish, identity=identity(dtype))
+        apply = accumulate_with_nans if combined in (LARGEST, SMALLEST) else accumulate
+        yield Way(operands, [combined], apply, finish, identity=identity(dtype))
     elif operands[1] == 0 or node.params["unique_indices"]:
         # Of two writes to one place the later wins, so the chunks must keep their order.
         yield Way(operands, [], in_order, carry=Carry(lambda first, *_: [first], is_result=True))

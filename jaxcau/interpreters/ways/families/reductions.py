@@ -61,6 +61,8 @@ def reduce_by_name(node: Node) -> Iterable[Way]:
     combined = COMBINED[node.name]
 
     def apply(piece: Piece, x: Array) -> list[Array]:
+        if combined in (LARGEST, SMALLEST) and piece.spans_devices:
+            return [with_nans_of(x, node.params["axes"], *piece.bind(x))]
         return piece.bind(widened(x) if combined in (SUMMED, MULTIPLIED) else x)
 
     yield from _remaining_axes(node, node.params["axes"])
@@ -78,7 +80,9 @@ def collective(node: Node) -> Iterable[Way]:
     reducer, combined = _COLLECTIVES[node.name]
 
     def apply(piece: Piece, x: Array) -> list[Array]:
-        return [reducer(widened(x), positions).astype(accumulator_dtype(x.dtype))]
+        part = reducer(widened(x), positions).astype(accumulator_dtype(x.dtype))
+        may_drop_nans = combined is not SUMMED and piece.spans_devices
+        return [with_nans_of(x, positions, part) if may_drop_nans else part]
 
     def finish(totals: Sequence[Array], _: None) -> list[Array]:
         return node.bind(*totals, axes=names)
@@ -117,7 +121,7 @@ def argmax(node: Node) -> Iterable[Way]:
     extreme = lax.reduce_max if node.name == "argmax" else lax.reduce_min
 
     def best_of(values: Array, positions: Array, axis: int) -> list[Array]:
-        best = extreme(values, (axis,))
+        best = with_nans_of(values, (axis,), extreme(values, (axis,)))
         is_nan = values != values
         is_best = jnp.where(
             is_nan.any(axis, keepdims=True), is_nan, values == jnp.expand_dims(best, axis)
