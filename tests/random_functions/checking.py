@@ -131,9 +131,7 @@ def _check_results(program, run, run_whole):
     f, args = function_of(program), arguments(program)
     reference = jax.jit(transformed(f, program.outside))
     try:
-        if program.tool.startswith(
-            "jit"
-        ):  # JAX then keeps dead code, and may refuse it.
+        if program.tool.startswith("jit"):  # JAX then keeps dead code, and may refuse it.
             jax.jit(f, keep_unused=True).lower(*args)
         if program.tool in MESHES:
             with placed(program, *args) as sharded:

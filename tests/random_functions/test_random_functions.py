@@ -35,6 +35,15 @@ SHRUNK = {
         "('scatter', 1, 1, 5422)], (3, 60), 1, 'the limit of a named axis', 4, None, "
         "('grad', 'grad'), (), 'float64', True, True"
     ),
+    "the best axis of the arguments is one that the model thinks little of": (
+        "[('custom_rule_on_a_weight', 0, 4, 8648), ('rearrange', 1, 2, 9487), "
+        "('reduce', 0, 4, 2912), ('rearrange', 1, 0, 2928)], (67, 4, 4), 0, "
+        "'the limit of a named axis', 5, None, ('vmap over rows',), (), 'float64', True, True"
+    ),
+    "a NaN wins an argmin over the rows of several devices": (
+        "[('non_finite', 0, 0, 3759), ('winner_among_nans', 0, 2, 3127)], (6, 3), 0, "
+        "'spread weights', 1, True, (), (), 'float32'"
+    ),
     "a result takes the place of a donated argument of another shape": (
         "[('neighbours', 0, 2, 9191)], (60, 34), 0, 'jit', 2, False, ('vmap over rows',), ()"
     ),
@@ -94,6 +103,13 @@ SHRUNK = {
 @pytest.mark.parametrize("name", SHRUNK)
 def test_a_shrunk_program_agrees(name):
     assert check(Program(*ast.literal_eval(SHRUNK[name]))) == AGREES
+
+
+@pytest.mark.slow
+def test_what_fits_by_an_axis_that_reaches_into_a_loop_is_not_refused():
+    steps = [("loops", 0, 3, 5902), ("winner_among_nans", 0, 2, 3182), ("solve", 0, 3, 4488)]
+    tool, inside = "the limit of a named axis", ("checkpoint", "grad")
+    assert check(Program(steps, (4, 67, 4), 1, tool, 5, None, inside, (), "float32")) == AGREES
 
 
 SAMPLE = {"any room": 7, "chunked": 5, "any plan": 2, "apply_chunked": 2}

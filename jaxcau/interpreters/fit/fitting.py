@@ -37,6 +37,7 @@ from jaxcau.interpreters.loops.chains import Chain
 from jaxcau.interpreters.loops.copying import Rewritten
 from jaxcau.interpreters.plan.planner import MOST_WORK
 from jaxcau.interpreters.plan.plans import Plan
+from jaxcau.interpreters.ways.chunks import Cut
 
 # Values of less than this share of the room are not worth cutting.
 _NEGLIGIBLE = 1 / 256
@@ -148,6 +149,17 @@ class Fitter:
             plans.append(own.with_default_bodies(own.planner.footprint(own.planner.default())))
         rolled, unrolled = plans[0], plans[-1]
         return unrolled if unrolled.nbytes < _GAIN_FROM_UNROLLING * rolled.nbytes else rolled
+
+    def as_if_named(self, chunk_size: int) -> Iterator[Plan]:
+        """`default` for each axis of the arguments, had the user named it. The best comes first."""
+        axes = self.cutter.axes
+        for found in [axes.first] if axes.first.cuts else axes.above(0):
+            cuts = [(x, cut) for x in self.graph.inputs for cut in found.of(x)[:1]]
+            if cuts and all(cut == Cut(cut.axis, cuts[0][1].rows) for _, cut in cuts):
+                rows = cuts[0][1].rows
+                named = dataclasses.replace(rows, chunk_size=rows.chunk_size or chunk_size)
+                seeds = Seeds([(x, Cut(cut.axis, named)) for x, cut in cuts], [named])
+                yield Fitter(Cutter(self.graph, seeds, axes.spread), self.context).default()
 
     # Under a limit
 

@@ -9,6 +9,7 @@ Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are wit
 The one exception is announced: a limit that leaves no room for cuBLAS's own workspace.
 """
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterator
@@ -209,6 +210,8 @@ def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
     hopeful.sort(key=lambda cutting: _with_single_rows(fitter.for_cutting(cutting).planner.bare))
     for cutting in hopeful[:_MOST_LEAN_CUTTINGS]:
         yield from _with_least_storage(fitter.for_cutting(cutting))
+    # What fits by a named axis must not be refused, however poorly the model thinks of it.
+    yield from itertools.islice(fitter.as_if_named(chunk_size=4), _MOST_LEAN_CUTTINGS)
 
 
 def _with_single_rows(bare: Footprint) -> float:
