@@ -213,7 +213,8 @@ class Cut(NamedTuple):
 def cut_near(near: Near, operand: Value, rows: Rows, inner: int) -> Cut:
     """The cut of an operand, for a way whose axis has `inner` entries in each row."""
     own = inner * abs(near.stride.numerator) // near.stride.denominator
-    return Cut(near.axis, rows, 1, own, operand.shape[near.axis] - rows.length * own)
+    axis = int(near.axis)  # A parameter may be a NumPy integer, which vmap does not take.
+    return Cut(axis, rows, 1, own, operand.shape[axis] - rows.length * own)
 
 
 class Window(NamedTuple):

@@ -210,6 +210,14 @@ def test_a_last_chunk_reads_a_sharded_array_rightly():
         assert_equal(jax.jit(cut)(jax.device_put(x, jax.P("data"))), 2 * x)
 
 
+def test_an_axis_that_is_a_numpy_integer_on_a_mesh():
+    f, x = lambda x: jnp.sin(lax.rev(x, (np.int64(0),))).sum(1), normal(0, 64, 3)
+    expected = jax.jit(f)(x)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Auto,))):
+        cut = jaxcau.chunked(f, chunk_size=5, axis_0_is_sharded=True)
+        assert_close(jax.jit(cut)(jax.device_put(x, jax.P("data"))), expected)
+
+
 def test_a_foreign_primitive_with_neighbours():
     def halve(x):
         padded = jnp.pad(x, [(1, 1), (0, 0)], constant_values=7)
