@@ -40,6 +40,11 @@ SHRUNK = {
         "('reduce', 0, 4, 2912), ('rearrange', 1, 0, 2928)], (67, 4, 4), 0, "
         "'the limit of a named axis', 5, None, ('vmap over rows',), (), 'float64', True, True"
     ),
+    "two arguments have unrelated axes of one length": (
+        "[('rearrange', 0, 1, 4982), ('attend', 0, 4, 9875), ('custom_vjp', 0, 5, 8847), "
+        "('attend', 0, 5, 5524), ('variadic', 0, 1, 6836)], (2, 3, 60), 2, "
+        "'the limit of a named axis', 5, None, ('scan',), (), 'float64', False, False"
+    ),
     "a NaN wins an argmin over the rows of several devices": (
         "[('non_finite', 0, 0, 3759), ('winner_among_nans', 0, 2, 3127)], (6, 3), 0, "
         "'spread weights', 1, True, (), (), 'float32'"

@@ -5,6 +5,7 @@ finely. What counts as large goes down in *levels*, since a program mostly has a
 far apart. For attention the first level has the N × N scores, and the second the N × D activations.
 """
 
+import collections
 import functools
 import heapq
 from collections.abc import Iterator
@@ -74,6 +75,24 @@ class Axes:
                     self._follow(value, axis)
         bytes_cut = {found: self.bytes_cut(found, small) for found in self.rewrites}
         return sorted(filter(bytes_cut.get, bytes_cut), key=bytes_cut.__getitem__, reverse=True)
+
+    def that_could_be_named(self) -> Iterator[tuple[Rows, dict[Value, int]]]:
+        """Each axis that `in_axes` could name, and where the arguments have it, the best first.
+
+        As there, it takes in the other arguments that have an axis of its length.
+        """
+        plain = []
+        for found in [self.first] if self.first.cuts else self.above(0):
+            cuts = {x: cut for x in self.graph.inputs for cut in found.of(x)[:1]}
+            rows = next((cut.rows for cut in cuts.values()), None)
+            if rows and all(cut == Cut(cut.axis, rows) for cut in cuts.values()):
+                plain.append((rows, {x: cut.axis for x, cut in cuts.items()}))
+        seen = []
+        for rows, own in plain:
+            alike = (p for r, p in plain if (r.length, r.shards) == (rows.length, rows.shards))
+            if (places := dict(collections.ChainMap(own, *alike))) not in seen:
+                seen.append(places)
+                yield rows, places
 
     def bytes_cut(self, found: Candidates, small: float) -> float:
         sizes = (self._sizes.get(value, 0) for value in found.cuts)

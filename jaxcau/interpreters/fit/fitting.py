@@ -153,12 +153,10 @@ class Fitter:
     def as_if_named(self, chunk_size: int) -> Iterator[Plan]:
         """`default` for each axis of the arguments, had the user named it. The best comes first."""
         axes = self.cutter.axes
-        for found in [axes.first] if axes.first.cuts else axes.above(0):
-            cuts = [(x, cut) for x in self.graph.inputs for cut in found.of(x)[:1]]
-            if cuts and all(cut == Cut(cut.axis, cuts[0][1].rows) for _, cut in cuts):
-                rows = cuts[0][1].rows
+        for rows, places in axes.that_could_be_named():
+            if rows.chunk_size or rows.local_length > chunk_size:
                 named = dataclasses.replace(rows, chunk_size=rows.chunk_size or chunk_size)
-                seeds = Seeds([(x, Cut(cut.axis, named)) for x, cut in cuts], [named])
+                seeds = Seeds([(x, Cut(axis, named)) for x, axis in places.items()], [named])
                 yield Fitter(Cutter(self.graph, seeds, axes.spread), self.context).default()
 
     # Under a limit
