@@ -45,6 +45,10 @@ SHRUNK = {
         "('attend', 0, 5, 5524), ('variadic', 0, 1, 6836)], (2, 3, 60), 2, "
         "'the limit of a named axis', 5, None, ('scan',), (), 'float64', False, False"
     ),
+    "the least memory is with the rows of both arguments as one axis": (
+        "[('effect', 0, 4, 6513), ('convolve', 1, 4, 847), ('reshape', 0, 3, 2005)], (67, 3), 0, "
+        "'the limit of a named axis', 4, False, ('scan',), (), 'float64', False, False"
+    ),
     "a NaN wins an argmin over the rows of several devices": (
         "[('non_finite', 0, 0, 3759), ('winner_among_nans', 0, 2, 3127)], (6, 3), 0, "
         "'spread weights', 1, True, (), (), 'float32'"

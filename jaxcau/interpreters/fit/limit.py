@@ -38,6 +38,8 @@ _MOST_CORRECTIONS = 6
 _MOST_LEAN_CUTTINGS = 3
 # XLA's count does not fall steadily with the chunk size, so the last resorts try several.
 _LEAN_SIZES = 1, 4, 8, sys.maxsize
+# These too, if the others take less than this multiple of the room.
+_MORE_SIZES, _NEAR_MISS = (1, 2, 3, 5, 6), 1.25
 _MOST_SLOWDOWN_WHEN_THINNER = 1.25
 # A graph this small is quick to compile whole, even if the model gives that no chance.
 _FEW_NODES = 100
@@ -67,7 +69,7 @@ def choose_plan(fitter: Fitter, measure: Measure) -> tuple[Choice, Plan | None]:
 
 def recall_plan(fitter: Fitter, choice: Choice) -> Plan | None:
     if choice.lean is not None:
-        return list(_lean_plans(fitter))[choice.lean]
+        return next(itertools.islice(_lean_plans(fitter, lambda: True), choice.lean, None))
     plan = None if choice.room is None else fitter.search(choice.room)
     multiple = fitter.context.machine.multiple
     return plan.thinner(choice.thinned, multiple) if plan and choice.thinned else plan
@@ -99,7 +101,8 @@ class _Search:
         if may_be_whole and self._fits(None):
             return Choice(), None
         least: Plan | None = None
-        for number, plan in enumerate(_lean_plans(fitter)):
+        lean_plans = _lean_plans(fitter, lambda: self._bytes(least) < _NEAR_MISS * self._room)
+        for number, plan in enumerate(lean_plans):
             if least and plan.nbytes > _MOST_ERROR * self._bytes(least):
                 continue
             if self._fits(plan):
@@ -191,8 +194,8 @@ class _Search:
         return self._measured[key]
 
 
-def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
-    """The plans to try when all else has failed. They do not depend on the limit.
+def _lean_plans(fitter: Fitter, is_a_near_miss: Callable[[], bool]) -> Iterator[Plan]:
+    """The plans to try when all else has failed. A higher limit only adds some at the end.
 
     So the limit that a refusal names is always enough. Memory does not always fall with the chunk
     size, since XLA lays out a single row differently, and so several sizes are tried.
@@ -212,6 +215,8 @@ def _lean_plans(fitter: Fitter) -> Iterator[Plan]:
         yield from _with_least_storage(fitter.for_cutting(cutting))
     # What fits by a named axis must not be refused, however poorly the model thinks of it.
     yield from itertools.islice(fitter.as_if_named(chunk_size=4), _MOST_LEAN_CUTTINGS)
+    for size in _MORE_SIZES if is_a_near_miss() and not fitter.has_chunk_size else ():
+        yield from itertools.islice(fitter.as_if_named(size), 1)
 
 
 def _with_single_rows(bare: Footprint) -> float:
