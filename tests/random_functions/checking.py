@@ -45,12 +45,16 @@ def _configured(program):
             jax.config.update(name, value)
 
 
+def suits_the_interpreter(program):
+    return program.rows < 20 and program.tool not in MESHES
+
+
 def check(program, may_interpret=True):
     with _configured(program), warnings.catch_warnings(action="error"):
         warnings.simplefilter("ignore", jaxcau.WholeBatchWarning)
         if program.tool == "memory":
             return _check_memory(program)
-        if may_interpret and program.rows < 20 and program.tool not in MESHES:
+        if may_interpret and suits_the_interpreter(program):
             run = run_compiled if program.compiles else run_interpreted
             verdict = _check_results(program, run, run_interpreted)
             # The interpreter lacks a few operations and rounds in its own way, so XLA has the last

@@ -11,7 +11,7 @@ import jax
 
 import conftest  # noqa: F401  (the devices, and quick compilation)
 
-from .checking import Verdict, check, compile_whole
+from .checking import Verdict, check, compile_whole, suits_the_interpreter
 from .tools import SEEN
 
 # Each compiled program holds memory mappings, of which a process may have only so many.
@@ -48,7 +48,7 @@ class Worker:
         try:
             verdict, seen = self._run(_check_in_time, program, may_interpret)
         except BrokenProcessPool:
-            if may_interpret:  # The interpreter aborts on a few.
+            if may_interpret and suits_the_interpreter(program):  # It aborts on a few.
                 return self.check(program, False)
             try:
                 self._run(compile_whole, program)
