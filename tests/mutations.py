@@ -550,6 +550,20 @@ MUTATIONS["the whole function is no last resort"] = Mutation(
     "random_functions",
     "only and without and chunks",
 )
+MUTATIONS["a limit that is nearly met gets no more chunk sizes"] = Mutation(
+    "interpreters/fit/limit.py",
+    "if is_a_near_miss() and not",
+    "if False and not",
+    "interpreters/fit",
+    "nearly_met",
+)
+MUTATIONS["arguments of one length are never tried as one axis"] = Mutation(
+    "interpreters/cuts/axes.py",
+    "collections.ChainMap(own, *alike)",
+    "own",
+    "interpreters/fit",
+    "tried_as_one",
+)
 MUTATIONS["any batching rule is trusted"] = Mutation(
     "interpreters/ways/families/foreign.py",
     "for axis in range(values[0].ndim + 1))",

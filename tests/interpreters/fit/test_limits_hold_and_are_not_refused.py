@@ -109,6 +109,36 @@ def wide_loss(w, x):
     return jnp.mean(jnp.tanh(jnp.tanh(x @ w) @ w.T) ** 2)
 
 
+def test_more_chunk_sizes_are_tried_when_a_limit_is_nearly_met(monkeypatch):
+    """As where XLA's count happens to be lowest at a size that the model has no reason to pick."""
+
+    def lowest_at_five(call, plan):
+        is_five = plan is not None and list(plan.sizes.values()) == [5]
+        return Count((90 if is_five else 110) * KIB)
+
+    monkeypatch.setattr(Call, "measure", lowest_at_five)
+    cut = jaxcau.chunked(wide_loss, "auto", memory_limit=100 * KIB)
+    assert "in chunks of 5" in jaxcau.explain(cut, shaped(8, 64), shaped(1009, 8))
+
+
+def test_unrelated_axes_of_one_length_are_tried_as_one(monkeypatch):
+    """`in_axes=0` ties them, and XLA may take less for one loop than for two."""
+    measure = Call.measure
+
+    def more_for_two_loops(call, plan):
+        has_two = plan is not None and len(plan.sizes) > 1
+        return Count(measure(call, plan).binding + MIB * has_two)
+
+    def f(x, y):
+        return sum(jnp.mean(jnp.sort(jnp.sin(z[:, None] * jnp.arange(64.0))) ** 3) for z in (x, y))
+
+    monkeypatch.setattr(Call, "measure", more_for_two_loops)
+    args, limit = (normal(0, 1009), normal(1, 1009)), 32 * KIB
+    cut = jax.jit(jaxcau.chunked(f, "auto", memory_limit=limit)).lower(*args).compile()
+    assert cut.memory_analysis().temp_size_in_bytes <= limit
+    assert_close(cut(*args), f(*args))
+
+
 @pytest.mark.parametrize("in_axes", ["auto", (None, 0)])
 def test_rows_on_an_auto_mesh_keep_the_limit_or_are_told_how_to(in_axes):
     step, limit = jax.grad(wide_loss), 256 * KIB
