@@ -564,6 +564,12 @@ MUTATIONS["arguments of one length are never tried as one axis"] = Mutation(
     "interpreters/fit",
     "tried_as_one",
 )
+MUTATIONS["a narrow value that is not stored is taken to be at hand"] = Mutation(
+    "interpreters/plan/narrow.py",
+    "            self._at_hand_in[bit] = at_hand\n",
+    "",
+    "interpreters/plan/test_narrow_values.py",
+)
 MUTATIONS["any batching rule is trusted"] = Mutation(
     "interpreters/ways/families/foreign.py",
     "for axis in range(values[0].ndim + 1))",

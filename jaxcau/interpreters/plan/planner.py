@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 from jaxcau.interpreters.cuts.program import Program
 from jaxcau.interpreters.plan.condensing import condense
 from jaxcau.interpreters.plan.footprint import Footprint, StoredRows
+from jaxcau.interpreters.plan.narrow import keeping_what_is_narrow
 from jaxcau.interpreters.plan.schedule import Schedule, spell_out
 from jaxcau.interpreters.plan.stages import find_order
 from jaxcau.interpreters.plan.storage import Search, Storage, keeping_everything
@@ -68,7 +69,8 @@ class Planner:
         return storage
 
     def only_narrow(self) -> Storage:
-        return self._search(from_nothing=True).only_narrow(self.everything.work)
+        kept = keeping_what_is_narrow(self._problem, self.everything.work)
+        return Search(self._problem, self._fixed, kept).plan()
 
     def default(self) -> Storage:
         if self._recompute is not None:

@@ -22,7 +22,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcau.interpreters.graph.costs import NARROW
 from jaxcau.interpreters.plan.condensing import Condensed
 from jaxcau.jaxprs.lists import bits_of
 
@@ -43,8 +42,6 @@ _EFFORT_PER_BUDGET = 20_000
 _MOST_GAIN = 4
 # Where they save less than this share of it, they pause for more and more budgets.
 _LEAST_GAIN, _LONGEST_PAUSE = 0.004, 8
-# By default a narrow value is stored only if that saves this share of the work.
-_LEAST_SAVING = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,18 +145,6 @@ class Search:
             self._refresh(p)
 
     # Plans
-
-    def only_narrow(self, least_work: float) -> Storage:
-        """Also stores what is far smaller than the values behind it, such as an embedding."""
-        problem = self._problem
-        for bit in bits_of(problem.storable):
-            share = problem.sizes[bit] / max(problem.widest[bit], 1)
-            passes = list(bits_of(self._computed_in[bit]))
-            if NARROW * share <= 1 and len(passes) > 1:
-                saved = sum(self._saving(bit, p) for p in passes[:-1])
-                if saved > least_work * max(_LEAST_SAVING, share):
-                    self._set(_Span(bit, passes[-1], passes[0]), True)
-        return self.plan()
 
     def by_falling_memory(self, most_work: float) -> Iterator[Storage]:
         """Plans with less and less memory, down to one that stores nothing.
