@@ -551,7 +551,7 @@ MUTATIONS["the whole function is no last resort"] = Mutation(
     "only and without and chunks",
 )
 MUTATIONS["a limit that is nearly met gets no more chunk sizes"] = Mutation(
-    "interpreters/fit/limit.py",
+    "interpreters/fit/last_resorts.py",
     "if is_a_near_miss() and not",
     "if False and not",
     "interpreters/fit",
@@ -569,6 +569,13 @@ MUTATIONS["a narrow value that is not stored is taken to be at hand"] = Mutation
     "            self._at_hand_in[bit] = at_hand\n",
     "",
     "interpreters/plan/test_narrow_values.py",
+)
+MUTATIONS["a plan that improves on a last resort is recalled along other axes"] = Mutation(
+    "interpreters/fit/limit.py",
+    "choice if is_own else choice._replace(lean=number)",
+    "choice",
+    "interpreters/fit",
+    "only_the_arguments",
 )
 MUTATIONS["any batching rule is trusted"] = Mutation(
     "interpreters/ways/families/foreign.py",

@@ -49,6 +49,11 @@ SHRUNK = {
         "[('effect', 0, 4, 6513), ('convolve', 1, 4, 847), ('reshape', 0, 3, 2005)], (67, 3), 0, "
         "'the limit of a named axis', 4, False, ('scan',), (), 'float64', False, False"
     ),
+    "the rows are contracted at once, and no computed value has them": (
+        "[('contract', 1, 3, 4846), ('neighbours', 0, 2, 6463), ('new_axis', 0, 4, 8806), "
+        "('loops', 0, 5, 3572), ('convolve', 1, 0, 9349)], (4, 67, 4), 1, "
+        "'the limit of a named axis', 4, None, (), (), 'float32'"
+    ),
     "a NaN wins an argmin over the rows of several devices": (
         "[('non_finite', 0, 0, 3759), ('winner_among_nans', 0, 2, 3127)], (6, 3), 0, "
         "'spread weights', 1, True, (), (), 'float32'"

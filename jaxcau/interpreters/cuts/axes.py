@@ -66,6 +66,11 @@ class Axes:
 
     def above(self, small: float) -> list[Candidates]:
         """The axes of the values of more than `small` bytes. Those that cut the most come first."""
+        self._follow_all(small)
+        bytes_cut = {found: self.bytes_cut(found, small) for found in self.rewrites}
+        return sorted(filter(bytes_cut.get, bytes_cut), key=bytes_cut.__getitem__, reverse=True)
+
+    def _follow_all(self, small: float) -> None:
         large = [value for value, size in self._sizes.items() if size > small]
         large.sort(key=lambda value: (-self._sizes[value], -value.ndim))
         # An argument's axes come first, since they have not been merged with others by a reshape.
@@ -73,21 +78,24 @@ class Axes:
             for axis, length in enumerate(value.shape):
                 if length > 1 and (value, axis) not in self._reached:
                     self._follow(value, axis)
-        bytes_cut = {found: self.bytes_cut(found, small) for found in self.rewrites}
-        return sorted(filter(bytes_cut.get, bytes_cut), key=bytes_cut.__getitem__, reverse=True)
 
     def that_could_be_named(self) -> Iterator[tuple[Rows, dict[Value, int]]]:
         """Each axis that `in_axes` could name, and where the arguments have it, the best first.
 
-        As there, it takes in the other arguments that have an axis of its length.
+        As there, it takes in the other arguments that have an axis of its length. The arguments'
+        own bytes count here, since XLA may copy one to give a product the layout that it wants.
         """
-        plain = []
-        for found in [self.first] if self.first.cuts else self.above(0):
+        if not self.first.cuts:
+            self._follow_all(0)
+        ranked = []
+        for found in [self.first] if self.first.cuts else self.rewrites:
             cuts = {x: cut for x in self.graph.inputs for cut in found.of(x)[:1]}
             rows = next((cut.rows for cut in cuts.values()), None)
-            if rows and all(cut == Cut(cut.axis, rows) for cut in cuts.values()):
-                plain.append((rows, {x: cut.axis for x, cut in cuts.items()}))
-        seen = []
+            if rows and found.options and all(cut == Cut(cut.axis, rows) for cut in cuts.values()):
+                rank = self.bytes_cut(found, 0) + sum(x.nbytes for x in cuts), rows.length
+                ranked.append((rank, rows, {x: cut.axis for x, cut in cuts.items()}))
+        ranked.sort(key=lambda each: each[0], reverse=True)
+        plain, seen = [each[1:] for each in ranked], []
         for rows, own in plain:
             alike = (p for r, p in plain if (r.length, r.shards) == (rows.length, rows.shards))
             if (places := dict(collections.ChainMap(own, *alike))) not in seen:

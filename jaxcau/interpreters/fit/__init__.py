@@ -8,7 +8,8 @@ attention over a very long sequence:
 
 Read `fitting` and `one_cutting` first, which are that recursion, and trust the model of memory.
 `context`, `comparing`, `sizing` and `variants` serve them. `limit` checks their proposals with the
-compiler, through `trials` and `donation`. `lowering` is where `chunked_p` enters, `streaming` where
-`streamed` does, and `real_program` where `jit` does. `handing_on` serves the JVP rule.
+compiler, through `trials` and `donation`, and then the `last_resorts`. `lowering` is where
+`chunked_p` enters, `streaming` where `streamed` does, and `real_program` where `jit` does.
+`handing_on` serves the JVP rule.
 `reports` writes the text of `explain`, of the warnings, and of the error when nothing fits.
 """

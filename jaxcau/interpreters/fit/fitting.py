@@ -20,7 +20,7 @@ Invariant: the answer depends on the graph and the room alone, and not on what w
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxcau.interpreters.cuts.cutting import Cutter, Cutting
@@ -32,12 +32,12 @@ from jaxcau.interpreters.fit.reports.whole_arrays import SMALL, holds_something_
 from jaxcau.interpreters.fit.variants import seeds_in, with_loops_rewritten
 from jaxcau.interpreters.graph.costs import Work, work_of_graph
 from jaxcau.interpreters.graph.memory import profile_of
-from jaxcau.interpreters.graph.nodes import Graph
+from jaxcau.interpreters.graph.nodes import Graph, Value
 from jaxcau.interpreters.loops.chains import Chain
 from jaxcau.interpreters.loops.copying import Rewritten
 from jaxcau.interpreters.plan.planner import MOST_WORK
 from jaxcau.interpreters.plan.plans import Plan
-from jaxcau.interpreters.ways.chunks import Cut
+from jaxcau.interpreters.ways.chunks import Cut, Rows
 
 # Values of less than this share of the room are not worth cutting.
 _NEGLIGIBLE = 1 / 256
@@ -150,14 +150,10 @@ class Fitter:
         rolled, unrolled = plans[0], plans[-1]
         return unrolled if unrolled.nbytes < _GAIN_FROM_UNROLLING * rolled.nbytes else rolled
 
-    def as_if_named(self, chunk_size: int) -> Iterator[Plan]:
-        """`default` for each axis of the arguments, had the user named it. The best comes first."""
-        axes = self.cutter.axes
-        for rows, places in axes.that_could_be_named():
-            if rows.chunk_size or rows.local_length > chunk_size:
-                named = dataclasses.replace(rows, chunk_size=rows.chunk_size or chunk_size)
-                seeds = Seeds([(x, Cut(axis, named)) for x, axis in places.items()], [named])
-                yield Fitter(Cutter(self.graph, seeds, axes.spread), self.context).default()
+    def as_if_named(self, rows: Rows, places: Mapping[Value, int]) -> "Fitter":
+        """The one for a call in which `in_axes` names these axes of the arguments."""
+        seeds = Seeds([(x, Cut(axis, rows)) for x, axis in places.items()], [rows])
+        return Fitter(Cutter(self.graph, seeds, self.cutter.axes.spread), self.context)
 
     # Under a limit
 

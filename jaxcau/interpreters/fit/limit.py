@@ -2,8 +2,8 @@
 
 `fitting` proposes a plan for some room. The plan is compiled, and XLA's count either accepts it or
 shows how far the model is off. The next proposal has thinner chunks, and the one after that is for
-a room that makes up for the error. If none is accepted, the function itself and the plans with the
-least memory are compiled whatever the model says, since XLA may fuse away what the model counts.
+a room that makes up for the error. If none is accepted, the function itself and the
+`last_resorts` are compiled whatever the model says, since XLA may fuse away what the model counts.
 
 Invariant: a plan is returned only if its bytes, as `_bytes` gives them, are within the limit.
 The one exception is announced: a limit that leaves no room for cuBLAS's own workspace.
@@ -11,13 +11,12 @@ The one exception is announced: a limit that leaves no room for cuBLAS's own wor
 
 import itertools
 import math
-import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from jaxcau.interpreters.fit.comparing import has_more_products
 from jaxcau.interpreters.fit.fitting import Fitter
-from jaxcau.interpreters.fit.one_cutting import CuttingFitter
+from jaxcau.interpreters.fit.last_resorts import MOST_ERROR, LastResort, last_resorts
 from jaxcau.interpreters.fit.reports.refusing import (
     MARGIN,
     margin_of,
@@ -27,26 +26,19 @@ from jaxcau.interpreters.fit.reports.refusing import (
 from jaxcau.interpreters.fit.reports.wording import show_chunks
 from jaxcau.interpreters.fit.trials import Count
 from jaxcau.interpreters.graph.memory import least_bytes
-from jaxcau.interpreters.plan import speed
-from jaxcau.interpreters.plan.footprint import Footprint
 from jaxcau.interpreters.plan.plans import Plan
 
 Measure = Callable[[Plan | None], Count | None]
 """Compiles a plan, or for None the function without chunks. It gives None if it cannot."""
 
 _MOST_CORRECTIONS = 6
-_MOST_LEAN_CUTTINGS = 3
-# XLA's count does not fall steadily with the chunk size, so the last resorts try several.
-_LEAN_SIZES = 1, 4, 8, sys.maxsize
-# These too, if the others take less than this multiple of the room.
-_MORE_SIZES, _NEAR_MISS = (1, 2, 3, 5, 6), 1.25
+# More plans are tried if the last resorts take less than this multiple of the room.
+_NEAR_MISS = 1.25
 _MOST_SLOWDOWN_WHEN_THINNER = 1.25
 # A graph this small is quick to compile whole, even if the model gives that no chance.
 _FEW_NODES = 100
-# The rooms at which the least plan is looked for lie this far apart.
-_RUNG = 2 ** (1 / 8)
-# A model that is this much too high is worth correcting, and one this much too low is not expected.
-_WORTH_CORRECTING, _MOST_ERROR = 1.05, 4
+# A model that is this much too high is worth correcting.
+_WORTH_CORRECTING = 1.05
 # Where nothing can be compiled, the model is taken to be this much too low.
 _CAUTION_WITHOUT_A_TRIAL = 1.5
 
@@ -57,7 +49,7 @@ class Choice(NamedTuple):
     room: float | None = None
     """The room for which the model gives the plan."""
     lean: int | None = None
-    """Or its place among the plans with the least memory."""
+    """Its place among the last resorts. With a `room` too, that one's fitter gives the plan."""
     thinned: float | None = None
     """The argument of `Plan.thinner`, if that was applied to it."""
 
@@ -69,7 +61,9 @@ def choose_plan(fitter: Fitter, measure: Measure) -> tuple[Choice, Plan | None]:
 
 def recall_plan(fitter: Fitter, choice: Choice) -> Plan | None:
     if choice.lean is not None:
-        return next(itertools.islice(_lean_plans(fitter, lambda: True), choice.lean, None))
+        lean, fitter = next(itertools.islice(last_resorts(fitter, lambda: True), choice.lean, None))
+        if choice.room is None:
+            return lean
     plan = None if choice.room is None else fitter.search(choice.room)
     multiple = fitter.context.machine.multiple
     return plan.thinner(choice.thinned, multiple) if plan and choice.thinned else plan
@@ -101,14 +95,13 @@ class _Search:
         if may_be_whole and self._fits(None):
             return Choice(), None
         least: Plan | None = None
-        lean_plans = _lean_plans(fitter, lambda: self._bytes(least) < _NEAR_MISS * self._room)
-        for number, plan in enumerate(lean_plans):
-            if least and plan.nbytes > _MOST_ERROR * self._bytes(least):
+        resorts = last_resorts(fitter, lambda: self._bytes(least) < _NEAR_MISS * self._room)
+        for number, resort in enumerate(resorts):
+            plan = resort.plan
+            if least and plan.nbytes > MOST_ERROR * self._bytes(least):
                 continue
             if self._fits(plan):
-                aim = plan.nbytes * self._ratio(plan)
-                lean = Choice(lean=number), plan
-                return self._corrected(aim, lean) or lean
+                return self._improved(resort, number)
             least = min(least or plan, plan, key=self._bytes)
         whole, needed = self._bytes(None), self._bytes(least)
         if needed - self._workspace <= self._room:
@@ -118,6 +111,14 @@ class _Search:
         if least is None or (may_be_whole and whole < needed):
             raise refusal(self._chunking, fitter.uncut(), whole, whole)
         raise refusal(self._chunking, least, needed, whole)
+
+    def _improved(self, resort: LastResort, number: int) -> tuple[Choice, Plan]:
+        """Uses the room that a last resort leaves."""
+        is_own, self._fitter = resort.fitter is self._fitter, resort.fitter
+        aim = resort.plan.nbytes * self._ratio(resort.plan)
+        lean = Choice(lean=number), resort.plan
+        choice, plan = self._corrected(aim, lean) or lean
+        return choice if is_own else choice._replace(lean=number), plan
 
     def _corrected(
         self, aim: float, best: tuple[Choice, Plan] | None
@@ -135,13 +136,13 @@ class _Search:
             if ratio >= 1:
                 best = Choice(room=aim), plan
                 # The model may be too high, and so keep a plan with less work out.
-                higher = min(plan.nbytes * min(ratio, _MOST_ERROR), too_large)
+                higher = min(plan.nbytes * min(ratio, MOST_ERROR), too_large)
                 if higher < _WORTH_CORRECTING * aim or not self._could_be_better(plan):
                     break
                 aim = higher
                 continue
             # The error may be this plan's alone, so at first only half of it is made up for.
-            factor = max(ratio, 1 / _MOST_ERROR) ** (1 if number else 0.5)
+            factor = max(ratio, 1 / MOST_ERROR) ** (1 if number else 0.5)
             lower = min(aim, plan.nbytes) * factor / MARGIN
             if thinner := self._thinned(aim, plan, lower):
                 return thinner if not best or self._is_worth_a_trial(thinner[1], best[1]) else best
@@ -192,65 +193,3 @@ class _Search:
             self._workspace = max(self._workspace, measured.workspace if measured else 0)
             self._measured[key] = guess if measured is None else measured.binding
         return self._measured[key]
-
-
-def _lean_plans(fitter: Fitter, is_a_near_miss: Callable[[], bool]) -> Iterator[Plan]:
-    """The plans to try when all else has failed. A higher limit only adds some at the end.
-
-    So the limit that a refusal names is always enough. Memory does not always fall with the chunk
-    size, since XLA lays out a single row differently, and so several sizes are tried.
-    """
-    if least := _least_by_the_model(fitter):
-        yield least
-    cuttings = {
-        cutting: None
-        for small in fitter.levels(math.inf, 0)
-        for cutting in fitter.cutter.alternatives(small, math.inf)
-        if cutting.chosen
-    }
-    lowest = min((cutting.largest_held for cutting in cuttings), default=0)
-    hopeful = [c for c in cuttings if c.largest_held <= _MOST_ERROR * lowest]
-    hopeful.sort(key=lambda cutting: _with_single_rows(fitter.for_cutting(cutting).planner.bare))
-    for cutting in hopeful[:_MOST_LEAN_CUTTINGS]:
-        yield from _with_least_storage(fitter.for_cutting(cutting))
-    # What fits by a named axis must not be refused, however poorly the model thinks of it.
-    yield from itertools.islice(fitter.as_if_named(chunk_size=4), _MOST_LEAN_CUTTINGS)
-    for size in _MORE_SIZES if is_a_near_miss() and not fitter.has_chunk_size else ():
-        yield from itertools.islice(fitter.as_if_named(size), 1)
-
-
-def _with_single_rows(bare: Footprint) -> float:
-    """A short axis leaves little around its chunks, but one row of it may be large."""
-    plan = Plan(bare, dict.fromkeys(bare.schedule.by_rows, 1))
-    return max([bare.floor, *map(plan.bytes_during, bare.schedule.passes)])
-
-
-def _least_by_the_model(fitter: Fitter) -> Plan | None:
-    """Bisects for the lowest rung on a ladder of rooms at which the model finds a plan."""
-    low, high = 0, math.ceil(math.log(4 * fitter.whole_bytes + 1024, _RUNG))
-    best = fitter.search(_RUNG**high)
-    while best and high - low > 1:
-        middle = max((low + high) // 2, high - 32)
-        if plan := fitter.search(_RUNG**middle):
-            best, high = plan, min(middle, math.ceil(math.log(plan.nbytes + 1, _RUNG)))
-        else:
-            low = middle
-    return best
-
-
-def _with_least_storage(fitter: CuttingFitter) -> Iterator[Plan]:
-    planner, paces = fitter.planner, fitter.paces
-    storage = planner.leanest()
-    plan = fitter.with_default_bodies(planner.footprint(storage))
-    for sizes in dict.fromkeys(
-        tuple(
-            plan.sizes[rows]
-            if rows.chunk_size
-            else speed.dividing(
-                rows.local_length, min(most, paces[rows].sane), paces[rows].multiple
-            )
-            for rows in plan.sizes
-        )
-        for most in _LEAN_SIZES
-    ):
-        yield Plan(plan.footprint, dict(zip(plan.sizes, sizes, strict=True)), {}, plan.bodies)

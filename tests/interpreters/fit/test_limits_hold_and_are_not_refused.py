@@ -139,6 +139,28 @@ def test_unrelated_axes_of_one_length_are_tried_as_one(monkeypatch):
     assert_close(cut(*args), f(*args))
 
 
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (functools.partial(jnp.einsum, "anb,n->ab"), [(6, 4001, 5), (4001,)]),
+        (functools.partial(jnp.einsum, "anb,cnb->ac"), [(6, 4001, 5), (7, 4001, 5)]),
+        (lambda x, k: jax.lax.conv(x, k, (1,), "VALID"), [(6, 4001, 7), (5, 4001, 5)]),
+    ],
+    ids=["a vector", "two axes", "channels"],
+)
+def test_an_axis_that_only_the_arguments_have_is_found(f, shapes):
+    """XLA copies them into another layout, although the function computes nothing that large."""
+    args, limit = [normal(seed, *shape) for seed, shape in enumerate(shapes)], 32 * KIB
+    assert temporary_bytes(f, *args) > 10 * limit
+    first, recalled = (
+        jax.jit(jaxcau.chunked(f, "auto", memory_limit=limit)).lower(*args) for _ in range(2)
+    )
+    compiled = first.compile()
+    assert limit / 4 < compiled.memory_analysis().temp_size_in_bytes <= limit
+    assert_close(compiled(*args), f(*args), atol=1e-3)
+    assert recalled.as_text() == first.as_text()
+
+
 @pytest.mark.parametrize("in_axes", ["auto", (None, 0)])
 def test_rows_on_an_auto_mesh_keep_the_limit_or_are_told_how_to(in_axes):
     step, limit = jax.grad(wide_loss), 256 * KIB
